@@ -1,0 +1,67 @@
+"""Making an edge in its plainest form, so that reshapes and broadcasts stay in the reindexings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hypergraph.index import Floor, Ix, atoms_of, axis, exact_quotient, linear_in, symbols_of
+from hypergraph.ops import Contract, Op, Reduce
+from hypergraph.wire import Array, Wire
+
+
+def apply(op: Op, operands: Sequence[Array], degree: int) -> Array:
+    """`op`, repeated along the first `degree` axes of the operands.
+
+    The edge gets no tiled axis that all operands ignore, and an axis that is read as `i // n` and `i % n`
+    becomes two. The array that is returned undoes both, so it has the shape that the caller expects.
+    """
+    tiled = operands[0].shape[:degree]
+    if any(x.shape[:degree] != tiled or 0 in x.shape for x in operands):
+        return Wire(op, operands, degree).array
+    reduces = isinstance(op, Contract | Reduce) and all(x.shape == operands[0].shape for x in operands)
+    k = 0
+    while k < (operands[0].rank if reduces else degree):
+        extent = operands[0].shape[k]
+        if k >= degree and extent == 1:
+            operands = [x.select(k, 0) for x in operands]
+        elif parts := _factors(operands, k):
+            operands = [_split(x, k, *parts) for x in operands]
+            degree += k < degree
+            k = 0
+        else:
+            k += 1
+    fine = operands[0].shape[:degree]
+    unused = [k for k in range(degree) if not any(x.uses(k) for x in operands)]
+    for k in reversed(unused):
+        operands = [x.select(k, 0) for x in operands]
+    result = Wire(op, operands, degree - len(unused)).array
+    for k in unused:
+        result = result.insert(k, fine[k])
+    return result if fine == tiled else result.reshape(tiled + result.shape[degree:])
+
+
+def reapply(wire: Wire, operands: Sequence[Array]) -> Array:
+    """The edge of `wire` on other operands, with the same target axes and any tiled ones."""
+    if not wire.op.broadcasts:
+        return Wire(wire.op, operands, 0, wire.port).array
+    return apply(wire.op, operands, operands[0].rank - (wire.operands[0].rank - wire.degree))
+
+
+def _factors(operands: Sequence[Array], number: int) -> tuple[Ix, Ix] | None:
+    """A way to split an axis that takes it out of a division, or brings that nearer."""
+    extent = operands[0].shape[number]
+    position = axis(number, extent)
+    for atom in (a for x in operands for part in x.index if position in symbols_of(part) for a in atoms_of(part)):
+        if isinstance(atom, Floor) and (line := linear_in(atom.top, position)) and line[0] != 0:
+            slope, rest = line
+            inner = exact_quotient(atom.bottom, -slope if isinstance(slope, int) and slope < 0 else slope)
+            outer = None if inner is None else exact_quotient(extent, inner)
+            aligned = not isinstance(rest, int) or rest == 0 or slope != 1
+            if inner is not None and outer is not None and inner != 1 and outer != 1 and aligned:
+                return outer, inner
+    return None
+
+
+def _split(x: Array, k: int, outer: Ix, inner: Ix) -> Array:
+    shape = (*x.shape[:k], outer, inner, *x.shape[k + 1 :])
+    return x.reindex(shape, lambda *p: (*p[:k], p[k] * inner + p[k + 1], *p[k + 2 :]))

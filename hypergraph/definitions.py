@@ -1,0 +1,173 @@
+"""Softmax, norms, convolution and attention, each defined once in terms of the primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.broadcast import apply
+from hypergraph.dtypes import LOWEST
+from hypergraph.errors import AxisError
+from hypergraph.exact import Exact
+from hypergraph.index import exact_quotient, positions
+from hypergraph.wire import Array, Wire
+
+
+@dataclass(frozen=True)
+class Definition:
+    """`body(degree, *operands, **params)` spells the operator out, over `degree` leading tiled axes."""
+
+    body: Callable[..., Array]
+    safe: Callable[[Wire], bool]
+    """Whether running the body gives the library's values and gradients in floating point too."""
+
+
+DEFINITIONS: dict[str, Definition] = {}
+
+
+def define(name: str, operands: Sequence[Array], degree: int, **params: Any) -> Array:
+    """One edge for a defined operator. The operands must share their first `degree` axes."""
+    result = DEFINITIONS[name].body(degree, *operands, **params)
+    op = ops.Defined(name, ops.Type(result.shape[degree:], result.dtype), tuple(sorted(params.items())))
+    return apply(op, operands, degree)
+
+
+@lru_cache(1 << 12)
+def unfold(wire: Wire) -> Array:
+    """What a `Defined` edge stands for."""
+    op = wire.op
+    assert isinstance(op, ops.Defined)
+    if op.name not in DEFINITIONS:
+        raise AxisError(f"there is no defined operator called {op.name!r}")
+    result = DEFINITIONS[op.name].body(wire.degree, *wire.operands, **dict(op.params))
+    if result.type != wire.type:
+        raise AxisError(f"{op.name} gives {result.dtype}{list(result.shape)}, not {wire.dtype}{list(wire.shape)}")
+    return result
+
+
+def along(name: str, x: Array, number: int) -> Array:
+    """ "softmax", "log_softmax" or "cumsum" along any axis."""
+    return define(name, [x.move(number, -1)], x.rank - 1).move(-1, number)
+
+
+def definition(safe: Callable[[Wire], bool] = lambda _: True) -> Callable[[Callable[..., Array]], None]:
+    def register(body: Callable[..., Array]) -> None:
+        DEFINITIONS[body.__name__.lstrip("_")] = Definition(body, safe)
+
+    return register
+
+
+def _wide(x: Array) -> Array:
+    """Libraries work on 16-bit floats in float32."""
+    return b.cast(x, "float32") if x.dtype in ("float16", "bfloat16") else x
+
+
+def _peak(x: Array) -> Array:
+    return b.pointwise("detach", b.reduce("max", x, [-1], keep=True))
+
+
+def _log_total(shifted: Array) -> Array:
+    return b.pointwise("log", b.reduce("sum", b.pointwise("exp", shifted), [-1], keep=True))
+
+
+@definition()
+def _softmax(degree: int, x: Array) -> Array:
+    wide = _wide(x)
+    weights = b.pointwise("exp", b.sub(wide, _peak(wide)))
+    return b.cast(b.div(weights, b.reduce("sum", weights, [-1], keep=True)), x.dtype)
+
+
+@definition()
+def _log_softmax(degree: int, x: Array) -> Array:
+    wide = _wide(x)
+    shifted = b.sub(wide, _peak(wide))
+    return b.cast(b.sub(shifted, _log_total(shifted)), x.dtype)
+
+
+@definition()
+def _logsumexp(degree: int, x: Array) -> Array:
+    wide = _wide(x)
+    # The floor under the shift gives a row of −∞ the result −∞, as in torch.
+    shift = b.pointwise("clamp_min", _peak(wide), LOWEST[wide.dtype])
+    return b.cast(b.add(_log_total(b.sub(wide, shift)), shift), x.dtype).select(-1, 0)
+
+
+@definition(safe=lambda _: False)
+def _cumsum(degree: int, x: Array) -> Array:
+    spread = x.insert(-2, x.shape[-1])
+    *_, i, j = positions(spread.shape)
+    return b.reduce("sum", b.where(b.holds(spread.shape, i - j), spread, 0), [-1])
+
+
+def _normalised(degree: int, x: Array, eps: Exact) -> Array:
+    squares = b.reduce("mean", b.mul(x, x), range(degree, x.rank), keep=True)
+    return b.mul(x, b.pointwise("rsqrt", b.add(squares, eps)))
+
+
+@definition()
+def _rms_norm(degree: int, x: Array, *gain: Array, eps: Exact) -> Array:
+    return b.cast(b.mul(_normalised(degree, _wide(x), eps), *map(_wide, gain)), x.dtype)
+
+
+@definition()
+def _layer_norm(degree: int, x: Array, *affine: Array, eps: Exact) -> Array:
+    """`affine` is nothing, a gain, or a gain and a bias."""
+    wide = _wide(x)
+    centred = b.sub(wide, b.reduce("mean", wide, range(degree, x.rank), keep=True))
+    scaled = b.mul(_normalised(degree, centred, eps), *map(_wide, affine[:1]))
+    return b.cast(b.add(scaled, *map(_wide, affine[1:])), x.dtype)
+
+
+@definition(safe=lambda wire: len(wire.operands) == 3)
+def _attention(degree: int, q: Array, k: Array, v: Array, *mask: Array, scale: Exact, causal: bool) -> Array:
+    """As `scaled_dot_product_attention`. A mask says where to look if boolean, and is added otherwise."""
+    scores = _wide(b.mul(b.matmul(q, k.move(-1, -2)), scale))
+    if causal:
+        *_, i, j = positions(scores.shape)
+        scores = b.where(b.holds(scores.shape, i - j), scores, -math.inf)
+    for m in mask:
+        scores = b.where(m, scores, -math.inf) if m.dtype == "bool" else b.add(scores, b.cast(m, scores.dtype))
+    result = b.matmul(b.cast(along("softmax", scores, -1), v.dtype), v)
+    if mask:
+        result = b.where(b.pointwise("eq", _peak(scores), -math.inf), 0, result)
+    return result
+
+
+@definition()
+def _convolution(
+    degree: int,
+    x: Array,
+    kernel: Array,
+    *,
+    stride: tuple[int, ...],
+    padding: tuple[int, ...],
+    dilation: tuple[int, ...],
+    groups: int,
+) -> Array:
+    """Targets: `x[channel, *space]` and `kernel[out, channel / groups, *window]`, as in torch."""
+    for k, width in enumerate(padding):
+        x = b.pad(x, degree + 1 + k, width, width)
+    outs, ins, *window = kernel.shape[degree:]
+    per_group = exact_quotient(outs, groups)
+    if per_group is None or ins * groups != x.shape[degree]:
+        raise AxisError(f"a kernel of {list(kernel.shape[degree:])} in {groups} groups misfits {list(x.shape)}")
+    spans = zip(x.shape[degree + 1 :], window, stride, dilation, strict=True)
+    space = [(n - d * (w - 1) - 1) // s + 1 for n, w, s, d in spans]
+    shape = (*x.shape[:degree], outs, *space, ins, *window)
+    p = positions(shape)
+    batch, out, at, offset = p[:degree], p[degree], p[degree + 1 : x.rank], p[x.rank + 1 :]
+    taps = [i * s + w * d for i, s, w, d in zip(at, stride, offset, dilation, strict=True)]
+    windows = x.reindex(shape, (*batch, out // per_group * ins + p[x.rank], *taps))
+    return b.contract([windows, kernel.reindex(shape, (*batch, out, *p[x.rank :]))], 1 + len(window))
+
+
+@definition(safe=lambda _: False)
+def _dispatch(degree: int, x: Array, choice: Array, matrices: Array) -> Array:
+    """`matrices[choice] @ x`, on targets `x[in]` and `matrices[count, out, in]`. Each matrix runs on its own rows."""
+    chosen = b.gather(matrices.move(degree, -1), [choice.insert(-1).insert(-1)])
+    return b.contract(b.broadcast(x.insert(-2), chosen), 1)

@@ -1,0 +1,1 @@
+"""Prove deep-learning blocks equal and find their fastest form."""

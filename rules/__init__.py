@@ -1,0 +1,1 @@
+"""What is equal: the laws, proofs, the normal form and the checker."""

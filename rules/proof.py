@@ -1,0 +1,95 @@
+"""Proofs, as data. `rules.checker` decides whether one is right."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph
+from hypergraph.index import Symbol
+from hypergraph.wire import Array, Wire
+
+
+class ProofError(RewriteError):
+    """A proof that does not establish what it claims."""
+
+
+@dataclass(frozen=True)
+class Lemma:
+    """Two wires of one type have the same normal form. `law` says why that was worth trying.
+
+    The normal form spells both sides out as far as `cuts`, which it takes as unknown arrays, alike
+    where earlier steps have shown them equal. With `unroll` it takes each entry and each sum in turn.
+    With `defined` it may use that the original graphs are defined, so both wires must be needed whole there.
+    """
+
+    law: str
+    left: Wire
+    right: Wire
+    cuts: frozenset[Wire] = frozenset()
+    unroll: bool = False
+    defined: bool = False
+
+
+@dataclass(frozen=True)
+class Induction:
+    """The results of a scan, by induction over its steps.
+
+    `invariants[k]` is the value of carry `k` once the scan has reached position `reached`, or None for a
+    carry about which nothing is claimed; the others may be written in terms of those. `claims[k]` is the
+    value of result `k`, or None.
+    """
+
+    law: str
+    scan: Wire
+    reached: Symbol
+    invariants: tuple[Array | None, ...]
+    claims: tuple[Wire | None, ...]
+    cuts: frozenset[Wire] = frozenset()
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A use of the proof's axiom number `axiom`, with these arrays as its inputs."""
+
+    law: str
+    axiom: int
+    operands: tuple[Array, ...]
+
+
+Step = Lemma | Induction | Instance
+
+
+@dataclass(frozen=True)
+class Axiom:
+    """An equation between two graphs with the same inputs, taken on the user's word."""
+
+    name: str
+    left: Hypergraph
+    right: Hypergraph
+
+
+@dataclass(frozen=True)
+class Fact:
+    """The sign of every entry of an input or a weight, taken on the user's word."""
+
+    wire: Wire
+    sign: Literal["positive", "nonnegative", "negative", "nonpositive", "nonzero"]
+
+
+@dataclass(frozen=True, eq=False)
+class Proof:
+    """Steps that join each result of `left` to that of `right`, together with congruence."""
+
+    left: Hypergraph
+    right: Hypergraph
+    steps: tuple[Step, ...] = ()
+    conventions: bool = False
+    """Whether the graphs are first read as a verdict reads them: see `rules.conventions`."""
+    weights: tuple[tuple[Wire, Array], ...] = ()
+    """Weights of the right graph, each as an array made from those of the left."""
+    draws: tuple[tuple[Wire, Array], ...] = ()
+    """Random draws of the right graph, each as a one-to-one reindexing of a draw of the left."""
+    facts: tuple[Fact, ...] = ()
+    axioms: tuple[Axiom, ...] = ()
