@@ -104,6 +104,11 @@ class Hypergraph:
         graph = self.with_results([moved(x) for x in self.results])
         return dataclasses.replace(graph, effects=effects, origins=origins)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from hypergraph.formats.table import pickled  # That module imports this one.
+
+        return pickled(self)
+
     def __repr__(self) -> str:
         def listed(arrays: Sequence[Wire | Array]) -> str:
             return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)

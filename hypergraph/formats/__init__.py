@@ -1,0 +1,1 @@
+"""Files: the project's own JSON, pyncd's JSON and `.cyb` descriptions. Reading runs no code."""
