@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -174,7 +175,8 @@ class Evaluator:
         parts = [[np.zeros((0, *self.shape(w.shape[1:])), numpy_dtype(w.dtype))] for w in joined]
         for start in range(max(self.shape(op.lows)), stop, op.step):
             own = {op.start: start, **dict.fromkeys(symbols_of(op.length), min(op.step, stop - start))}
-            body = Evaluator(dict(zip(slots, state, strict=True)), self.sizes | own, seed=self.seed, call=self.call)
+            body = copy.copy(self)
+            body.values, body.sizes = dict(zip(slots, state, strict=True)), self.sizes | own
             body._outer = (self, frozenset(own))
             results = [body.read(x) for x in wire.operands[count:]]
             state = results[:count]
