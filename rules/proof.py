@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -78,7 +79,7 @@ class Fact:
     sign: Literal["positive", "nonnegative", "negative", "nonpositive", "nonzero"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Proof:
     """Steps that join each result of `left` to that of `right`, together with congruence."""
 
@@ -93,3 +94,21 @@ class Proof:
     """Random draws of the right graph, each as a one-to-one reindexing of a draw of the left."""
     facts: tuple[Fact, ...] = ()
     axioms: tuple[Axiom, ...] = ()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write versioned JSON, which `rewrite check` replays."""
+        from rules.proof_file import save
+
+        save(self, path)
+
+    def calculation(self, most: int | None = None) -> str:
+        """The steps as equations, each with its law. At most `most` different ones are spelled out."""
+        from rules.calculation import calculation
+
+        return calculation(self, most)
+
+    def __str__(self) -> str:
+        return self.calculation()
+
+    def __repr__(self) -> str:
+        return f"Proof({self.left!r} = {self.right!r}; {len(self.steps)} steps)"

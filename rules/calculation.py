@@ -1,0 +1,100 @@
+"""A proof, written out as a calculation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+
+from hypergraph import ops
+from hypergraph.wire import Wire, walk
+from rules.formulas import formula, subscript
+from rules.proof import Induction, Lemma, Proof, Step
+
+
+def calculation(proof: Proof, most: int | None = None) -> str:
+    """Each step with its law. Steps that differ only in their names, as in repeated layers, are shown once."""
+    names = _Names(proof)
+    shown: dict[str, tuple[int, list[str]]] = {}
+    repeats: dict[str, list[int]] = {}
+    for number, step in enumerate(proof.steps, 1):
+        lines = list(_lines(proof, step, number, names))
+        pattern = re.sub(r"\d+", "", "".join(line.strip() for line in lines))
+        shown.setdefault(pattern, (number, lines))
+        repeats.setdefault(pattern, []).append(number)
+    text: list[str] = []
+    for pattern, (number, lines) in list(shown.items())[:most]:
+        again = repeats[pattern][1:]
+        listed = ", ".join(map(str, again)) if len(again) <= 4 else f"{again[0]}, {again[1]}, … {again[-1]}"
+        text += [f"{number:>2}. {lines[0]}", *(f"    {line}" for line in lines[1:])]
+        text += [f"    and likewise in step{'s' * (len(again) > 1)} {listed}"] * bool(again)
+    if hidden := sum(len(numbers) for numbers in list(repeats.values())[len(shown) if most is None else most :]):
+        text.append(f"    and {hidden} more steps: print the proof to see them")
+    return "\n".join([*text, "The rest is the same on both sides." if text else "The two sides are the same graph."])
+
+
+def _lines(proof: Proof, step: Step, number: int, names: _Names) -> Iterator[str]:
+    if isinstance(step, Lemma):
+        namer = names.namer(step.cuts - {step.left, step.right})
+        head = f"t{number}{subscript(step.left.shape)}"
+        yield f"by {step.law}" + _place(proof, step.left, step.right)
+        yield f"{head} = {formula(step.left.array, namer)}"
+        yield f"{' ' * len(head)} = {formula(step.right.array, namer)}"
+        names.join(f"t{number}", step.left, step.right)
+    elif isinstance(step, Induction):
+        namer = names.namer(step.cuts)
+        yield f"by {step.law}, with induction on {step.reached}"
+        for slot, invariant in enumerate(step.invariants):
+            if invariant:
+                yield f"carry{slot}{subscript(invariant.shape)} = {formula(invariant, namer)}"
+        for port, claim in enumerate(step.claims):
+            if claim:
+                yield f"so t{number}.{port}{subscript(claim.shape)} = {formula(claim.array, namer)}"
+                names.join(f"t{number}.{port}", claim, step.scan.sibling(port))
+    else:
+        axiom = proof.axioms[step.axiom] if 0 <= step.axiom < len(proof.axioms) else None
+        yield f"by {step.law}"
+        for a, b in zip(axiom.left.outputs, axiom.right.outputs, strict=False) if axiom else ():
+            yield f"{formula(a)} = {formula(b)}"
+        namer = names.namer(frozenset(x.wire for x in step.operands))
+        yield "at " + ", ".join(f"x{k} := {formula(x, namer)}" for k, x in enumerate(step.operands))
+
+
+def _place(proof: Proof, *wires: Wire) -> str:
+    origins = (graph.origins.get(wire) for graph in (proof.left, proof.right) for wire in wires)
+    return next((f", in {origin.module}" for origin in origins if origin and origin.module), "")
+
+
+class _Names:
+    """One name for all the wires that earlier steps and congruence have shown equal."""
+
+    def __init__(self, proof: Proof) -> None:
+        self.origins = {**proof.right.origins, **proof.left.origins}
+        self.classes: dict[Wire, Wire] = {}
+        self.names: dict[Wire, str] = {}
+        self.count = 0
+
+    def join(self, name: str, first: Wire, second: Wire) -> None:
+        chief = self.chief(first)
+        self.classes[second] = self.classes[self.chief(second)] = chief
+        self.names[chief] = name
+
+    def chief(self, root: Wire) -> Wire:
+        for wire in walk([root], self.classes.__contains__):
+            if wire not in self.classes:
+                alike = wire.with_inputs(self.classes[w] for w in wire.inputs) if wire.operands else wire
+                self.classes[wire] = self.classes.get(alike, alike)
+        return self.classes[root]
+
+    def namer(self, cuts: frozenset[Wire]) -> Callable[[Wire], str | None]:
+        def name(wire: Wire) -> str | None:
+            if wire not in cuts or not wire.operands:
+                return None
+            chief = self.chief(wire)
+            if chief not in self.names:
+                self.count += 1
+                label = self.origins[wire].label if wire in self.origins else wire.op.label
+                plain = re.findall(r"[A-Za-z_]\w*", label.removeprefix("aten."))
+                self.names[chief] = f"{plain[0] if plain and not isinstance(wire.op, ops.Opaque) else 'y'}_{self.count}"
+            return self.names[chief]
+
+        return name
