@@ -22,7 +22,7 @@ class Lemma:
 
     The normal form spells both sides out as far as `cuts`, which it takes as unknown arrays, alike
     where earlier steps have shown them equal. With `unroll` it takes each entry and each sum in turn.
-    With `defined` it may use that the original graphs are defined, so both wires must be needed whole there.
+    With `defined` it may use that the original graphs are defined, as far as their results need these wires.
     """
 
     law: str

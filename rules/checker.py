@@ -1,0 +1,222 @@
+"""The checker: replays a proof with the normal form and congruence closure, and searches for nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from hypergraph import ops
+from hypergraph.build import materialise
+from hypergraph.errors import AxisError
+from hypergraph.graph import Hypergraph, is_effect, is_random
+from hypergraph.index import Ix
+from hypergraph.wire import Array, Wire, walk
+from rules import conventions
+from rules.congruence import Congruence
+from rules.induction import obligations
+from rules.normal.equality import difference
+from rules.normal.meaning import Meaning
+from rules.normal.terms import TooHard
+from rules.proof import Axiom, Induction, Instance, Lemma, Proof, ProofError, Step
+from rules.signs import ANY, NAMED, POSITIVE, SignAnalysis, Signs
+
+Pair = tuple[Wire, Wire]
+
+
+def check(proof: Proof) -> tuple[str, ...]:
+    """Raise `ProofError` unless the proof shows its two graphs equal. Returns what that rests on."""
+    checker = Checker(proof)
+    for number, step in enumerate(proof.steps, 1):
+        try:
+            checker.accept(step)
+        except ProofError as error:
+            raise ProofError(f"step {number} ({step.law}) fails: {error}") from None
+    for number, (a, b) in enumerate(checker.goals):
+        if not checker.same(a, b):
+            raise ProofError(f"after its last step, the proof has not joined the two sides of result {number}")
+    return checker.assumptions
+
+
+class Checker:
+    """Accepts steps one at a time. They speak of the wires of `left` and `right`, the graphs as read."""
+
+    def __init__(self, proof: Proof) -> None:
+        self.proof = proof
+        self._classes: Congruence[int] = Congruence()
+        self._accepted: list[tuple[Step, list[Pair]]] = []
+        self._valid: set[Wire] = set()
+        self._notes: list[str] = []
+        with _refusals():
+            self._read()
+        originals = [self.left, self.right] if proof.conventions else [self.left]
+        self.needed = set().union(*map(conventions.needed, originals))
+        self._ranges = {w: n for graph in originals for w, n in conventions.index_ranges(graph).items()}
+        self._domains = conventions.domains(self.needed)
+        variances = [w for graph in originals for k, w in graph.weights.items() if k.endswith("running_var")]
+        facts = dict.fromkeys(variances if proof.conventions else (), POSITIVE)
+        facts |= {self._leaf(fact.wire): NAMED[fact.sign] for fact in proof.facts}
+        self.signs = SignAnalysis(facts)
+        operators = {type(w.op) for graph in originals for w in graph.wires}
+        notes = [*proof.left.assumptions, *proof.right.assumptions, *self._notes]
+        notes += ["running variances are positive"] * bool(variances and proof.conventions)
+        notes += ["indices are valid"] * bool(operators & {ops.Gather, ops.Scatter})
+        notes += ["ties in top-k are broken alike"] * (ops.TopK in operators)
+        notes += ["equal in distribution, with draws matched one to one"] * any(map(is_random, self.left.wires))
+        notes += [f"assumed: {fact.wire.op.label} is {fact.sign}" for fact in proof.facts]
+        notes += [f"axiom: {axiom.name}" for axiom in proof.axioms]
+        self.assumptions = tuple(dict.fromkeys(notes))
+
+    def same(self, a: Wire, b: Wire) -> bool:
+        return self._classes.same(a, b)
+
+    def accept(self, step: Step) -> None:
+        """Verify a step and merge what it shows equal, or raise `ProofError` and change nothing."""
+        with _refusals():
+            if isinstance(step, Lemma):
+                pairs, rests_on = [(step.left, step.right)], self._lemma(step)
+            elif isinstance(step, Induction):
+                pairs = [(step.scan.sibling(k), w) for k, w in enumerate(step.claims) if w is not None]
+                rests_on = self._induction(step)
+            else:
+                pairs, rests_on = self._instance(step), []
+        self._accepted.append((step, rests_on))
+        for a, b in pairs:
+            self._classes.merge(a, b, len(self._accepted) - 1)
+
+    def explain(self, pairs: Iterable[Pair]) -> tuple[Step, ...]:
+        """The accepted steps that it takes to join these pairs."""
+        used: set[int] = set()
+        pending = list(pairs)
+        while new := self._classes.explain(pending) - used:
+            used |= new
+            pending = [pair for k in new for pair in self._accepted[k][1]]
+        return tuple(self._accepted[k][0] for k in sorted(used))
+
+    def _read(self) -> None:
+        proof = self.proof
+        self.left, self.right = proof.left, proof.right
+        self._validate([*self.left.results, *self.right.results, *(x for _, x in (*proof.weights, *proof.draws))])
+        if proof.conventions:
+            self.left, self._notes = conventions.read(self.left)
+            self.right, notes = conventions.read(_matched(proof))
+            self._notes += notes
+        elif proof.weights or proof.draws or self.left.effects != self.right.effects:
+            raise ProofError("a form must keep the weights, the draws and the impure calls of its original")
+        if self.left.inputs != self.right.inputs:
+            raise ProofError("the two graphs take different inputs")
+        if [target for target, _ in self.left.updates] != [target for target, _ in self.right.updates]:
+            raise ProofError("the two graphs write to different inputs or weights")
+        if [x.type for x in self.left.results] != [x.type for x in self.right.results]:
+            raise ProofError("the two graphs give results of different shapes or datatypes")
+        pairs = zip(self.left.results, self.right.results, strict=True)
+        self.goals = [(materialise(a), materialise(b)) for a, b in pairs]
+
+    def _leaf(self, wire: Wire) -> Wire:
+        if not isinstance(wire.op, ops.Input | ops.Weight):
+            raise ProofError("a fact must be about an input or a weight")
+        return conventions.real(wire) if self.proof.conventions else wire
+
+    def _validate(self, arrays: list[Array]) -> None:
+        """Simplifying an index relies on every read being in range, so no wire is used before that is known."""
+        new = [w for w in walk((x.wire for x in arrays), self._valid.__contains__) if w not in self._valid]
+        for x in [*arrays, *(x for wire in new for x in wire.operands)]:
+            if not x.is_whole and not x.in_bounds():
+                raise ProofError(f"a read may be out of range: {x}")
+        if any(isinstance(w.op, ops.Constant) and w.shape for w in new):
+            raise ProofError("a constant must be one number")
+        self._valid.update(new)
+
+    def _meaning(self, cuts: frozenset[Wire], signs: SignAnalysis, unroll: bool = False, defined: bool = False) -> Meaning:
+        find = self._classes.find
+        ranges: dict[Hashable, Ix] = {find(w): n for w, n in self._ranges.items()}
+        facts: dict[Hashable, Signs] = {}
+        for wire, known in self._domains.items() if defined else ():
+            facts[find(wire)] = facts.get(find(wire), ANY) & known
+        return Meaning(cuts, find, signs, ranges, facts, unroll)
+
+    def _rests_on(self, meaning: Meaning) -> list[Pair]:
+        informed = {self._classes.find(w): w for w in meaning.informed}
+        sources = [w for w in (*self._ranges, *self._domains) if self._classes.find(w) in informed] if informed else []
+        pairs = [(w, used) for w in sources for used in meaning.informed if self.same(w, used)]
+        return pairs + [(alike[0], w) for alike in meaning.leaves.values() for w in alike[1:]]
+
+    def _lemma(self, step: Lemma) -> list[Pair]:
+        sides = [step.left.array, step.right.array]
+        if step.left.type != step.right.type or any(isinstance(x.wire.op, ops.Position) for x in sides):
+            raise ProofError("its two sides have different types")
+        self._validate(sides)
+        meaning = self._meaning(step.cuts, self.signs, step.unroll, step.defined)
+        left, right = (step.defined and self._is_needed(x.wire) for x in sides)
+        if (rest := difference(meaning, sides[0], sides[1], (left, right))) is not None:
+            raise ProofError(f"the normal forms differ by {str(rest)[:300]}")
+        return self._rests_on(meaning)
+
+    def _is_needed(self, wire: Wire) -> bool:
+        return wire in self.needed or (wire.op == ops.Map("copy") and wire.inputs[0] in self.needed)
+
+    def _induction(self, step: Induction) -> list[Pair]:
+        stated = [x for x in step.invariants if x is not None] + [w.array for w in step.claims if w is not None]
+        self._validate([step.scan.array, *stated])
+        duties = list(obligations(step))
+        meaning = self._meaning(step.cuts, self.signs.given(self.signs.carries(step.scan)))
+        for duty in duties:
+            if (rest := difference(meaning, duty.left, duty.right, context=duty.given)) is not None:
+                raise ProofError(f"{duty.what} is off by {str(rest)[:300]}")
+        return self._rests_on(meaning)
+
+    def _instance(self, step: Instance) -> list[Pair]:
+        if not 0 <= step.axiom < len(self.proof.axioms):
+            raise ProofError(f"there is no axiom number {step.axiom}")
+        self._validate(list(step.operands))
+        return instantiate(self.proof.axioms[step.axiom], step.operands, self.proof.conventions)
+
+
+def instantiate(axiom: Axiom, operands: tuple[Array, ...], read: bool = True) -> list[Pair]:
+    """The pairs of wires that an axiom makes equal, for these arrays as its inputs."""
+    sides = [conventions.read(graph)[0] if read else graph for graph in (axiom.left, axiom.right)]
+    if any([w.type for w in graph.inputs] != [x.type for x in operands] for graph in sides):
+        raise ProofError(f"the operands do not fit the axiom {axiom.name}")
+    left, right = (_substituted(graph, dict(zip(graph.inputs, operands, strict=True))).results for graph in sides)
+    if [x.type for x in left] != [x.type for x in right] or any(is_random(w) for g in sides for w in g.wires):
+        raise ProofError(f"the axiom {axiom.name} is not an equation between deterministic arrays of one type")
+    return [(materialise(a), materialise(b)) for a, b in zip(left, right, strict=True)]
+
+
+def _substituted(graph: Hypergraph, leaves: Mapping[Wire, Array]) -> Hypergraph:
+    if any(leaf.type != x.type for leaf, x in leaves.items()):
+        raise ProofError("an array does not have the type of the leaf that it replaces")
+    return graph.rebuild(lambda wire, _: leaves.get(wire)) if leaves else graph
+
+
+def _matched(proof: Proof) -> Hypergraph:
+    """The right graph, on the left one's weights and draws.
+
+    A draw that is not listed stands for the left's draw with the same serial, shape and law, if there is one.
+    """
+    for leaf, x in proof.weights:
+        if not isinstance(leaf.op, ops.Weight) or any(
+            is_effect(w) or isinstance(w.op, ops.Input) for w in walk([x.wire])
+        ):
+            raise ProofError("a weight may be replaced only by a function of weights")
+    draws = dict(proof.draws)
+    for leaf, x in draws.items():
+        ours, theirs = leaf.op, x.wire.op
+        if not isinstance(ours, ops.Draw) or not isinstance(theirs, ops.Draw) or not conventions.is_injective(x):
+            raise ProofError("a draw may be replaced only by a one-to-one reindexing of a draw")
+        if dataclasses.replace(ours, type=theirs.type, serial=theirs.serial) != theirs:
+            raise ProofError("matched draws must have one distribution")
+    used = [draws[w].wire if w in draws else w for w in proof.right.wires if isinstance(w.op, ops.Draw)]
+    if len({conventions.real(w) for w in used}) < len(used):
+        raise ProofError("two draws are matched with one")
+    return _substituted(proof.right, dict(proof.weights) | draws)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (TooHard, AxisError) as error:
+        raise ProofError(str(error)) from None
+    except RecursionError:
+        raise ProofError("the expressions are nested too deeply") from None

@@ -1,0 +1,233 @@
+"""How a verdict reads a graph, and what it may conclude from the graph being defined."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.broadcast import finest
+from hypergraph.dtypes import LOWEST, is_float
+from hypergraph.graph import Hypergraph
+from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
+from hypergraph.wire import Array, Wire, walk
+from rules.normal.meaning import Meaning
+from rules.normal.terms import TooHard, data_of
+from rules.signs import ANY, FINITE, SignAnalysis, Signs
+
+_DOMAINS = {"recip": ANY - {0}, "sqrt": ANY - {-1, -2}, "log": ANY - {-1, -2}, "rsqrt": ANY - {-2, -1, 0}}
+_PASSES = {"where", "add", "copy", "detach", "maximum", "clamp_min", "max"}
+_NORMALISES = {"softmax", "log_softmax", "logsumexp", "attention"}
+
+
+def read(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
+    """The graph as a function over the extended reals, and the conventions that this took."""
+    graph, notes = _read_masks(graph)
+    if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.wires):
+        notes.append("an opaque call is a function of its arguments, with finite results")
+    if len({w.dtype for w in graph.wires if w.dtype in LOWEST}) > 1:
+        notes.append("casts among 16-, 32- and 64-bit floats are the identity")
+    plain = graph.rebuild(_plain)
+    updates = tuple((real(target), value) for target, value in plain.updates)
+    return dataclasses.replace(plain, inputs=tuple(map(real, graph.inputs)), updates=updates), notes
+
+
+def _real_type(t: ops.Type) -> ops.Type:
+    return ops.Type(t.shape, "float32") if t.dtype in LOWEST else t
+
+
+def real(leaf: Wire) -> Wire:
+    """A leaf as a verdict reads it: every wide float is float32, which then stands for the reals."""
+    assert isinstance(leaf.op, ops.Leaf)
+    return Wire(dataclasses.replace(leaf.op, type=_real_type(leaf.type)))
+
+
+def _plain(wire: Wire, operands: list[Array]) -> Array | None:
+    op = wire.op
+    match op:
+        case ops.Leaf():
+            return real(wire).array if wire.dtype in LOWEST else None
+        case ops.Map(name="detach"):
+            return operands[0]
+        case ops.Map(name="isnan"):
+            return _sealed(wire, operands)
+        case ops.Map(name="eq") if operands[0] == operands[1] and is_float(operands[0].dtype):
+            return _sealed(wire, operands)
+        case ops.Cast(dtype=dtype) if dtype in LOWEST:
+            return b.cast(operands[0], "float32")
+        case ops.Defined(result=result) if _real_type(result) != result:
+            return Wire(dataclasses.replace(op, result=_real_type(result)), operands, wire.degree).array
+        case ops.Opaque(name=name) if any(word in name for word in ("nan", "isinf", "isfinite", "posinf", "neginf")):
+            return _sealed(wire, operands)
+        case ops.Opaque(results=results):
+            op = dataclasses.replace(
+                op, results=tuple(map(_real_type, results)), serial=op.serial if op.random else None
+            )
+            return Wire(op, operands, 0, wire.port).array
+    return None
+
+
+def _sealed(wire: Wire, operands: Sequence[Array]) -> Array:
+    """A test for NaN tells apart values that are equal wherever defined, so it equals only its own copy."""
+    op = ops.Opaque(wire.op.label, f'"{wire.digest.hex()}"', (_real_type(wire.type),))
+    return Wire(op, operands).array
+
+
+def _is_mask_value(wire: Wire) -> bool:
+    op = wire.op
+    if not isinstance(op, ops.Constant) or op.value not in LOWEST.values():
+        return False
+    return wire.dtype == "float16" or op.value != LOWEST["float16"]
+
+
+def _read_masks(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
+    """Read `finfo.min` as −∞, if it is only ever used as a mask and no row is known to be fully masked."""
+    masked = {w for w in graph.wires if _is_mask_value(w)}
+    rows: list[Wire] = []
+    if not masked:
+        return graph, []
+    for wire in graph.wires:
+        op = wire.op
+        if masked.isdisjoint(wire.inputs) or isinstance(op, ops.TopK) or op == ops.Map("exp"):
+            continue
+        normalises = isinstance(op, ops.Defined) and op.name in _NORMALISES
+        if op.label == "attention" and not masked.isdisjoint(wire.inputs[:3]):
+            return graph, []
+        passes = isinstance(op, ops.Map | ops.Reduce) and op.name in _PASSES
+        passes = passes or isinstance(op, ops.Concat | ops.Gather | ops.Scatter) or _keeps_mask(wire, masked)
+        if not normalises and not passes:
+            return graph, []
+        rows += [wire] * (normalises or isinstance(op, ops.Reduce))
+        masked |= {wire} if passes or op.label == "log_softmax" else set()
+    images: dict[Wire, Array] = {}
+
+    def change(wire: Wire, operands: list[Array]) -> Array | None:
+        if wire in rows:
+            images[wire] = operands[-1]
+        return b.constant(-math.inf, wire.dtype) if _is_mask_value(wire) else None
+
+    result, notes = graph.rebuild(change), ["a mask value of finfo.min is read as −∞"]
+    analysis = SignAnalysis()
+    for wire in rows:
+        targets = 1 if isinstance(wire.op, ops.Defined) else wire.operands[0].rank - wire.degree
+        row = images[wire]
+        if wire.op.label == "attention" and dict(getattr(wire.op, "params", ())).get("causal"):
+            return graph, []
+        empty = _can_be_empty(b.reduce("max", row, range(row.rank - targets, row.rank)), analysis)
+        if empty == "by position":
+            return graph, []
+        notes += ["no row is fully masked"] * (empty == "by data" and len(notes) == 1)
+    return result, notes
+
+
+def _keeps_mask(wire: Wire, masked: set[Wire]) -> bool:
+    """Whether an edge leaves `finfo.min` enormous or makes it zero: a wide cast, or a multiple by an integer."""
+    if isinstance(wire.op, ops.Cast):
+        return wire.dtype in LOWEST
+    if not isinstance(wire.op, ops.Contract) or wire.operands[0].rank > wire.degree:
+        return False
+    others = [x for x in wire.operands if x.wire not in masked]
+    if len(others) != len(wire.operands) - 1:
+        return False
+    if isinstance(value := b.value_of(others[0]), Fraction) and len(others) == 1:
+        return value >= 1 or (value == -1 and _is_peak(next(w for w in wire.inputs if w in masked)))
+    cone = walk((x.wire for x in others), lambda w: not is_float(w.dtype))
+    return all(
+        not is_float(w.dtype)
+        or isinstance(w.op, ops.Cast | ops.Contract)
+        or w.op == ops.Map("add")
+        or (isinstance(w.op, ops.Constant) and isinstance(w.op.value, Fraction) and w.op.value.denominator == 1)
+        for w in cone
+    )
+
+
+def _is_peak(wire: Wire) -> bool:
+    while wire.op == ops.Map("detach") or isinstance(wire.op, ops.Cast):
+        wire = wire.inputs[0]
+    return isinstance(wire.op, ops.Reduce)
+
+
+def _can_be_empty(peak: Array, analysis: SignAnalysis) -> str | None:
+    cone = walk([peak.wire], lambda w: is_float(w.dtype) and analysis.of(w) <= FINITE and _has_data(w))
+    cuts = frozenset(w for w in cone if is_float(w.dtype) and analysis.of(w) <= FINITE and _has_data(w))
+    meaning = Meaning(cuts, lambda w: w, analysis)
+    try:
+        ((point, _),) = meaning.points(peak.shape)
+        value = meaning.read(peak, point, False)
+    except TooHard:
+        return "by data"
+    guards = [t.guard for t, c in value.terms if c < 0 and any(f.name == "inf" for f, _ in t.powers)]
+    return None if not guards else "by data" if all(data_of(guard) for guard in guards) else "by position"
+
+
+def _has_data(wire: Wire) -> bool:
+    """Whether a wire is more than a mask: it sums something, or is a leaf or a defined operator."""
+    return isinstance(wire.op, ops.Input | ops.Weight | ops.Defined) or any(x.rank > wire.degree for x in wire.operands)
+
+
+def is_injective(x: Array) -> bool:
+    """Whether an array certainly reads no entry of its wire twice."""
+    if covers(x) and product(x.shape) == product(x.wire.shape):
+        return True
+    seen: set[Symbol] = set()
+    for part in x.index:
+        lines = {v: linear_in(part, v) for v in symbols_of(part) if v.kind == "axis"}
+        seen |= {v for v, line in lines.items() if len(lines) == 1 and line and isinstance(line[0], int)}
+    return all(n == 1 or axis(k, n) in seen for k, n in enumerate(x.shape))
+
+
+def covers(x: Array) -> bool:
+    """Whether an array certainly reads every entry of its wire: its axes spell the positions out as digits."""
+    x = finest(x)
+    used: set[Symbol] = set()
+    extents = {axis(k, n): n for k, n in enumerate(x.shape)}
+    for part, size in zip(x.index, x.wire.shape, strict=True):
+        slopes = {v: linear_in(part, v) for v in symbols_of(part) if v in extents}
+        place: Ix = 1
+        while slopes:
+            digit = next((v for v, line in slopes.items() if line and line[0] in (place, -place)), None)
+            if digit is None or digit in used:
+                return False
+            used.add(digit)
+            place = place * extents[digit]
+            del slopes[digit]
+        if place != size:
+            return False
+    return all(nonnegative(n - 1) for n in x.shape)
+
+
+def needed(graph: Hypergraph) -> set[Wire]:
+    """The wires whose every entry must be defined for the graph's results to be."""
+    found = {x.wire for x in graph.results if covers(x)}
+    for wire in reversed(graph.wires):
+        op = wire.op
+        strict = isinstance(op, ops.Contract | ops.Reduce | ops.Concat) or (
+            isinstance(op, ops.Map | ops.Cast | ops.Defined) and is_float(wire.dtype)
+        )
+        hides = op.label in ("where", "pow", "sign") or (op.label == "attention" and len(wire.operands) > 3)
+        if wire in found and strict and not hides and op.label != "dispatch":
+            found.update(x.wire for x in wire.operands if covers(x) and op.label != "convolution")
+    return found
+
+
+def domains(needed: Iterable[Wire]) -> dict[Wire, Signs]:
+    """What being defined says about the wires that some needed wires divide by, or take roots or logarithms of."""
+    found: dict[Wire, Signs] = {}
+    for wire in needed:
+        if isinstance(wire.op, ops.Map) and wire.op.name in _DOMAINS and covers(wire.operands[0]):
+            found[wire.inputs[0]] = found.get(wire.inputs[0], ANY) & _DOMAINS[wire.op.name]
+    return found
+
+
+def index_ranges(graph: Hypergraph) -> dict[Wire, Ix]:
+    """Integer wires that the graph uses whole as indices, each with the size that they must fit."""
+    ranges: dict[Wire, Ix] = {}
+    for wire in graph.wires:
+        if isinstance(wire.op, ops.Gather | ops.Scatter):
+            sizes = wire.operands[0].shape[wire.degree :]
+            uses = zip(wire.operands[1:], sizes, strict=False)
+            ranges.update({x.wire: n for x, n in uses if not isinstance(x.wire.op, ops.Position) and covers(x)})
+    return ranges

@@ -1,0 +1,106 @@
+"""Deciding that two normal forms are the same function."""
+
+from __future__ import annotations
+
+import math
+
+from hypergraph import index as ix
+from hypergraph.index import Ix, Symbol
+from hypergraph.wire import Array
+from rules.normal import algebra as al
+from rules.normal import binding
+from rules.normal import functions as fn
+from rules.normal.guards import span, subtract, tidy
+from rules.normal.meaning import Meaning, extreme
+from rules.normal.terms import ALWAYS, Guard, Poly, free_symbols, fresh
+
+_MAX_DEPTH = 12
+
+
+def difference(
+    meaning: Meaning, a: Array, b: Array, defined: tuple[bool, bool] = (False, False), context: Guard = ALWAYS
+) -> Poly | None:
+    """None if two arrays are equal wherever the context holds. Otherwise a difference that did not vanish."""
+    for point, _ in meaning.points(a.shape):
+        if sign := extreme(a.wire) or extreme(b.wire):
+            sets = [meaning.elements(x.wire, x.at(point), sign, sure) for x, sure in zip((a, b), defined, strict=True)]
+            if all(_covers(whole, part, context) for whole, part in (sets, sets[::-1])):
+                continue
+        left, right = meaning.read(a, point, defined[0]), meaning.read(b, point, defined[1])
+        if (rest := _residue(left, right, context, 0)) is not None:
+            return rest
+    return None
+
+
+def _covers(whole: Poly, part: Poly, context: Guard) -> bool:
+    for t, _ in part.terms:
+        left = [g for g in [tidy(t.guard | context)] if g is not None]
+        for u, _ in whole.terms:
+            if (u.bound, u.powers) == (t.bound, t.powers):
+                left = [piece for g in left for piece in subtract(g, u.guard)]
+        if left:
+            return False
+    return True
+
+
+def _residue(a: Poly, b: Poly, context: Guard, depth: int) -> Poly | None:
+    if a is b or tidy(context) is None:
+        return None
+    parts = [al.settle(al.sub(a, b))] if a.is_finite and b.is_finite else [a, b]
+    for guard, current in al.cases(parts, context):
+        if len(current) == 2 and current[0] is current[1]:
+            continue
+        if not all(p.is_finite for p in current):
+            return next(p for p in current if not p.is_finite)
+        rest = current[0] if len(current) == 1 else al.assume(al.sub(*current), guard)
+        if rest.terms and not _vanishes(rest, guard, depth):
+            return rest
+    return None
+
+
+def _vanishes(p: Poly, guard: Guard, depth: int) -> bool:
+    """Whether `p` is zero where the guard holds, after one more change of view."""
+    if depth >= _MAX_DEPTH:
+        return False
+    zero = al.join([])
+    if (narrowed := _narrow(p, guard)) is not None:
+        values, extra = narrowed
+        moved = frozenset(ix.substitute(x, values) for x in guard | extra)
+        return _residue(al.substitute(p, values), zero, moved, depth + 1) is None
+    cleared = _cleared(p, guard)
+    return cleared is not None and _residue(cleared, zero, guard, depth + 1) is None
+
+
+def _narrow(p: Poly, guard: Guard) -> tuple[dict[Symbol, Ix], Guard] | None:
+    """A change of one free variable that covers the guard, and lets the indices see what the guard knows."""
+    variables = sorted(s for s in p.symbols if s.kind == "local")
+    for v in variables:
+        if (value := binding.pinned(guard | frozenset(v.facts()), v)) is not None:
+            return {v: value}, frozenset(v.facts())
+    for v in variables:
+        low, high = span(guard, v)
+        if low > v.least or high < v.most:
+            lows = (int(low),) if low > v.least else v.lows
+            symbolic: list[Ix] = [x for x in v.highs if not isinstance(x, int)]
+            highs = (int(high), *symbolic) if high < v.most else v.highs
+            (boxed,) = fresh(p.symbols | free_symbols(guard), [(lows, highs)])
+            return {v: boxed.ix}, frozenset(v.facts())
+    for v in variables:
+        for t, _ in p.terms:
+            if v in t.symbols and (found := binding.digits(v, t, p.symbols | free_symbols(guard))) is not None:
+                return {v: found[2]}, frozenset(v.facts())
+    return None
+
+
+def _cleared(p: Poly, guard: Guard) -> Poly | None:
+    """`p` times one of its denominators, which is known not to be zero."""
+    holders = [
+        (f, e, t)
+        for t, _ in p.terms
+        for f, e in t.powers
+        if f.name == "base" and e < 0 and f.symbols.isdisjoint(t.bound)
+    ]
+    for base in sorted({f for f, _, _ in holders}, key=lambda f: (-f.height, -len(f.reads), f.key)):
+        if any(fn.occupied(t, guard) for f, _, t in holders if f is base):
+            return al.times(p, [(base, math.ceil(-min(e for f, e, _ in holders if f is base)))])
+    return None

@@ -1,0 +1,382 @@
+"""The normal form of one entry of a wire."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from hypergraph import ops
+from hypergraph.definitions import unfold
+from hypergraph.dtypes import BITS, is_float
+from hypergraph.exact import Irrational
+from hypergraph.index import Ix, Shape, Symbol, axis, interval, nonnegative, symbols_of
+from hypergraph.wire import Array, Wire
+from rules.normal import algebra as al
+from rules.normal import binding
+from rules.normal import functions as fn
+from rules.normal.terms import (
+    INF,
+    MINUS_INF,
+    ONE,
+    ZERO,
+    Poly,
+    TooHard,
+    datum,
+    factor,
+    free_symbols,
+    fresh,
+    number,
+    single,
+)
+from rules.signs import ANY, FINITE, NONNEGATIVE, NONZERO, POSITIVE, SignAnalysis, Signs, keeps_value, wraps
+
+_HALF = Fraction(1, 2)
+_MAX_UNROLLED = 4096
+
+
+def _sigmoid(x: Poly) -> Poly:
+    return fn.power(al.add(ONE, fn.exp(al.scale(x, -1))), -1, POSITIVE)
+
+
+def _tanh(x: Poly) -> Poly:
+    return al.sub(al.scale(_sigmoid(al.scale(x, 2)), 2), ONE)
+
+
+def _gelu(x: Poly, gate: Poly) -> Poly:
+    return al.mul(al.scale(x, _HALF), al.add(ONE, gate))
+
+
+def _gelu_tanh(x: Poly) -> Poly:
+    inner = al.add(x, al.scale(al.mul(x, x, x), Fraction("0.044715")))
+    return _gelu(x, _tanh(al.mul(fn.constant(Irrational(Fraction(2), 2, -_HALF)), inner)))
+
+
+FORMULAS: dict[str, Callable[..., Poly]] = {
+    "copy": lambda x: x,
+    "detach": lambda x: x,
+    "add": al.add,
+    "and": al.mul,
+    "or": lambda *xs: al.complement(al.mul(*map(al.complement, xs))),
+    "not": al.complement,
+    "exp": fn.exp,
+    "expm1": lambda x: al.sub(fn.exp(x), ONE),
+    "log1p": lambda x: fn.log(al.add(ONE, x)),
+    "relu": fn.relu,
+    "abs": lambda x: al.add(fn.relu(x), fn.relu(al.scale(x, -1))),
+    "sign": lambda x: al.sub(fn.positive(x), fn.positive(al.scale(x, -1))),
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "silu": lambda x: al.mul(x, _sigmoid(x)),
+    "elu": lambda x: fn.select(fn.positive(x), x, al.sub(fn.exp(x), ONE)),
+    "softplus": lambda x: fn.log(al.add(ONE, fn.exp(x)), POSITIVE),
+    "gelu": lambda x: _gelu(x, fn.unknown("erf", al.mul(x, fn.constant(Irrational(_HALF, 2))))),
+    "gelu_tanh": _gelu_tanh,
+}
+_POWERS = {"recip": Fraction(-1), "sqrt": _HALF, "rsqrt": -_HALF}
+_EXTREMES = {"maximum": 1, "clamp_min": 1, "max": 1, "minimum": -1, "clamp_max": -1, "min": -1}
+
+
+def extreme(wire: Wire) -> int:
+    """1 for a maximum of numbers, −1 for a minimum, and 0 for anything else."""
+    is_number = isinstance(wire.op, ops.Map | ops.Reduce) and wire.dtype != "bool"
+    return _EXTREMES.get(wire.op.label, 0) if is_number else 0
+
+
+@dataclass
+class Meaning:
+    """Spells wires out as far as `cuts`. Wires to which `identity` gives one answer are one unknown array."""
+
+    cuts: frozenset[Wire]
+    identity: Callable[[Wire], Hashable]
+    signs: SignAnalysis
+    ranges: Mapping[Hashable, Ix] = field(default_factory=dict)
+    """For integer arrays, by identity: a size that they are known to be valid indices into."""
+    facts: Mapping[Hashable, Signs] = field(default_factory=dict)
+    """By identity: what is known of an array because a graph divides by it or takes its root."""
+    unroll: bool = False
+    informed: list[Wire] = field(default_factory=list)
+    """The wires for which `ranges` or `facts` was used."""
+    leaves: dict[Hashable, list[Wire]] = field(default_factory=dict)
+    """The wires that were met and not spelled out, grouped by identity."""
+    _memo: dict[tuple[Wire, Shape, bool], Poly] = field(default_factory=dict)
+
+    def read(self, x: Array, point: Sequence[Ix], defined: bool) -> Poly:
+        return self.entry(x.wire, x.at(point), defined)
+
+    def entry(self, wire: Wire, point: Shape, defined: bool) -> Poly:
+        """The value at `point`. If `defined`, that value is known to come from no undefined operation."""
+        key = (wire, point, defined)
+        if key not in self._memo:
+            self._memo[key] = al.settle(self._spell(wire, point, defined))
+        return self._memo[key]
+
+    def points(self, shape: Shape, avoid: Sequence[Ix] = ()) -> Iterator[tuple[Shape, list[Symbol]]]:
+        """Points that cover a shape, each with the variables that are left in it."""
+        listed = [isinstance(n, int) and (n <= 1 or self.unroll) for n in shape]
+        if math.prod(n for n, each in zip(shape, listed, strict=True) if each and isinstance(n, int)) > _MAX_UNROLLED:
+            raise TooHard(f"more than {_MAX_UNROLLED:,} entries would be unrolled")
+        variables = fresh(free_symbols(avoid), [((0,), (n - 1,)) for n in shape])
+        choices: list[Sequence[Ix]] = [
+            range(n) if each and isinstance(n, int) else [v.ix]
+            for n, each, v in zip(shape, listed, variables, strict=True)
+        ]
+        for point in itertools.product(*choices):
+            yield point, [v for v, each in zip(variables, listed, strict=True) if not each]
+
+    def elements(self, wire: Wire, point: Shape, sign: int, defined: bool) -> Poly:
+        """A set whose maximum is `sign` times the value. It looks through nested maxima."""
+        if wire in self.cuts:
+            return fn.members(al.scale(self.entry(wire, point, defined), sign))
+        if isinstance(wire.op, ops.Map) and wire.op.name in ("copy", "detach"):
+            return self.elements(wire.inputs[0], wire.operands[0].at(point), sign, defined)
+        if extreme(wire) != sign:
+            return fn.members(al.scale(self.entry(wire, point, defined), sign))
+        parts = [
+            binding.total(variables, self.elements(x.wire, x.at(point + inner), sign, defined))
+            for x in wire.operands
+            for inner, variables in self.points(x.shape[wire.degree :], point)
+        ]
+        return al.settle(al.join(parts))
+
+    def _spell(self, wire: Wire, point: Shape, defined: bool) -> Poly:
+        op, operands = wire.op, wire.operands
+        match op:
+            case ops.Constant(value=value):
+                return fn.constant(value)
+            case ops.Position():
+                return al.monomial(frozenset(point), ()) if wire.dtype == "bool" else al.from_index(point[0])
+            case ops.Table(data=data) if data is not None and self.unroll and all(isinstance(x, int) for x in point):
+                at = tuple(x for x, n in zip(point, data.shape, strict=True) if isinstance(x, int) and 0 <= x < n)
+                value = data[at].item() if len(at) == data.ndim else 0
+                return fn.constant(Fraction(value) if math.isfinite(value) else value)
+            case _ if wire in self.cuts or isinstance(op, ops.Leaf | ops.Scan):
+                return self._leaf(wire, point)
+            case ops.Defined():
+                return self.read(unfold(wire), point, defined)
+            case ops.Cast():
+                return self._cast(operands[0], wire.dtype, point, defined)
+            case ops.Concat():
+                return self._concat(wire, point, defined)
+            case ops.Gather():
+                return self._gather(wire, point, defined)
+            case _ if extreme(wire):
+                return al.scale(fn.supremum(self.elements(wire, point, extreme(wire), defined)), extreme(wire))
+            case _ if wraps(wire.dtype):
+                pass
+            case ops.Map(name=name):
+                return self._map(name, operands, point, defined)
+            case ops.Contract():
+                return self._sum(operands[0].shape[wire.degree :], point, operands, defined)
+            case ops.Reduce() if wire.dtype == "bool":
+                return self._quantifier(wire, point)
+            case ops.Reduce() if self.unroll and all(isinstance(n, int) for n in operands[0].shape[wire.degree :]):
+                inner = self.points(operands[0].shape[wire.degree :])
+                return al.mul(*(self.read(operands[0], point + p, defined) for p, _ in inner))
+            case ops.Scatter(add=add) if add or _distinct(operands[1]):
+                return self._scatter(wire, point, add)
+        return self._application(wire, point)
+
+    def _fact(self, wire: Wire) -> Signs:
+        if not self.facts or self.identity(wire) not in self.facts:
+            return ANY
+        self.informed.append(wire)
+        return self.facts[self.identity(wire)]
+
+    def _leaf(self, wire: Wire, point: Shape) -> Poly:
+        key = self.identity(wire)
+        alike = self.leaves.setdefault(key, [])
+        alike += [wire] * (wire not in alike)
+        known, serial = self.signs.of(alike[0]) & self._fact(alike[0]), list(self.leaves).index(key)
+        value = single(factor("load", tag=(serial, tuple(sorted(known & FINITE))), index=point))
+        if known <= FINITE:
+            return self._typed(value, alike[0], known)
+        state = datum(
+            single(factor("load", tag=(-1 - serial, (-1, 0, 1)), index=point)), (-(-2 in known),), (2 in known,)
+        )
+        pieces = [({-1 - state}, MINUS_INF), ({state, -state}, value), ({state - 1}, INF)]
+        return al.join(al.guarded(frozenset(guard), p) for guard, p in pieces)
+
+    def _typed(self, value: Poly, wire: Wire, known: Signs = FINITE) -> Poly:
+        """Integers and booleans become unknowns that indices and guards can hold."""
+        if is_float(wire.dtype) or "complex" in wire.dtype:
+            return value
+        if wire.dtype == "bool":
+            return al.monomial(frozenset([datum(value, (0,), (1,)) - 1]), ())
+        size = wire.operands[0].shape[-1] if isinstance(wire.op, ops.TopK) else self.ranges.get(self.identity(wire))
+        self.informed.append(wire)
+        lows = (min(known),) if known and known <= NONNEGATIVE else (0,) if size is not None else ()
+        return al.from_index(datum(value, lows, () if size is None else (size - 1,)))
+
+    def _application(self, wire: Wire, point: Shape) -> Poly:
+        """An operator of which nothing is known but that it is a function of its target axes."""
+        op = dataclasses.replace(wire.op, stable=False) if isinstance(wire.op, ops.TopK) else wire.op
+        shapes = [x.shape[wire.degree :] for x in wire.operands]
+        variables = fresh(free_symbols(point), [((0,), (n - 1,)) for shape in shapes for n in shape])
+        args, rest = [], iter(variables)
+        for x, shape in zip(wire.operands, shapes, strict=True):
+            inner = tuple(0 if n == 1 else v.ix for n, v in zip(shape, rest, strict=False))
+            listed = self.unroll and all(isinstance(n, int) for n in shape)
+            for p in [p for p, _ in self.points(shape)] if listed else [inner]:
+                args.append(self.read(x, point[: wire.degree] + p, False))
+        if not self.signs.of(wire) <= FINITE:
+            return self._leaf(wire, point)
+        tag = (op, wire.port, wire.dtype, tuple(shapes), tuple(x.dtype for x in wire.operands))
+        return self._typed(single(al.application(tag, point[wire.degree :], variables, args)), wire)
+
+    def _cast(self, x: Array, dtype: str, point: Shape, defined: bool) -> Poly:
+        if keeps_value(x.dtype, dtype):
+            return self.read(x, point, defined)
+        value = self.read(x, point, False)
+        if dtype == "bool" and "complex" not in x.dtype:
+            return al.complement(fn.is_zero(value))
+
+        def rounded(p: Poly) -> Poly:
+            whole = None if is_float(dtype) or "complex" in dtype else al.to_index(p)
+            fits = whole is not None and interval(whole)[0] >= 0 and interval(whole)[1] < 2 ** (BITS[dtype] - 1)
+            return p if fits else fn.unknown("cast", p, tag=dtype)
+
+        return al.by_cases(rounded, value)
+
+    def _map(self, name: str, operands: Sequence[Array], point: Shape, defined: bool) -> Poly:
+        if name == "where":
+            return self._where(operands, point, defined)
+        if name in ("lt", "le", "eq"):
+            return _compare(name, *(self.read(x, point, False) for x in operands))
+        strict = defined and (name in FORMULAS or name in _POWERS or name == "log")
+        args = [self.read(x, point, strict) for x in operands]
+        if name in FORMULAS:
+            return FORMULAS[name](*args)
+        known = self.signs.read(operands[0]) & self._fact(operands[0].wire) & FINITE
+        if name == "log":
+            return fn.log(args[0], known & NONNEGATIVE if defined else known)
+        exponent = _POWERS.get(name, args[-1].number if name == "pow" and is_float(operands[0].dtype) else None)
+        if exponent is not None:
+            known &= NONZERO if defined and exponent < 0 else FINITE
+            return fn.power(args[0], exponent, known & NONNEGATIVE if defined and exponent % 1 else known)
+        if name == "pow" and is_float(operands[0].dtype) and known == POSITIVE and all(p.is_finite for p in args):
+            return fn.exp(al.mul(args[1], fn.log(args[0], known)))
+        if name in ("floordiv", "mod"):
+            return al.by_cases(lambda a, b: _divide(name, a, b), *args)
+        return fn.unknown(name, *args)
+
+    def _where(self, operands: Sequence[Array], point: Shape, defined: bool) -> Poly:
+        condition = self.read(operands[0], point, False)
+        if condition.number is not None:
+            return self.read(operands[1 if condition is ONE else 2], point, defined)
+        # An unselected branch may be undefined. A guard records where it is selected, but a factor does not.
+        defined = defined and not any(t.powers for t, _ in condition.terms)
+        a, b = (self.read(x, point, defined) for x in operands[1:])
+        test = operands[0].wire
+        if a.is_finite and b.is_finite and test not in self.cuts and test.op in (ops.Map("lt"), ops.Map("le")):
+            low, high = (self.read(x, operands[0].at(point), False) for x in test.operands)
+            if low.is_finite and high.is_finite and (gap := al.settle(al.sub(high, low))).terms:
+                # Where the branches differ by a multiple of the gap, it does not matter who gets the tie.
+                step = al.settle(al.sub(a, b))
+                ratio = Fraction(dict(step.terms).get(gap.terms[0][0], 0)) / gap.terms[0][1]
+                if step is al.scale(gap, ratio):
+                    return al.add(b, al.scale(fn.relu(gap), ratio))
+        return fn.select(condition, a, b)
+
+    def _sum(self, shape: Shape, point: Shape, operands: Sequence[Array], defined: bool) -> Poly:
+        parts = []
+        for inner, variables in self.points(shape, point):
+            parts.append(_total(variables, al.mul(*(self.read(x, point + inner, defined) for x in operands))))
+        return al.add(*parts)
+
+    def _quantifier(self, wire: Wire, point: Shape) -> Poly:
+        flip = (lambda p: p) if wire.op.label == "max" else al.complement
+        x, found = wire.operands[0], []
+        for inner, variables in self.points(x.shape[wire.degree :], point):
+            true = fn.as_guards(flip(self.read(x, point + inner, False)))
+            marked = al.by_cases(lambda p: fn.members(ZERO) if p is ONE else ZERO, true)
+            found.append(binding.total(variables, marked))
+        return flip(fn.exists(al.settle(al.join(found))))
+
+    def _concat(self, wire: Wire, point: Shape, defined: bool) -> Poly:
+        parts, position = [], point[-1]
+        for x in wire.operands:
+            inside = al.monomial(frozenset([position, x.shape[-1] - 1 - position]), ())
+            if inside.terms:
+                value = self.read(x, (*point[:-1], 0 if x.shape[-1] == 1 else position), defined)
+                parts.append(al.guarded(inside.terms[0][0].guard, value))
+            position = position - x.shape[-1]
+        return al.join(parts)
+
+    def _gather(self, wire: Wire, point: Shape, defined: bool) -> Poly:
+        source, *indices = wire.operands
+
+        def entry(*values: Poly) -> Poly:
+            at = (_valid(p, n) for p, n in zip(values, source.shape[wire.degree :], strict=True))
+            return self.read(source, (*point, *at), defined)
+
+        return al.by_cases(entry, *(self.read(x, point, False) for x in indices))
+
+    def _scatter(self, wire: Wire, point: Shape, add: bool) -> Poly:
+        base, index, source = wire.operands
+        hits, written = [], []
+
+        def lands(p: Poly) -> Poly:
+            gap = _valid(p, base.shape[-1]) - point[-1]
+            return al.monomial(frozenset([gap, -gap]), ())
+
+        for inner, variables in self.points(index.shape[-1:], point):
+            hit = al.by_cases(lands, self.read(index, point[:-1] + inner, False))
+            hits.append(binding.total(variables, hit))
+            written.append(_total(variables, fn.select(hit, self.read(source, point[:-1] + inner, False), ZERO)))
+        old = self.read(base, point, False)
+        if not add:
+            old = fn.select(al.join(hits) if old.is_finite else fn.exists(al.join(hits)), ZERO, old)
+        return al.add(old, *written)
+
+
+def _total(variables: Sequence[Symbol], body: Poly) -> Poly:
+    if body.is_finite or not variables:
+        return binding.total(variables, body)
+
+    def somewhere(infinity: Poly) -> Poly:
+        return fn.exists(
+            binding.total(variables, al.by_cases(lambda p: fn.members(ZERO) if p is infinity else ZERO, body))
+        )
+
+    finite = binding.total(variables, al.by_cases(lambda p: p if p.is_finite else ZERO, body))
+    return fn.select(somewhere(MINUS_INF), MINUS_INF, fn.select(somewhere(INF), INF, finite))
+
+
+def _compare(name: str, a: Poly, b: Poly) -> Poly:
+    def decide(x: Poly, y: Poly) -> Poly:
+        if x is y:
+            return number(name != "lt")
+        gap = al.settle(al.sub(y, x))
+        if name == "eq":
+            return fn.is_zero(gap)
+        return fn.positive(gap) if name == "lt" else al.complement(fn.positive(al.scale(gap, -1)))
+
+    return al.by_cases(decide, a, b)
+
+
+def _divide(name: str, a: Poly, b: Poly) -> Poly:
+    top, bottom = al.to_index(a), al.to_index(b)
+    if top is None or not isinstance(bottom, int) or bottom <= 0:
+        return fn.unknown(name, a, b)
+    return al.from_index(top // bottom if name == "floordiv" else top % bottom)
+
+
+def _valid(p: Poly, size: Ix) -> Ix:
+    """An integer value as an index, clamped to an axis unless it is known to fit."""
+    x = al.to_index(p)
+    if x is not None and nonnegative(x) and nonnegative(size - 1 - x):
+        return x
+    return datum(single(factor("clamp", p, al.from_index(size))), (0,), (size - 1,))
+
+
+def _distinct(index: Array) -> bool:
+    """Whether the positions along the last axis certainly differ."""
+    if index.shape[-1] == 1:
+        return True
+    last = axis(index.rank - 1, index.shape[-1])
+    plain = index.index[-1:] == (last.ix,) and not any(last in symbols_of(x) for x in index.index[:-1])
+    return plain and isinstance(index.wire.op, ops.TopK | ops.Position)
