@@ -1,0 +1,7 @@
+"""From a PyTorch model to a hypergraph, through `torch.export`."""
+
+from rewrite.capturing.models import capture, state_of
+from rewrite.capturing.opaque import call_opaque, opaque_source
+from rewrite.capturing.signature import Signature
+
+__all__ = ["Signature", "call_opaque", "capture", "opaque_source", "state_of"]

@@ -1,0 +1,203 @@
+"""Running `torch.export` on a model, and saying why when it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from hypergraph.errors import RewriteError
+from rewrite.capturing.signature import Layout, Signature, parts_of, take_apart
+from rewrite.capturing.watching import Watcher, is_users, vet_backward
+
+
+@dataclass(frozen=True)
+class Traced:
+    """An exported program. `prefix` starts the names of its weights, and is not part of the model's own."""
+
+    program: ExportedProgram
+    signature: Signature
+    prefix: str = ""
+    size_names: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    assumptions: tuple[str, ...] = ()
+
+
+class _Flat(nn.Module):
+    """The model as a function from tensors to tensors, so that export meets none of the user's classes."""
+
+    def __init__(self, model: Any, run: Callable[[Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return self.run(tensors)
+
+
+def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Traced:
+    owner = getattr(model, "__self__", model)
+    names = [*_positional_names(model, len(args)), *kwargs]
+    values = [*args, *kwargs.values()]
+    tensors: list[Tensor] = []
+    signature = Signature(names, len(args), [take_apart(value, tensors) for value in values], [])
+    specs = _flat_specs(model, args, kwargs, dynamic_shapes)
+    results: list[Layout] = []
+
+    def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        call = signature.call(inputs)
+        with watcher:
+            result = model(*call[0], **call[1])
+        outputs: list[Tensor] = []
+        results.append(take_apart(result, outputs))
+        held: list[Tensor] = []
+        take_apart(call, held)
+        if not {*map(id, held)} <= {*map(id, inputs), *map(id, outputs)}:
+            raise RewriteError("the model stores a new tensor in one of its arguments. Return that argument as well.")
+        return tuple(outputs)
+
+    watcher = Watcher(owner, run.__code__)
+    flat = _Flat(owner if isinstance(owner, nn.Module) else None, run)
+    with _isolated():
+        try:
+            # Each input is an object of its own, or export would take `f(x, x)` for a function of one tensor.
+            examples = tuple(x.clone() if x.is_inference() else x.detach() for x in tensors)
+            shapes = (tuple(specs),) if any(specs) else None
+            program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
+        except RewriteError:
+            raise
+        except Exception as error:
+            raise RewriteError(_explain(error, model)) from error
+        notes = tuple(vet_backward(function, *call) for function, call in watcher.functions.items())
+    signature = dataclasses.replace(signature, result=results[-1])
+    return Traced(program, signature, "model.", _size_names(specs), notes)
+
+
+def adopt(program: ExportedProgram) -> Traced:
+    """A program that the user exported."""
+    kinds = program.graph_signature
+    nodes = {node.name: node for node in program.graph.nodes}
+
+    def examples(specs: Sequence[Any], kind: str) -> list[Any]:
+        arguments = [spec.arg for spec in specs if spec.kind.name == kind]
+        return [a.value if hasattr(a, "value") else nodes[a.name].meta["val"] for a in arguments]
+
+    args, kwargs = program.call_spec.in_spec.unflatten(examples(kinds.input_specs, "USER_INPUT"))
+    result = program.call_spec.out_spec.unflatten(examples(kinds.output_specs, "USER_OUTPUT"))
+    layouts = [take_apart(value, []) for value in (*args, *kwargs.values())]
+    return Traced(program, Signature([*[None] * len(args), *kwargs], len(args), layouts, take_apart(result, [])))
+
+
+@contextlib.contextmanager
+def _isolated() -> Iterator[None]:
+    """The same trace whatever the caller's gradient mode, with the generators left alone and torch kept quiet."""
+    level = logging.root.manager.disable
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    traces = getattr(torch.fx.config, "do_not_emit_stack_traces", None)
+    with (
+        torch.random.fork_rng(devices),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        logging.disable(logging.CRITICAL)
+        torch.fx.config.do_not_emit_stack_traces = True
+        try:
+            yield
+        finally:
+            logging.disable(level)
+            torch.fx.config.do_not_emit_stack_traces = bool(traces)
+
+
+def _parameters(model: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except (TypeError, ValueError):
+        return None
+
+
+def _positional_names(model: Any, count: int) -> list[str | None]:
+    parameters = _parameters(model)
+    listed = parameters.parameters.values() if parameters else ()
+    names = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [*names, *[None] * count][:count]
+
+
+def _flat_specs(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shapes: Any) -> list[Any]:
+    """The entry of `dynamic_shapes` for each tensor among the arguments."""
+    values = [*args, *kwargs.values()]
+    if isinstance(shapes, torch.export.ShapesCollection):
+        tensors: list[Tensor] = []
+        take_apart(values, tensors)
+        return [shapes[x] for x in tensors]
+    names = _positional_names(model, len(args))
+    fixed = sum(name is not None for name in names)
+    if isinstance(shapes, dict):
+        parameters = _parameters(model)
+        listed = parameters.parameters.values() if parameters else ()
+        star = {p.kind: p.name for p in listed}
+        rest, named = star.get(inspect.Parameter.VAR_POSITIONAL), star.get(inspect.Parameter.VAR_KEYWORD)
+        if unknown := shapes.keys() - {*names, *kwargs, rest, named}:
+            raise RewriteError(f"dynamic_shapes names {sorted(map(str, unknown))}, which the model was not given")
+        by_name = {**(shapes.get(named) or {}), **shapes}
+        extra = shapes.get(rest) or [None] * (len(args) - fixed)
+        shapes = [*map(by_name.get, names[:fixed]), *extra, *map(by_name.get, kwargs)]
+    elif isinstance(shapes, tuple | list) and fixed < len(args) and len(shapes) == fixed + 1 + len(kwargs):
+        # export wants the entries for `*args` in one tuple; one entry for each argument is accepted as well.
+        group = shapes[fixed]
+        if isinstance(group, tuple | list) and all(isinstance(s, dict | tuple | list | None) for s in group):
+            nested = len(group) == len(args) - fixed and (len(shapes) != len(values) or any(group))
+            shapes = [*shapes[:fixed], *group, *shapes[fixed + 1 :]] if nested else shapes
+    return _spread(values, shapes)
+
+
+def _spread(value: Any, spec: Any) -> list[Any]:
+    tensors: list[Tensor] = []
+    take_apart(value, tensors)
+    if isinstance(value, Tensor) or spec is None or not tensors:
+        return [spec] * len(tensors)
+    parts = parts_of(value)[1]
+    if isinstance(spec, tuple | list) and len(spec) == len(parts):
+        spec = dict(zip(parts, spec, strict=True))
+    if not isinstance(spec, dict) or not spec.keys() <= parts.keys():
+        raise RewriteError("dynamic_shapes must be nested as the arguments are, with an entry for each of them")
+    return [entry for key, part in parts.items() for entry in _spread(part, spec.get(key))]
+
+
+def _size_names(specs: Sequence[Any]) -> dict[tuple[int, int], str]:
+    names = {}
+    for number, spec in enumerate(specs):
+        for k, dim in spec.items() if isinstance(spec, dict) else enumerate(spec or ()):
+            if name := getattr(getattr(dim, "root", dim), "__name__", None):
+                names[number, k] = name
+    return names
+
+
+def _explain(error: BaseException, model: Any) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    name = getattr(model, "__name__", type(model).__name__)
+    kind, lines = type(error).__name__, [line.strip() for line in str(error).splitlines() if line.strip()]
+    if "DataDependent" in kind or "data-dependent" in str(error):
+        return (
+            f"cannot capture {name}: its control flow depends on the values in a tensor{where}\n"
+            "Compute both branches and choose with torch.where, or move the decision out of the model."
+        )
+    if "Constraints violated" in str(error) or "dynamic_shapes" in str(error):
+        details = "\n  ".join(line[:300] for line in lines[:8] if "TORCH_LOGS" not in line or "Constraints" in line)
+        details = details.replace(' For more information, run with TORCH_LOGS="+dynamic".', "")
+        return f"cannot capture {name} with these dynamic_shapes:\n  {details}\nNarrow the ranges, or fix those axes."
+    return (
+        f"cannot capture {name}: {kind}: {lines[0][:400] if lines else 'no message'}{where}\n"
+        "Check that the model runs on these arguments (their number, shapes and datatypes) and under torch.export."
+    )

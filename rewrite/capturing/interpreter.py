@@ -1,0 +1,362 @@
+"""Reading an fx graph call by call. Writes in place become new values of the tensors that share the memory."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.dtypes import is_float
+from hypergraph.errors import AxisError, RewriteError
+from hypergraph.exact import Exact, snap
+from hypergraph.graph import Origin
+from hypergraph.index import Index
+from hypergraph.ops import Type
+from hypergraph.wire import Array, Wire, walk
+from rewrite.capturing.constants import Recipe, constant_array, settle
+from rewrite.capturing.decomposing import decompose, shares_memory
+from rewrite.capturing.opaque import Scalar, opaque_edge
+from rewrite.capturing.operators import Call, Unsupported, bind, functional, operator_name, translate_call
+from rewrite.capturing.operators.complex import Complex, joined, parts
+from rewrite.capturing.operators.scalars import scalar_call
+from rewrite.capturing.sizes import SizeError, Sizes
+from rewrite.capturing.writing import written_through
+
+_IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
+_CHECKS = frozenset({"_assert_async", "_assert_scalar", "_functional_assert_async"})
+
+
+@dataclass(eq=False)
+class Slot:
+    """A value of the fx graph. A view has a `base`, and is worked out again once the memory has been written to."""
+
+    value: Any
+    example: Any = None
+    recipe: Recipe | None = None
+    """How torch computes the value, if no input or weight enters it."""
+    is_constant: bool = False
+    base: Slot | None = None
+    view: Step | None = None
+    pick: int | None = None
+    """Which of the results of `view` this is, if it has several."""
+    stale: bool = False
+    is_leaf: bool = True
+    views: list[Slot] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call, with a `Slot` for each argument that the graph computes."""
+
+    op: OpOverload
+    arguments: dict[str, Any]
+    example: Any
+    origin: Origin
+    tracks_gradients: bool
+
+
+class Interpreter:
+    """`trusts_storage` says that the graph's example values share memory as the real tensors would."""
+
+    def __init__(self, sizes: Sizes, trusts_storage: bool) -> None:
+        self.sizes, self.trusts_storage = sizes, trusts_storage
+        self.effects: list[Wire] = []
+        self.origins: dict[Wire, Origin] = {}
+        self.assumptions: dict[str, None] = {}
+        self._differentiable: dict[Wire, bool] = {}
+        self._tracks_gradients = True
+        self._autocasts = False
+        self._within: Origin | None = None
+        """The call whose decomposition is being read."""
+
+    def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+        slots: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                held = operator.attrgetter(node.target)(module)
+                is_tensor = isinstance(held, Tensor)
+                slots[node] = Slot(constant_array(held, self.exact), held, Recipe.of(held)) if is_tensor else held
+            elif node.op == "call_function":
+                origin = self._within or _origin(node)
+                args, kwargs = map_arg((node.args, node.kwargs), slots.__getitem__)
+                try:
+                    slots[node] = self._node(node.target, args, kwargs, node.meta.get("val"), origin)
+                except RewriteError as error:
+                    if self._within or str(error).startswith("cannot capture"):
+                        raise
+                    raise type(error)(f"cannot capture {origin}: {error}") from None
+        results = map_arg(module.graph.output_node().args[0], slots.__getitem__)
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+    def read(self, x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [self.read(part) for part in x]
+        if not isinstance(x, Slot):
+            return x
+        chain = [x]
+        while chain[-1].stale and chain[-1].base:
+            chain.append(chain[-1].base)
+        for slot in reversed(chain[:-1]):
+            assert slot.base is not None
+            slot.value, slot.stale = self._view(slot, slot.base.value), False
+        return x.value
+
+    def exact(self, value: float, single: bool = False) -> Exact:
+        """A literal as an exact number. A reading that is more than its decimal digits is noted."""
+        result = snap(value, single)
+        if not isinstance(result, float) and result != value and result != Fraction(repr(value)):
+            self.assumptions[f"the literal {value:.{9 if single else 17}g} is read as {result}"] = None
+        return result
+
+    def note(self, assumption: str) -> None:
+        self.assumptions[assumption] = None
+
+    def draw(self, kind: Type, name: str, **params: Any) -> Array:
+        self.effects.append(Wire(ops.Draw(kind, name, len(self.effects), tuple(sorted(params.items())))))
+        return self.effects[-1].array
+
+    def detach(self, x: Array) -> Array:
+        return b.pointwise("detach", x) if self._has_gradient(x.wire) else x
+
+    def attribute(self, value: Any, origin: Origin) -> None:
+        for wire in walk([x.wire for x in _arrays(value)], self.origins.__contains__):
+            self.origins.setdefault(wire, origin)
+
+    def _has_gradient(self, root: Wire) -> bool:
+        known = self._differentiable
+        for wire in walk([root], known.__contains__):
+            if wire not in known:
+                flows = isinstance(wire.op, ops.Input | ops.Weight) or any(known[w] for w in wire.inputs)
+                inexact = is_float(wire.dtype) or "complex" in wire.dtype
+                known[wire] = flows and inexact and wire.op != ops.Map("detach")
+        return known[root]
+
+    def _node(self, target: Any, args: Any, kwargs: Any, example: Any, origin: Origin) -> Any:
+        name = operator_name(target)
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if name == "_set_grad_enabled":
+            self._tracks_gradients = args[0]
+        elif name == "wrap_with_set_grad_enabled":
+            with self._setting("_tracks_gradients", args[0]):
+                return self.run(args[1], args[2:])
+        elif name == "wrap_with_autocast":
+            with self._setting("_autocasts", args[2]):
+                return self.run(args[4], args[5:])
+        elif name in _CHECKS:
+            self._check(args[0], origin)
+        elif isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            return Slot(scalar_call(self, name, self.read(args), example), example)
+        elif isinstance(target, OpOverload) and name not in _IGNORED:
+            return self._step(Step(target, bind(target, args, kwargs), example, origin, self._tracks_gradients))
+        elif name not in _IGNORED:
+            raise RewriteError(f"{name} is not an operator. Write it with tensor operators, such as torch.where.")
+        return None
+
+    def _check(self, condition: Any, origin: Origin) -> None:
+        example = getattr(condition, "example", True)
+        if isinstance(example, torch.SymBool) and example.node.expr.free_symbols <= self.sizes.symbols.keys():
+            if note := self.sizes.require(example.node.expr):
+                self.note(note)
+        elif example is not True:
+            self.note(f"the model's own check passes: {origin}")
+
+    @contextlib.contextmanager
+    def _setting(self, name: str, value: Any) -> Iterator[None]:
+        before = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, before)
+
+    def _step(self, step: Step) -> Any:
+        schema = step.op._schema
+        written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        first = next(iter(step.arguments.values()), None)
+        changes_only_the_view = torch.Tag.inplace_view in step.op.tags
+        recipe = Recipe.after(step.op, step.arguments, step.example, _recipe_of)
+        done = len(self.effects)
+        try:
+            if written and not functional(step.op):
+                raise Unsupported
+            value = self._understood(step, {key: self.read(x) for key, x in step.arguments.items()})
+        except Unsupported:
+            del self.effects[done:]
+            if changes_only_the_view:
+                raise RewriteError("it changes the layout of a tensor in place. Use a view instead.") from None
+            with contextlib.suppress(Unsupported):
+                return self._decomposed(step)
+            del self.effects[done:]
+            if self._within:
+                raise
+            return self._opaque(step, written)
+        value = self._finished(step, settle(value, recipe, step.op))
+        if written and changes_only_the_view:
+            return self._relaid(first, step, value, recipe)
+        if written:
+            self.write(first, value, step.origin, recipe)
+            return first
+        return self._slots(step, value, recipe)
+
+    def _understood(self, step: Step, values: dict[str, Any]) -> Any:
+        types = [self.sizes.type_of(x) for x in tree_leaves(step.example) if isinstance(x, Tensor)]
+        examples = {key: _example_of(x) for key, x in step.arguments.items()}
+        call = Call(self, step.op, types, examples, lambda key, x: self.write(step.arguments[key], x, step.origin))
+        try:
+            value = translate_call(call, values)
+        except AxisError as error:
+            raise Unsupported from error
+        found = [x.type for x in (value if isinstance(value, list) else [value]) if x is not None]
+        if found != types:
+            raise Unsupported
+        return value
+
+    def _finished(self, step: Step, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._finished(step, part) for part in value]
+        if value is not None and not step.tracks_gradients:
+            value = value.map(self.detach) if isinstance(value, Complex) else self.detach(value)
+        self.attribute(value, step.origin)
+        return value
+
+    def _slots(self, step: Step, value: Any, recipe: Recipe | None = None) -> Any:
+        many = isinstance(value, list)
+        first = next(iter(step.arguments.values()), None)
+        examples = {key: _example_of(x) for key, x in step.arguments.items()}
+        is_view = isinstance(first, Slot) and shares_memory(step.op, examples, step.example, self.trusts_storage)
+        slots = []
+        for k, (part, example) in enumerate(zip(value, step.example, strict=True) if many else [(value, step.example)]):
+            slots.append(Slot(part, example, recipe.pick(k) if recipe and many else recipe, is_leaf=False))
+            if is_view and isinstance(first, Slot):
+                slots[-1].base, slots[-1].view, slots[-1].pick = first, step, k if many else None
+                first.views.append(slots[-1])
+        return slots if many else slots[0]
+
+    def _relaid(self, slot: Any, step: Step, value: Any, recipe: Recipe | None) -> Slot:
+        """After a call such as `t_` or `detach_`, the graph refers to the tensor only by the call's result."""
+        result = Slot(value, step.example, recipe, base=slot, view=step, is_leaf=False)
+        slot.views.append(result)
+        return result
+
+    def _view(self, slot: Slot, base: Any) -> Any:
+        """What a view holds when its base holds `base`."""
+        step = slot.view
+        assert step is not None
+        values = {key: self.read(x) if k else base for k, (key, x) in enumerate(step.arguments.items())}
+        try:
+            value = self._finished(step, self._understood(step, values))
+        except Unsupported:
+            raise RewriteError(f"memory is written to while {step.op} views it. Clone that view.") from None
+        return value if slot.pick is None else value[slot.pick]
+
+    def write(self, slot: Slot, value: Any, origin: Origin, recipe: Recipe | None = None) -> None:
+        hidden = not self._tracks_gradients
+        while slot.base is not None:
+            assert slot.view is not None
+            base, recipe = self.read(slot.base), None
+            if operator_name(slot.view.op) in ("detach", "detach_") or not slot.view.tracks_gradients:
+                hidden = True
+            with self._setting("detach", lambda x: x):
+                value = written_through(base, lambda x, slot=slot: self._view(slot, x), value)  # type: ignore[misc]
+            slot = slot.base
+        if hidden and not slot.is_leaf and any(self._has_gradient(x.wire) for x in _arrays(slot.value)):
+            raise RewriteError("it changes a tensor behind autograd's back. Write to a detached clone instead.")
+        self.attribute(value, origin)
+        slot.value, slot.recipe = value, recipe
+        pending = list(slot.views)
+        while pending:
+            view = pending.pop()
+            if not view.stale:
+                view.stale, view.recipe = True, None
+                pending += view.views
+
+    def _decomposed(self, step: Step) -> Any:
+        """The call as torch itself spells it in other operators, if all of those are understood."""
+        slots = [x for x in tree_leaves(step.arguments) if isinstance(x, Slot)]
+        module = None if self._autocasts else decompose(step.op, step.arguments, slots)
+        if module is None:
+            raise Unsupported
+        with self._setting("_within", step.origin), self._setting("trusts_storage", True):
+            try:
+                results = self.run(module, slots)
+            except SizeError as error:
+                raise Unsupported from error
+        examples = step.example if isinstance(step.example, tuple | list) else [step.example]
+        for result, example in zip(results, examples, strict=True):
+            if isinstance(example, Tensor) and self.read(result).type != self.sizes.type_of(example):
+                raise Unsupported
+        return results if isinstance(step.example, tuple | list) else results[0]
+
+    def _opaque(self, step: Step, written: list[str]) -> Any:
+        op, schema = step.op, step.op._schema
+        if self._autocasts:
+            raise RewriteError("it is not understood, and runs under autocast. Cast its operands explicitly.")
+
+        def operand(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return [operand(part) for part in x]
+            value = self.read(x)
+            if isinstance(value, Array | Complex):
+                return joined(value) if isinstance(x.example, Tensor) else Scalar(joined(value))
+            return value
+
+        args = [operand(step.arguments[a.name]) for a in schema.arguments if not a.kwarg_only]
+        kwargs = {a.name: operand(step.arguments[a.name]) for a in schema.arguments if a.kwarg_only}
+        writes = [a.name if a.kwarg_only else k for k, a in enumerate(schema.arguments) if a.name in written]
+        in_place = bool(schema.returns) and all(r.alias_info and r.alias_info.is_write for r in schema.returns)
+        examples = [] if in_place else [x for x in tree_leaves(step.example) if isinstance(x, Tensor)]
+        random = torch.Tag.nondeterministic_seeded in op.tags
+        impure = random or op.namespace != "aten" or not schema.returns or bool(written and not in_place)
+        serial = len(self.effects) if impure else None
+        types = [self.sizes.type_of(x) for x in examples]
+        results = opaque_edge(str(op), args, kwargs, types, writes=writes, serial=serial, random=random)
+        self.effects += [results[0].wire] * impure
+        supply = iter(self._finished(step, results))
+        returned = {id(x): next(supply) for x in examples}
+        targets = [slot for key in written for slot in tree_leaves(step.arguments[key]) if isinstance(slot, Slot)]
+        for slot, value in zip(targets, supply, strict=False):
+            self.write(slot, value, step.origin)
+        if in_place:
+            return targets[0] if len(schema.returns) == 1 else targets
+        if isinstance(step.example, Tensor):
+            return self._slots(step, returned[id(step.example)])
+        return self._slots(step, [returned.get(id(x)) for x in step.example]) if step.example else None
+
+
+def _arrays(value: Any) -> list[Array]:
+    if isinstance(value, list):
+        return [x for part in value for x in _arrays(part)]
+    return list(parts(value)) if isinstance(value, Complex) else [value] if isinstance(value, Array) else []
+
+
+def _example_of(x: Any) -> Any:
+    return [_example_of(part) for part in x] if isinstance(x, list | tuple) else getattr(x, "example", x)
+
+
+def _recipe_of(x: Any) -> Any:
+    """An argument as a recipe takes it. `...` stands for one that is not known."""
+    if not isinstance(x, Slot):
+        return x
+    return x.value if isinstance(x.value, int | float) else ... if isinstance(x.value, Index) else x.recipe or ...
+
+
+def _origin(node: Node) -> Origin:
+    place = node.meta.get("custom") or {}
+    stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    source = place.get("source") or (":".join(lines[-1]) if lines else "")
+    return Origin(operator_name(node.target), place.get("module", "") if place or not stack else stack[-1], source)

@@ -1,0 +1,303 @@
+"""Arithmetic, comparisons, logic and activations. Type promotion becomes explicit casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from hypergraph import build as b
+from hypergraph.dtypes import BITS, is_float, is_integer
+from hypergraph.exact import Irrational
+from hypergraph.wire import Array
+from rewrite.capturing.operators.registry import Call, handles, require, widened
+from rewrite.capturing.positional import combine, convert, negate, select
+from rewrite.capturing.sizes import dtype_name
+
+_MAX_PRODUCT = 8
+_LN2 = Irrational(Fraction(1), ln2=1)
+_f = b.pointwise
+
+
+def _promoted(call: Call, *operands: Any) -> list[Array]:
+    """The first two arguments in the datatype that torch computes in, which an in-place call may then narrow."""
+    examples = [
+        1 if isinstance(x, torch.SymInt) else 1.0 if isinstance(x, torch.SymFloat) else x
+        for x in list(call.examples.values())[:2]
+    ]
+    dtypes = {x.dtype for x in operands if isinstance(x, Array)}
+    if (
+        len(dtypes) == 1
+        and is_float(dtype := dtypes.pop())
+        and all(isinstance(x, Array | int | float) for x in operands)
+    ):
+        if all(isinstance(e, torch.Tensor) for e, x in zip(examples, operands, strict=True) if isinstance(x, Array)):
+            return [call.array(x, dtype) for x in operands]
+    plain = [torch.empty([1] * x.dim(), dtype=x.dtype, device="meta") if torch.is_tensor(x) else x for x in examples]
+    return [call.array(x, dtype_name(torch.result_type(*plain))) for x in operands]
+
+
+def _exact_arithmetic(x: Array) -> None:
+    """Narrow integers wrap around in ordinary use, and narrow floats round."""
+    require(BITS[x.dtype] >= (32 if is_integer(x.dtype) else 16) and x.dtype[0] != "u")
+
+
+def minus(x: Array) -> Array:
+    return combine("mul", b.constant(-1, x.dtype), x)
+
+
+@handles("add sub subtract rsub")
+def _add(call: Call, x: Any, y: Any, scale: Any = 1, *, alpha: Any = 1) -> Array:
+    x, y = _promoted(call, x, y)[:: -1 if call.name == "rsub" else 1]
+    if x.dtype == "bool":
+        require(scale == alpha == 1)
+        return _f("or", x, y)
+    _exact_arithmetic(x)
+    y = combine("mul", y, call.array(alpha if scale == 1 else scale, y.dtype))
+    return call.array(combine("add", x, y if call.name == "add" else minus(y)))
+
+
+@handles("mul multiply")
+def _mul(call: Call, x: Any, y: Any) -> Array:
+    x, y = _promoted(call, x, y)
+    if x.dtype == "bool":
+        return _f("and", x, y)
+    _exact_arithmetic(x)
+    return call.array(combine("mul", x, y))
+
+
+@handles("neg negative", "linear")
+def _neg(call: Call, x: Array) -> Array:
+    _exact_arithmetic(x)
+    return minus(x)
+
+
+@handles("div divide true_divide floor_divide")
+def _div(call: Call, x: Any, y: Any, *, rounding_mode: str | None = None) -> Array:
+    if call.name != "floor_divide" and rounding_mode is None:
+        x, y = _promoted(call, x, y) if call.op._schema.is_mutable else (call.array(x), call.array(y))
+        return call.array(b.div(x, y))
+    x, y = _promoted(call, x, y)
+    _exact_arithmetic(x)
+    if rounding_mode != "trunc" or _never_negative(x, y):
+        return call.array(_f("floordiv", x, y))
+    return call.array(b.mul(_f("sign", x), _f("sign", y), _f("floordiv", _f("abs", x), _f("abs", y))))
+
+
+def _never_negative(*xs: Array) -> bool:
+    return all(b.expression_of(x) is not None and b.value_of(_f("le", 0, x)) == 1 for x in xs)
+
+
+@handles("remainder fmod")
+def _remainder(call: Call, x: Any, y: Any) -> Array:
+    x, y = _promoted(call, x, y)
+    _exact_arithmetic(x)
+    if call.name == "remainder" or _never_negative(x, y):
+        return call.array(_f("mod", x, y))
+    return call.array(b.where(_f("lt", x, 0), minus(_f("mod", minus(x), _f("abs", y))), _f("mod", x, _f("abs", y))))
+
+
+def power(x: Array, exponent: Array) -> Array:
+    n = b.value_of(exponent)
+    x = b.broadcast(x, exponent)[0]
+    if n == 0:
+        return b.constant(1, x.dtype, x.shape)
+    if isinstance(n, Fraction) and n.denominator == 1 and abs(n) <= _MAX_PRODUCT and (n > 0 or is_float(x.dtype)):
+        raised = b.mul(*[x] * abs(n.numerator))
+        return raised if n > 0 else _f("recip", raised)
+    if n in (0.5, -0.5):
+        return _f("sqrt" if n == 0.5 else "rsqrt", x)
+    return _f("pow", x, exponent)
+
+
+@handles("pow square")
+def _pow(call: Call, x: Any, exponent: Any = 2) -> Array:
+    _exact_arithmetic(call.array(x))
+    return power(call.array(x), call.array(exponent))
+
+
+@handles("lt le gt ge eq ne less less_equal greater greater_equal not_equal")
+def _compare(call: Call, x: Any, y: Any) -> Array:
+    names = {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"}
+    name = names.get(call.name, call.name)
+    x, y = _promoted(call, x, y)[:: -1 if name in ("gt", "ge") else 1]
+    if name in ("eq", "ne"):
+        same = select(x, y, negate(y)) if x.dtype == "bool" else combine("eq", x, y)
+        return call.array(same if name == "eq" else negate(same))
+    if x.dtype == "bool":
+        return call.array(_f("and" if name in ("lt", "gt") else "or", negate(x), y))
+    return call.array(combine("lt" if name in ("lt", "gt") else "le", x, y))
+
+
+@handles(" ".join(f"logical_{f} bitwise_{f} __{f}__" for f in ("and", "or", "xor")))
+def _logic(call: Call, x: Any, y: Any) -> Array:
+    require(call.dtype == "bool" or call.name.startswith("logical"))
+    x, y, name = call.array(x, "bool"), call.array(y, "bool"), call.name.strip("_").rpartition("_")[2]
+    return call.array(select(x, negate(y), y) if name == "xor" else _f(name, x, y))
+
+
+@handles("logical_not bitwise_not __invert__")
+def _not(call: Call, x: Array) -> Array:
+    require(x.dtype == "bool" or call.name == "logical_not")
+    return call.array(negate(convert(x, "bool")))
+
+
+@handles("where")
+def _where(call: Call, condition: Array, yes: Any, no: Any) -> Array:
+    return select(convert(condition, "bool"), call.array(yes), call.array(no))
+
+
+@handles("masked_fill")
+def _masked_fill(call: Call, x: Array, mask: Array, value: Any) -> Array:
+    return select(convert(mask, "bool"), call.array(value), x)
+
+
+@handles("maximum minimum max.other min.other")
+def _extreme(call: Call, x: Array, y: Array) -> Array:
+    names = ("or", "and") if call.dtype == "bool" else ("maximum", "minimum")
+    return _f(names[call.name.startswith("min")], call.array(x), call.array(y))
+
+
+@handles("clamp clip clamp_min")
+def _clamp(call: Call, x: Array, low: Any, high: Any = None) -> Array:
+    x = call.array(x)
+    x = x if low is None else _f("clamp_min", x, call.array(low))
+    return x if high is None else _f("clamp_max", x, call.array(high))
+
+
+@handles("clamp_max")
+def _clamp_max(call: Call, x: Array, high: Any) -> Array:
+    return _clamp(call, x, None, high)
+
+
+@handles("hardtanh relu6")
+def _hardtanh(call: Call, x: Array, low: Any = 0, high: Any = 6) -> Array:
+    # Unlike clamp, it passes no gradient at its corners.
+    return _f("clamp_max", call.array(high), _f("relu", x) if low == 0 else _f("clamp_min", call.array(low), x))
+
+
+@handles("abs sign relu sqrt rsqrt exp expm1 log log1p sin cos erf tanh sigmoid silu")
+def _named(call: Call, x: Array) -> Array:
+    return _f(call.name, call.array(x))
+
+
+def _softplus(x: Array) -> Array:
+    return _f("softplus", x)
+
+
+def _truncated(x: Array) -> Array:
+    return b.mul(_f("sign", x), _f("floor", _f("abs", x)))
+
+
+def _hardsigmoid(x: Array) -> Array:
+    return b.div(_f("clamp_max", 6, _f("relu", b.add(x, 3))), 6)
+
+
+_FORMULAS: dict[str, Callable[[Array], Array]] = {
+    "reciprocal": lambda x: _f("recip", x),
+    "absolute": lambda x: _f("abs", x),
+    "sgn": lambda x: _f("sign", x),
+    "floor": lambda x: _f("floor", x),
+    "round": lambda x: _f("round", x),
+    "ceil": lambda x: minus(_f("floor", minus(x))),
+    "trunc": _truncated,
+    "frac": lambda x: b.sub(x, _truncated(x)),
+    "exp2": lambda x: _f("exp", b.mul(x, _LN2)),
+    "log2": lambda x: b.div(_f("log", x), _LN2),
+    "log10": lambda x: b.div(_f("log", x), _f("log", b.constant(10, x.dtype))),
+    "tan": lambda x: b.div(_f("sin", x), _f("cos", x)),
+    "sinh": lambda x: b.div(b.sub(_f("expm1", x), _f("expm1", minus(x))), 2),
+    "cosh": lambda x: b.div(b.add(_f("exp", x), _f("exp", minus(x))), 2),
+    "atanh": lambda x: b.div(b.sub(_f("log1p", x), _f("log1p", minus(x))), 2),
+    "log_sigmoid": lambda x: minus(_softplus(minus(x))),
+    "mish": lambda x: b.mul(x, _f("tanh", _softplus(x))),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: b.mul(x, _hardsigmoid(x)),
+}
+
+
+@handles(" ".join(_FORMULAS))
+def _formula(call: Call, x: Array) -> Array:
+    if call.name in ("floor", "round", "ceil", "trunc") and not is_float(x.dtype):
+        return x
+    one_step = call.name in ("reciprocal", "absolute", "sgn", "floor", "round")
+    return call.array(_FORMULAS[call.name](call.array(x) if one_step else widened(call.array(x))))
+
+
+@handles("gelu")
+def _gelu(call: Call, x: Array, *, approximate: str) -> Array:
+    return _f("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+@handles("leaky_relu")
+def _leaky_relu(call: Call, x: Array, slope: Any) -> Array:
+    return b.where(_f("lt", 0, x), x, b.mul(x, call.array(slope)))
+
+
+@handles("prelu")
+def _prelu(call: Call, x: Array, slopes: Array) -> Array:
+    return _leaky_relu(call, x, slopes.reshape([*slopes.shape[:1], *[1] * (x.rank - 2)] if x.rank > 1 else []))
+
+
+@handles("elu")
+def _elu(call: Call, x: Array, alpha: Any, scale: Any, input_scale: Any) -> Array:
+    if alpha == input_scale == 1:
+        return combine("mul", _f("elu", x), call.array(scale))
+    require(input_scale > 0)
+    below = b.mul(_f("elu", combine("mul", x, call.array(input_scale))), call.array(alpha))
+    return combine("mul", b.where(_f("lt", 0, x), x, below), call.array(scale))
+
+
+@handles("celu")
+def _celu(call: Call, x: Array, alpha: Any) -> Array:
+    return _elu(call, x, alpha, 1, 1 / alpha)
+
+
+@handles("selu")
+def _selu(call: Call, x: Array) -> Array:
+    return _elu(call, x, 1.6732632423543772, 1.0507009873554805, 1)
+
+
+@handles("softplus")
+def _softplus_call(call: Call, x: Array, beta: Any, threshold: Any) -> Array:
+    scaled = combine("mul", x, call.array(beta))
+    smooth = _softplus(scaled) if beta == 1 else b.div(_softplus(scaled), call.array(beta))
+    if threshold < 20:
+        return b.where(_f("lt", call.array(threshold), scaled), x, smooth)
+    call.context.note(f"softplus is read as log(1 + exp(x)) beyond its threshold of {threshold:g} too")
+    return smooth
+
+
+@handles("threshold")
+def _threshold(call: Call, x: Array, limit: Any, value: Any) -> Array:
+    return b.where(_f("le", x, call.array(limit)), call.array(value), x)
+
+
+@handles("hardshrink softshrink")
+def _shrink(call: Call, x: Array, width: Any) -> Array:
+    kept = x if call.name == "hardshrink" else b.sub(x, b.mul(_f("sign", x), call.array(width)))
+    return b.where(_f("le", _f("abs", x), call.array(width)), 0, kept)
+
+
+@handles("isnan isinf isfinite isneginf isposinf")
+def _classify(call: Call, x: Array) -> Array:
+    if not is_float(x.dtype):
+        return b.constant(int(call.name == "isfinite"), "bool", x.shape)
+    if call.name in ("isneginf", "isposinf"):
+        return _f("eq", x, math.inf if call.name == "isposinf" else -math.inf)
+    return (
+        _f("isnan", x) if call.name == "isnan" else _f("eq" if call.name == "isinf" else "lt", _f("abs", x), math.inf)
+    )
+
+
+@handles("nan_to_num")
+def _nan_to_num(call: Call, x: Array, nan: Any, high: Any, low: Any) -> Array:
+    if not is_float(x.dtype):
+        return x
+    most = torch.finfo(getattr(torch, x.dtype)).max
+    result = b.where(_f("eq", x, -math.inf), call.array(-most if low is None else low), x)
+    result = b.where(_f("eq", x, math.inf), call.array(most if high is None else high), result)
+    return b.where(_f("isnan", x), call.array(nan or 0), result)

@@ -1,0 +1,167 @@
+"""Reading and writing at positions that are themselves tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hypergraph import build as b
+from hypergraph.index import Ix, positions, product
+from hypergraph.wire import Array
+from rewrite.capturing.operators.registry import Call, handles, require
+from rewrite.capturing.operators.views import from_front, replace_slice, slice_start
+from rewrite.capturing.positional import combine, convert, select, wrapped
+
+
+def _gather(source: Array, indices: Sequence[Array]) -> Array:
+    """As `build.gather`. An axis along which the source does not vary needs no index."""
+    indices, lead = b.broadcast(*indices), source.rank - len(indices)
+    zero = b.constant(0, "int64", indices[0].shape)
+    return b.gather(source, [x if source.uses(lead + k) else zero for k, x in enumerate(indices)])
+
+
+def _looked_up(x: Array, axes: Sequence[int], indices: Sequence[Array], place: int) -> Array:
+    """`x` with `axes` indexed, and the axes of the indices put at `place` among the others."""
+    indices = b.broadcast(*indices)
+    source, others = b.to_back(x, axes), x.rank - len(axes)
+    for _ in range(indices[0].rank):
+        source = source.insert(place)
+    for _ in range(others - place):
+        indices = [index.insert(-1) for index in indices]
+    return _gather(source, indices)
+
+
+def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[int], list[Array], int]:
+    """The axes that are indexed, their indices, and where numpy's rule puts the indices' own axes."""
+    given = {k: index for k, index in enumerate(indices) if index is not None}
+    require(given and all(index.dtype not in ("bool", "uint8") for index in given.values()))
+    axes = list(given)
+    adjacent = axes[-1] - axes[0] == len(axes) - 1
+    return axes, b.broadcast(*(wrapped(index, x.shape[k]) for k, index in given.items())), axes[0] if adjacent else 0
+
+
+@handles("index _unsafe_index")
+def _index(call: Call, x: Array, indices: list[Array | None]) -> Array:
+    return _looked_up(x, *_advanced(x, indices))
+
+
+@handles("index_select")
+def _index_select(call: Call, x: Array, dim: int, index: Array) -> Array:
+    require(x.rank)
+    return _looked_up(x, [dim], [convert(index, "int64")], dim % x.rank).reshape(call.shape)
+
+
+@handles("embedding")
+def _embedding(call: Call, table: Array, index: Array, padding: int, by_frequency: bool, sparse: bool) -> Array:
+    require(not by_frequency and not sparse)
+    index = convert(index, "int64")
+    rows = _looked_up(table, [0], [index], 0)
+    if padding < 0 or (frozen := call.context.detach(rows)) == rows:
+        return rows
+    return b.where(combine("eq", index, b.constant(padding, "int64")).insert(-1), frozen, rows)
+
+
+def _cropped(x: Array, shape: Sequence[Ix], spared: int | None = None) -> Array:
+    return x.reindex([x.shape[k] if k == spared else n for k, n in enumerate(shape)], lambda *p: p)
+
+
+@handles("gather")
+def _gather_along(call: Call, x: Array, dim: int, index: Array, *, sparse_grad: bool) -> Array:
+    require(x.rank and x.rank == index.rank and not sparse_grad)
+    k = dim % x.rank
+    return _gather(_cropped(x, index.shape, k).move(k, -1).insert(k), [convert(index, "int64")])
+
+
+@handles("take_along_dim")
+def _take_along(call: Call, x: Array, index: Array, dim: int | None) -> Array:
+    if dim is None:
+        x, index, dim = x.reshape([product(x.shape)]), index.reshape([product(index.shape)]), 0
+    return b.take_along(x, wrapped(index, x.shape[dim]), dim)
+
+
+@handles("one_hot")
+def _one_hot(call: Call, index: Array, classes: Any) -> Array:
+    return convert(combine("eq", index.insert(-1), b.arange(call.shape[-1])), call.dtype)
+
+
+def _scattered(call: Call, x: Array, index: Array, source: Array, k: int, add: bool) -> Array:
+    if not add and b.value_of(source) is None:
+        call.context.note("where a scatter writes twice to one place, the later value stays")
+    require(x.dtype != "bool" or not add)
+    return b.scatter(x, index, source, k, add)
+
+
+@handles("scatter scatter_add scatter_reduce")
+def _scatter(
+    call: Call,
+    x: Array,
+    dim: int,
+    index: Array,
+    source: Any,
+    how: str | None = None,
+    *,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Array:
+    require(x.rank and x.rank == index.rank and include_self and (how or reduce) in (None, "add", "sum"))
+    k, source = dim % x.rank, call.array(source)
+    source = _cropped(source, index.shape) if source.rank else source.expand(index.shape)
+    add = call.name != "scatter" or reduce is not None
+    corner = _scattered(call, _cropped(x, index.shape, k), convert(index, "int64"), source, k, add)
+    for j in reversed(range(x.rank)):
+        corner = replace_slice(_cropped(x, (*corner.shape[:j], *x.shape[j:])), corner, j, 0)
+    return corner
+
+
+@handles("index_add index_copy index_fill")
+def _index_write(call: Call, x: Array, dim: int, index: Array, source: Any, *, alpha: Any = 1) -> Array:
+    require(x.rank)
+    k, count = dim % x.rank, product(index.shape)
+    index = wrapped(index, x.shape[k]) if call.name == "index_fill" else convert(index, "int64")
+    shape = (*x.shape[:k], count, *x.shape[k + 1 :])
+    source = call.array(source) if alpha == 1 else b.mul(call.array(source), call.array(alpha))
+    spread = index.reshape([count]).reindex(shape, [positions(shape)[k]])
+    return _scattered(call, x, spread, source.expand(shape), k, call.name == "index_add")
+
+
+@handles("index_put _unsafe_index_put")
+def _index_put(call: Call, x: Array, indices: list[Array | None], values: Array, add: bool) -> Array:
+    values = call.array(values)
+    given = [(k, index) for k, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype == "bool":
+        ((k, mask),) = given
+        rest = x.rank - k - mask.rank
+        require(all(n == 1 for n in values.shape[: max(values.rank - rest, 0)]))
+        values = values.reshape(values.shape[max(values.rank - rest, 0) :])
+        return select(mask.reshape((*mask.shape, *[1] * rest)), b.add(x, values) if add else values, x)
+    axes, places, at = _advanced(x, indices)
+    base, others, inner = b.to_back(x, axes), x.rank - len(axes), places[0].shape
+    flat = places[0]
+    for k, place in zip(axes[1:], places[1:], strict=True):
+        flat = b.add(b.mul(flat, x.shape[k]), place)
+    lead = base.shape[:others]
+    shape, rows = (*lead[:at], *inner, *lead[at:]), (*lead, product(inner))
+    values = values.reshape(values.shape[max(values.rank - len(shape), 0) :]).expand(shape)
+    values = b.to_back(values, range(at, at + len(inner))).reshape(rows)
+    line = base.reshape((*lead, product(base.shape[others:])))
+    result = _scattered(call, line, flat.reshape(rows[-1:]).expand(rows), values, -1, add).reshape(base.shape)
+    order = [*(k for k in range(x.rank) if k not in axes), *axes]
+    return result.permute([order.index(k) for k in range(x.rank)])
+
+
+@handles("slice_scatter")
+def _slice_scatter(call: Call, x: Array, value: Array, dim: int, start: Any, stop: Any, step: Ix) -> Array:
+    k = dim % x.rank
+    return replace_slice(x, call.array(value), k, slice_start(start, x.shape[k]), step)
+
+
+@handles("select_scatter")
+def _select_scatter(call: Call, x: Array, value: Array, dim: int, position: Any) -> Array:
+    k = dim % x.rank
+    return replace_slice(x, call.array(value).insert(k), k, from_front(position, x.shape[k]))
+
+
+@handles("fill_diagonal")
+def _fill_diagonal(call: Call, x: Array, value: Any, wrap: bool) -> Array:
+    require(x.rank == 2 and not wrap)
+    return select(combine("eq", *(b.position(x.shape, p) for p in positions(x.shape))), call.array(value), x)

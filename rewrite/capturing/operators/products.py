@@ -1,0 +1,78 @@
+"""Matrix products and einsum, contracted in the order that the model gives."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from hypergraph import build as b
+from hypergraph.wire import Array
+from rewrite.capturing.operators.registry import Call, handles, require
+from rewrite.capturing.positional import combine
+
+
+@handles("matmul mm bmm mv dot", "bilinear")
+def _matmul(call: Call, x: Array, y: Array) -> Array:
+    x, y = call.array(x), call.array(y)
+    return b.matmul(x.insert(0) if x.rank == 1 else x, y.insert(1) if y.rank == 1 else y).reshape(call.shape)
+
+
+@handles("linear")
+def _linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Array:
+    result = _matmul(call, x, weight.permute(range(weight.rank)[::-1]))
+    return result if bias is None else b.add(result, call.array(bias))
+
+
+@handles("addmm baddbmm")
+def _addmm(call: Call, base: Array, x: Array, y: Array, *, beta: Any, alpha: Any) -> Array:
+    result = combine("mul", _matmul(call, x, y), call.array(alpha))
+    return result if beta == 0 else b.add(result, combine("mul", call.array(base), call.array(beta)))
+
+
+@handles("outer ger", "bilinear")
+def _outer(call: Call, x: Array, y: Array) -> Array:
+    return b.mul(call.array(x).insert(1), call.array(y))
+
+
+@handles("bilinear")
+def _bilinear(call: Call, x: Array, y: Array, weight: Array, bias: Array | None) -> Array:
+    lead = list(range(x.rank - 1))
+    result = _chain([(x, [*lead, "i"]), (weight, ["o", "i", "j"]), (y, [*lead, "j"])], [*lead, "o"], None)
+    return result if bias is None else b.add(result, bias)
+
+
+@handles("tensordot", "bilinear")
+def _tensordot(call: Call, x: Array, y: Array, left: list[int], right: list[int]) -> Array:
+    shared = {j % y.rank: i % x.rank for i, j in zip(left, right, strict=True)}
+    labels = [shared.get(k, x.rank + k) for k in range(y.rank)]
+    output = [k for k in (*range(x.rank), *labels) if k not in shared.values()]
+    return b.einsum([(call.array(x), range(x.rank)), (call.array(y), labels)], output)
+
+
+@handles("einsum", "bilinear")
+def _einsum(call: Call, equation: str, operands: list[Array], *, path: list[int] | None = None) -> Array:
+    require(call.dtype != "bool")
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    terms = [(call.array(x), _labels(text, x.rank)) for text, x in zip(inputs.split(","), operands, strict=True)]
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
+    return _chain(terms, _labels(result, len(call.shape)), path)
+
+
+def _labels(text: str, rank: int) -> list[Hashable]:
+    """The axes under an ellipsis are numbered from its end, which is how they broadcast."""
+    before, _, after = text.partition("...")
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
+def _chain(terms: list[tuple[Array, list[Hashable]]], output: Sequence[Hashable], path: list[int] | None) -> Array:
+    """Two operands at a time, as torch does it: along `path`, or else from the left."""
+    steps = iter(path or ())
+    while len(terms) > 2:
+        i, j = sorted((next(steps), next(steps))) if path else (0, 1)
+        pair, rest = [terms[i], terms[j]], [term for k, term in enumerate(terms) if k not in (i, j)]
+        needed = {*output, *(label for _, labels in rest for label in labels)}
+        kept = [label for label in dict.fromkeys([*pair[0][1], *pair[1][1]]) if label in needed]
+        merged = (b.einsum(pair, kept), kept)
+        terms = [*rest, merged] if path else [merged, *rest]
+    return b.einsum(terms, output)

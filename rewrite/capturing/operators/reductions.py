@@ -1,0 +1,177 @@
+"""Sums, extremes, moments, norms, running totals and sorting."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+from hypergraph import build as b
+from hypergraph import definitions
+from hypergraph.dtypes import is_float
+from hypergraph.index import Ix, positions, product
+from hypergraph.wire import Array
+from rewrite.capturing.operators.elementwise import minus, power
+from rewrite.capturing.operators.registry import Call, axes_of, handles, require, widened
+from rewrite.capturing.positional import combine, convert, join, negate
+
+
+@handles("sum mean", "linear")
+def _sum(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
+    require(call.dtype != "bool")
+    return b.reduce(call.name, call.array(x), axes_of(x, dim), keep)
+
+
+@handles("prod")
+def _prod(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
+    return b.reduce("prod", call.array(x), axes_of(x, dim), keep)
+
+
+@handles("amax amin max.default min.default")
+def _extreme(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
+    return b.reduce(call.name[-3:], x, axes_of(x, dim), keep)
+
+
+@handles("any all")
+def _quantify(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
+    require(dim != [] and 0 not in x.shape)
+    x = convert(x, "bool")
+    if (value := b.value_of(x)) is not None:
+        return b.constant(value, call.dtype, call.shape)
+    return call.array(b.reduce("max" if call.name == "any" else "min", x, axes_of(x, dim), keep))
+
+
+def _ranked(x: Array, count: Ix, dim: int, largest: bool, stable: bool) -> Array:
+    require(x.rank)
+    key = x if is_float(x.dtype) else convert(x, "int64")
+    return b.top_positions(key if largest else minus(key), count, dim, stable)
+
+
+@handles("argmax argmin")
+def _argmax(call: Call, x: Array, dim: int | None, keep: bool) -> Array:
+    x, dim = (x.reshape([product(x.shape)]), 0) if dim is None else (x, dim)
+    return _ranked(x, 1, dim, call.name == "argmax", True).reshape(call.shape)
+
+
+@handles("max.dim min.dim")
+def _extreme_and_place(call: Call, x: Array, dim: int, keep: bool) -> list[Array]:
+    place = _ranked(x, 1, dim, call.name == "max", True).reshape(call.shape)
+    return [b.reduce(call.name, x, [dim], keep), place]
+
+
+@handles("topk")
+def _topk(call: Call, x: Array, count: Ix, dim: int, largest: bool, ordered: bool) -> list[Array]:
+    if not ordered:
+        call.context.note("topk(sorted=False) gives its results in sorted order")
+    places = _ranked(x, count, dim, largest, False)
+    return [b.take_along(x, places, dim), places]
+
+
+@handles("sort argsort")
+def _sort(call: Call, x: Array, *args: Any, stable: bool = False, dim: int = -1, descending: bool = False) -> Any:
+    dim, descending = args or (dim, descending)
+    require(x.rank)
+    places = _ranked(x, x.shape[dim], dim, descending, stable)
+    return places if call.name == "argsort" else [b.take_along(x, places, dim), places]
+
+
+@handles("softmax _softmax _safe_softmax special_softmax log_softmax _log_softmax special_log_softmax")
+def _softmax(call: Call, x: Array, dim: int, *_: Any) -> Array:
+    require(x.rank)
+    x = call.array(x)
+    result = definitions.along("log_softmax" if "log" in call.name else "softmax", x, dim)
+    if call.name == "_safe_softmax":
+        return b.where(b.pointwise("eq", b.reduce("max", x, [dim], keep=True), -math.inf), 0, result)
+    return result
+
+
+@handles("logsumexp special_logsumexp")
+def _logsumexp(call: Call, x: Array, dim: Any, keep: bool) -> Array:
+    axes = axes_of(x, dim)
+    moved, degree = b.to_back(call.array(x), axes), x.rank - len(axes)
+    rows = moved.reshape((*moved.shape[:degree], product(moved.shape[degree:])))
+    return definitions.define("logsumexp", [rows], degree).reshape(call.shape)
+
+
+@handles("logaddexp")
+def _logaddexp(call: Call, x: Array, y: Array) -> Array:
+    both = b.concat([part.insert(-1) for part in b.broadcast(call.array(x), call.array(y))], -1)
+    return definitions.define("logsumexp", [both], both.rank - 1)
+
+
+@handles("cumsum", "linear")
+def _cumsum(call: Call, x: Array, dim: int) -> Array:
+    x = call.array(x)
+    if not x.rank or b.value_of(x) == 0:
+        return x
+    if isinstance(b.value_of(x), Fraction):
+        return combine("mul", x, call.array(b.position(x.shape, positions(x.shape)[dim] + 1)))
+    return definitions.along("cumsum", x, dim)
+
+
+@handles("diff")
+def _diff(call: Call, x: Array, times: int, dim: int, before: Array | None, after: Array | None) -> Array:
+    x = join([call.array(part) for part in (before, x, after) if part is not None], dim)
+    for _ in range(times):
+        require(x.shape[dim] != 0)
+        later, earlier = (x.narrow(dim, start, x.shape[dim] - 1) for start in (1, 0))
+        x = negate(b.pointwise("eq", later, earlier)) if x.dtype == "bool" else combine("add", later, minus(earlier))
+    return x
+
+
+def moments(x: Array, axes: list[int], correction: Any = 0) -> tuple[Array, Array]:
+    """The mean and the variance, with the axes kept."""
+    mean = b.reduce("mean", x, axes, keep=True)
+    centred = b.sub(x, mean)
+    count = b.constant(product(x.shape[k] for k in axes), x.dtype)
+    freedom = combine("add", count, b.constant(-correction, x.dtype))
+    require(not isinstance(left := b.value_of(freedom), Fraction) or left > 0)
+    return mean, b.div(b.reduce("sum", b.mul(centred, centred), axes, keep=True), freedom)
+
+
+def root(x: Array) -> Array:
+    """The square root in a norm, which has the gradient zero at zero. `relu` stops the infinite one there."""
+    return b.pointwise("sqrt", b.pointwise("relu", x))
+
+
+@handles("var std var_mean std_mean")
+def _variance(call: Call, x: Array, *args: Any, correction: Any = 1, keepdim: bool = False) -> Any:
+    named = dict(zip(list(call.examples)[1:], args, strict=False))
+    mean, variance = moments(widened(x), axes_of(x, named.get("dim")), named.get("unbiased", correction))
+    spread = call.array(root(variance) if call.name.startswith("std") else variance).reshape(call.shape)
+    return [spread, call.array(mean).reshape(call.shape)] if call.name.endswith("mean") else spread
+
+
+def vector_norm(call: Call, x: Array, order: Any, axes: list[int]) -> Array:
+    """With the axes kept, and in float32 at least."""
+    x = widened(x)
+    if order == 2:
+        return root(b.reduce("sum", b.mul(x, x), axes, keep=True))
+    if order == 0:
+        return b.reduce("sum", convert(convert(x, "bool"), x.dtype), axes, keep=True)
+    size = b.pointwise("abs", x)
+    if order in (1, math.inf, -math.inf):
+        return b.reduce("sum" if order == 1 else "max" if order > 0 else "min", size, axes, keep=True)
+    require(order > 1)
+    total = b.reduce("sum", power(size, call.array(order, x.dtype)), axes, keep=True)
+    return power(b.pointwise("relu", total), call.array(1 / order, x.dtype))
+
+
+@handles("linalg_vector_norm norm")
+def _norm(call: Call, x: Array, order: Any, dim: Any = None, keep: bool = False) -> Array:
+    norm = vector_norm(call, call.array(x), 2 if order is None else order, axes_of(x, dim))
+    return call.array(norm).reshape(call.shape)
+
+
+@handles("cdist _cdist_forward")
+def _cdist(call: Call, x: Array, y: Array, order: float, mode: Any) -> Array:
+    gaps = b.sub(x.insert(-2), y.insert(-3))
+    return call.array(vector_norm(call, gaps, order, [gaps.rank - 1])).reshape(call.shape)
+
+
+@handles("cosine_similarity")
+def _cosine(call: Call, x: Array, y: Array, dim: int, eps: float) -> Array:
+    both = b.broadcast(call.array(x), call.array(y))
+    axes = axes_of(both[0], dim)
+    norms = [b.pointwise("clamp_min", call.array(vector_norm(call, z, 2, axes)), call.array(eps)) for z in both]
+    return b.reduce("sum", b.mul(*map(b.div, both, norms)), axes)

@@ -1,0 +1,170 @@
+"""The table of operators, and what the function for one of them is given."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from hypergraph import build as b
+from hypergraph.dtypes import is_float
+from hypergraph.exact import Exact
+from hypergraph.index import Index, Shape
+from hypergraph.ops import Type
+from hypergraph.wire import Array
+from rewrite.capturing.positional import convert
+from rewrite.capturing.sizes import Sizes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"})
+"""Keywords that affect no value, beyond the datatype of the result."""
+
+
+class Unsupported(Exception):
+    """These arguments are not understood, so the call is decomposed or stays opaque."""
+
+
+class Context(Protocol):
+    sizes: Sizes
+
+    def exact(self, value: float, single: bool = False) -> Exact: ...
+    def note(self, assumption: str) -> None: ...
+    def draw(self, kind: Type, name: str, **params: Any) -> Array: ...
+    def detach(self, x: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    """`types` are those of the results, as torch found them. `examples` has a fake tensor for each array argument."""
+
+    context: Context
+    op: OpOverload
+    types: Sequence[Type]
+    examples: Mapping[str, Any]
+    write: Callable[[str, Array], None]
+    """Gives the named argument a new value."""
+
+    @property
+    def name(self) -> str:
+        return functional(self.op) or operator_name(self.op)
+
+    @property
+    def shape(self) -> Shape:
+        return self.types[0].shape
+
+    @property
+    def dtype(self) -> str:
+        return self.types[0].dtype
+
+    def array(self, x: Any, dtype: str | None = None) -> Array:
+        """A tensor or a number, in `dtype` or else in that of the result."""
+        dtype = dtype or self.dtype
+        if isinstance(x, Index):
+            x = b.position((), x)
+        if isinstance(x, Array):
+            return convert(x, dtype)
+        require(isinstance(x, int | float))
+        if is_float(dtype):
+            return b.constant(self.exact(x), dtype)
+        if dtype == "bool":
+            return b.constant(int(bool(x)), dtype)
+        limits = torch.iinfo(getattr(torch, dtype))
+        require(limits.min <= x <= limits.max)
+        return b.constant(int(x), dtype)
+
+    def exact(self, x: Any) -> Any:
+        require(isinstance(x, int | float))
+        return self.context.exact(float(x))
+
+
+@dataclass(frozen=True)
+class Handler:
+    function: Callable[..., Any]
+    complex: Literal["linear", "bilinear"] | None
+    parameters: inspect.Signature
+
+
+HANDLERS: dict[str, Handler] = {}
+
+
+def handles(names: str, complex: Literal["linear", "bilinear"] | None = None) -> Callable[[Function], Function]:
+    """Register a function of a `Call` and the arguments, for all overloads of a name or for a "name.overload".
+
+    `complex` says how the operator extends from real arrays to complex ones.
+    """
+
+    def register(function: Function) -> Function:
+        HANDLERS.update(dict.fromkeys(names.split(), Handler(function, complex, inspect.signature(function))))
+        return function
+
+    return register
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+def operator_name(target: Any) -> str:
+    return str(target._opname if isinstance(target, OpOverload) else getattr(target, "__name__", target))
+
+
+@functools.cache
+def functional(op: OpOverload) -> str | None:
+    """For an operator that only overwrites its first argument, the name of the one that returns the value."""
+    name = operator_name(op)
+    written = [k for k, a in enumerate(op._schema.arguments) if a.alias_info and a.alias_info.is_write]
+    if written != [0]:
+        return None
+    return f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_") if name.endswith("_") else None
+
+
+def handler_of(call: Call) -> Handler:
+    names = (f"{operator_name(call.op)}.{call.op._overloadname}", f"{call.name}.{call.op._overloadname}", call.name)
+    found = next((HANDLERS[name] for name in names if name in HANDLERS), None)
+    if found is None or call.op.namespace != "aten":
+        raise Unsupported
+    return found
+
+
+def invoke(function: Callable[..., Any], parameters: inspect.Signature, call: Call, values: Mapping[str, Any]) -> Any:
+    args, kwargs = unbind(call.op, values)
+    kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT and value is not None}
+    try:
+        parameters.bind(call, *args, **kwargs)
+    except TypeError:
+        raise Unsupported from None
+    return function(call, *args, **kwargs)
+
+
+def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of the schema, in order and by name."""
+    bound = {}
+    for k, a in enumerate(op._schema.arguments):
+        value = args[k] if k < len(args) else kwargs.get(a.name, a.default_value)
+        bound[a.name] = list(value) if isinstance(value, list | tuple) else value
+    return bound
+
+
+def unbind(op: OpOverload, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    schema = op._schema.arguments
+    return [values[a.name] for a in schema if not a.kwarg_only], {
+        a.name: values[a.name] for a in schema if a.kwarg_only
+    }
+
+
+def axes_of(x: Array, dim: int | Sequence[int] | None) -> list[int]:
+    """The axes that a reduction's `dim` names: all of them, if it names none."""
+    listed = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted(k % x.rank for k in listed) if x.rank else []
+
+
+def widened(x: Array) -> Array:
+    """torch's fused operators work on 16-bit floats in float32."""
+    return convert(x, "float32") if x.dtype in ("float16", "bfloat16") else x

@@ -1,0 +1,201 @@
+"""An exported program as a hypergraph: its inputs, weights and tables, and what it writes back."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.dtypes import LOWEST
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph, Origin
+from hypergraph.index import Index
+from hypergraph.wire import Array, Wire, walk
+from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
+from rewrite.capturing.exporting import Traced
+from rewrite.capturing.interpreter import Interpreter, Slot
+from rewrite.capturing.operators import operator_name
+from rewrite.capturing.operators.complex import joined
+from rewrite.capturing.signature import tensor_paths
+from rewrite.capturing.sizes import SizeError, Sizes, dtype_name, read_sizes
+
+MAX_CALLS = 200_000
+"""The most operator calls that a captured model may make."""
+
+_PASSES_A_MASK_ON = frozenset(
+    """slice select narrow view reshape unsqueeze squeeze expand expand_as permute transpose t contiguous clone alias
+    detach to _to_copy type_as repeat eq ne gt lt ge le logical_not bitwise_not __invert__""".split()
+)
+_COMBINES_MASKS = frozenset("logical_and logical_or bitwise_and bitwise_or __and__ __or__".split())
+_MASK_ARGUMENT = {"where": 0, "masked_fill": 1, "masked_fill_": 1, "scaled_dot_product_attention": 3}
+
+
+def translate(traced: Traced) -> Hypergraph:
+    program = traced.program
+    calls = sum(len(m.graph.nodes) for m in program.graph_module.modules() if isinstance(m, GraphModule))
+    if calls > MAX_CALLS:
+        raise RewriteError(
+            f"the model makes {calls:,} calls, and the limit is {MAX_CALLS:,}. Capture one block of it at a time."
+        )
+    nodes = program.graph.find_nodes(op="placeholder")
+    given = [n for n, s in zip(nodes, program.graph_signature.input_specs, strict=True) if s.kind.name == "USER_INPUT"]
+    inputs = [node.meta["val"] for node in given if isinstance(node.meta.get("val"), Tensor)]
+    # torch traces as if each free size were at least 2. Size 1 is kept in range only if the graph makes sense there.
+    loose, strict = (read_sizes(inputs, program.range_constraints, traced.size_names, least) for least in (1, 2))
+    if loose.symbols != strict.symbols:
+        try:
+            graph = _Translation(
+                traced, loose, "a size of 1 takes the same path through the model as larger ones"
+            ).run()
+            arrays = {*graph.results, *(x for wire in graph.wires for x in wire.operands)}
+            if not graph.opaque and all(x.in_bounds() for x in arrays):
+                return graph
+        except SizeError:
+            pass
+    return _Translation(traced, strict).run()
+
+
+class _Translation:
+    def __init__(self, traced: Traced, sizes: Sizes, *notes: str) -> None:
+        self.traced, self.program, self.sizes = traced, traced.program, sizes
+        self.notes = (*traced.assumptions, *notes)
+        self.mutable: set[str] = set()
+        """Buffers that turned out to be written to, and so are not constants."""
+        self.aliases: dict[str, str] = {}
+        first: dict[int, str] = {}
+        for name, tensor in {**self.program.state_dict, **self.program.constants}.items():
+            name = name.removeprefix(traced.prefix)
+            if first.setdefault(id(tensor), name) != name:
+                self.aliases[name] = first[id(tensor)]
+
+    def run(self) -> Hypergraph:
+        self.interpreter = Interpreter(self.sizes, trusts_storage=bool(self.traced.prefix))
+        self.inputs: list[Wire] = []
+        self.leaves: dict[str, tuple[Slot, Any]] = {}
+        self.fixed: dict[str, str] = {}
+        self.transient: list[str] = []
+        signature = self.program.graph_signature
+        nodes = self.program.graph.find_nodes(op="placeholder")
+        slots = {spec.arg.name: self._leaf(node, spec) for node, spec in zip(nodes, signature.input_specs, strict=True)}
+        starts = {slot: slot.value for slot in slots.values()}
+        results = self.interpreter.run(self.program.graph_module, list(slots.values()))
+        outputs = []
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            value = self.interpreter.read(result)
+            if spec.kind.name == "USER_INPUT_MUTATION":
+                slots[str(spec.target)].value = value
+            elif spec.kind.name.endswith("MUTATION"):
+                self.leaves[self._name(spec)][0].value = value
+            elif spec.kind.name == "USER_OUTPUT" and isinstance(result, Slot):
+                outputs.append(b.position((), value) if isinstance(value, int | Index) else joined(value))
+        written = {name for name, (slot, start) in self.leaves.items() if slot.value != start and slot.is_constant}
+        if written - self.mutable:
+            self.mutable |= written
+            return self.run()
+        changed = [(start, slot.value) for slot, start in starts.items() if slot.value != start]
+        return self._graph(outputs, [(start.wire, joined(value)) for start, value in changed])
+
+    def _graph(self, outputs: list[Array], updates: list[tuple[Wire, Array]]) -> Hypergraph:
+        interpreter, signature = self.interpreter, self.traced.signature
+        names = [name or f"input{k}" for k, name in enumerate(signature.names)]
+        paths = [p for layout, name in zip(signature.arguments, names, strict=True) for p in tensor_paths(layout, name)]
+        for path, wire in zip(paths, self.inputs, strict=True):
+            interpreter.origins[wire] = Origin(f"input {path}")
+        state = {name.removeprefix(self.traced.prefix) for name in self.program.state_dict}
+        meta = {
+            "signature": signature.to_json(),
+            "input_names": paths,
+            "aliases": {name: first for name, first in self.aliases.items() if name in state},
+            "fixed": self.fixed,
+            **({"transient": self.transient} if self.transient else {}),
+        }
+        effects = tuple(interpreter.effects)
+        roots = [*self.inputs, *effects, *(x.wire for x in outputs), *(w for t, x in updates for w in (t, x.wire))]
+        origins = {w: interpreter.origins.get(w) or Origin(w.op.label) for w in walk(roots)}
+        notes = tuple(dict.fromkeys([*self.notes, *self._conditions(), *interpreter.assumptions]))
+        return Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
+
+    def _conditions(self) -> list[str]:
+        """What the trace took for granted about the sizes, beyond their ranges."""
+        values = (node.meta.get("val") for node in self.program.graph.find_nodes(op="placeholder"))
+        symbolic = [n for x in values if isinstance(x, Tensor) for n in x.shape if not isinstance(n, int)]
+        environment = symbolic[0].node.shape_env if symbolic else None
+        guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+        return [note for guard in guards if (note := self.sizes.require(guard))]
+
+    def _name(self, spec: Any) -> str:
+        name = str(spec.target).removeprefix(self.traced.prefix)
+        return self.aliases.get(name, name)
+
+    def _leaf(self, node: Node, spec: Any) -> Slot:
+        kind, example = spec.kind.name, node.meta.get("val")
+        if kind == "USER_INPUT" and isinstance(example, Tensor):
+            self.inputs.append(Wire(ops.Input(self.sizes.type_of(example), str(len(self.inputs)))))
+            return Slot(self.inputs[-1].array, example)
+        if kind == "TOKEN" or (kind == "USER_INPUT" and hasattr(spec.arg, "value")):
+            return Slot(getattr(spec.arg, "value", None), example)
+        if kind not in ("PARAMETER", "BUFFER", "CONSTANT_TENSOR"):
+            raise RewriteError(f"the program's input {node.name} is not a tensor. Pass it as one, or fix its value.")
+        name = self._name(spec)
+        if name not in self.leaves:
+            slot = self._state(node, spec, name)
+            self.leaves[name] = slot, slot.value
+            origin = Origin(name, name.rpartition(".")[0])
+            self.interpreter.attribute(slot.value, origin)
+        return self.leaves[name][0]
+
+    def _state(self, node: Node, spec: Any, name: str) -> Slot:
+        kind, example, notes = spec.kind.name, node.meta["val"], self.interpreter.assumptions
+        saved = kind == "PARAMETER" or (kind == "BUFFER" and spec.persistent)
+        tensor: Any = self.program.state_dict.get(spec.target, self.program.constants.get(spec.target))
+        if name in self.mutable:
+            if kind != "BUFFER":
+                raise RewriteError(f"the model writes to the tensor {name}. Register it with register_buffer.")
+            self.transient += [name] * (not saved)
+        elif not saved:
+            literal = kind != "BUFFER" and "lifted_tensor" in name
+            if tensor.is_meta and literal:
+                raise RewriteError(
+                    "the model uses a constant on the meta device, which has neither a value nor a name. "
+                    "Register it as a buffer, or make it on the CPU."
+                )
+            if tensor.is_meta:
+                notes[f"the buffer {name} has no values on the meta device, and is matched by name"] = None
+                table = ops.Table(ops.Type(tuple(tensor.shape), dtype_name(tensor.dtype)), name)
+                return Slot(Wire(table).array, example, is_constant=True)
+            if not literal and node.users:
+                notes[f"the buffer {name} is outside the state_dict, and is taken at its present value"] = None
+            value = constant_array(tensor, self.interpreter.exact)
+            return Slot(value, example, Recipe.of(tensor), is_constant=True)
+        elif kind == "BUFFER" and name not in self.aliases.values() and _only_masks(node, tensor):
+            if (mask := as_mask(tensor, self.interpreter.exact)) is not None:
+                self.fixed[name] = table_of(tensor).digest
+                notes[f"the buffer {name} serves only as a mask, and is taken at its present value"] = None
+                return Slot(mask, example, Recipe.of(tensor), is_constant=True)
+        return Slot(b.weight(name, *self.sizes.type_of(example)), example)
+
+
+def _only_masks(buffer: Node, tensor: Tensor) -> bool:
+    """Whether a buffer only ever selects entries, or is added to them while it holds just 0 and −∞."""
+    if tensor.is_meta or tensor.is_complex() or not buffer.users:
+        return False
+    lowest = float(LOWEST.get(dtype_name(tensor.dtype), -torch.inf))
+    pending, adds = [buffer], False
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            name = operator_name(user.target)
+            places = [k for k, argument in enumerate(user.args) if argument is node]
+            alone = places == [0] and all(not isinstance(x.meta.get("val"), Tensor) for x in user.all_input_nodes[1:])
+            if (name in _PASSES_A_MASK_ON and alone) or name in _COMBINES_MASKS or user.target is operator.getitem:
+                pending.append(user)
+            elif name in ("add", "add_") or places == [_MASK_ARGUMENT.get(name)]:
+                adds |= node.meta["val"].dtype != torch.bool or name in ("add", "add_")
+            elif name not in ("_assert_tensor_metadata", "sym_size"):
+                return False
+    return not adds or (tensor.is_floating_point() and bool(((tensor == 0) | (tensor <= lowest)).all()))
