@@ -127,7 +127,9 @@ class Checker:
             raise ProofError("a constant must be one number")
         self._valid.update(new)
 
-    def _meaning(self, cuts: frozenset[Wire], signs: SignAnalysis, unroll: bool = False, defined: bool = False) -> Meaning:
+    def _meaning(
+        self, cuts: frozenset[Wire], signs: SignAnalysis, unroll: bool = False, defined: bool = False
+    ) -> Meaning:
         find = self._classes.find
         ranges: dict[Hashable, Ix] = {find(w): n for w, n in self._ranges.items()}
         facts: dict[Hashable, Signs] = {}

@@ -98,9 +98,10 @@ def _term_product(s: Term, t: Term) -> Poly:
     if not s.bound:
         return monomial(s.guard | t.guard, s.powers + t.powers)
     if not t.bound and not t.guard and t.symbols.isdisjoint(s.bound):
-        plain = monomial(s.guard, s.powers + t.powers)
-        if not any(u.bound for u, _ in plain.terms):
-            return poly((term(u.guard, u.powers, s.bound), c) for u, c in plain.terms)
+        own = dict(s.powers)
+        # A whole power of a sum would be multiplied out, and may bring bound variables of its own.
+        if not any(f.name == "base" and e + own.get(f, 0) >= 1 for f, e in t.powers):
+            return poly((term(u.guard, u.powers, s.bound), c) for u, c in monomial(s.guard, s.powers + t.powers).terms)
     variables, body = opened(s, t.symbols)
     return binding.bind(variables, _product(body, poly([(t, 1)])))
 
