@@ -1,0 +1,5 @@
+"""Lowering: a hypergraph becomes Python source that runs alone, and a drop-in module that runs that source."""
+
+from rewrite.lowering.lowered import BACKENDS, Lowered, lower
+
+__all__ = ["BACKENDS", "Lowered", "lower"]

@@ -1,0 +1,157 @@
+"""Lines of generated Python, and the passes over them that need to know only which names a line uses."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from hypergraph.index import Atom, Floor, Ix, Symbol, terms_of
+
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*\b(?!=[^=])")
+_BRACKETS = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
+
+
+@dataclass
+class Line:
+    """`targets = text`, or with no targets a statement, which heads `body` if there is one."""
+
+    targets: tuple[str, ...]
+    text: str
+    comment: str = ""
+    body: list[Line] = field(default_factory=list)
+    shares: tuple[str, ...] = ()
+    """Variables whose memory the targets may share."""
+    overwrites: tuple[tuple[str, str], ...] = ()
+    """Variables that could hold the result, each with the text that puts it there."""
+    effect: bool = False
+    """Whether it has to run in its turn on every call, even if nothing uses its targets."""
+    host: bool = False
+    """Whether it has to stay outside torch.compile."""
+
+    @property
+    def uses(self) -> list[str]:
+        return [*names_in(self.text), *(name for line in self.body for name in line.uses)]
+
+    @property
+    def assigns(self) -> list[str]:
+        return [*self.targets, *(name for line in self.body for name in line.assigns)]
+
+
+class Names:
+    """Hands out identifiers. Of a hint, which may be any text, only ASCII letters and digits are kept."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._taken = {*keyword.kwlist, *dir(builtins), *reserved}
+        self._counts: dict[str, int] = {}
+
+    def new(self, hint: str) -> str:
+        stem = "_".join(re.findall("[A-Za-z0-9]+", hint))[-40:].lstrip("_0123456789") or "t"
+        name = stem
+        while name in self._taken:
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def names_in(text: str) -> list[str]:
+    return _NAME.findall(_STRING.sub("", text))
+
+
+def quoted(text: str) -> str:
+    """A string literal, in ASCII."""
+    literal = ascii(text)
+    return f'"{literal[1:-1]}"' if '"' not in text else literal
+
+
+def grouped(text: str) -> str:
+    """`text`, in brackets unless it binds as tightly as a name."""
+    bare, count = _STRING.sub("", text), 1
+    while count:
+        bare, count = _BRACKETS.subn("", bare)
+    return text if re.fullmatch(r"[\w.]*", bare) else f"({text})"
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def tupled(items: Iterable[object]) -> str:
+    parts = list(items)
+    return f"({listed(parts)}{',' * (len(parts) == 1)})"
+
+
+def float_text(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+def spell(x: Ix, names: Mapping[Symbol, str]) -> str:
+    """An index expression as Python."""
+
+    def atom(a: Atom) -> str:
+        if isinstance(a, Floor):
+            return f"({grouped(spell(a.top, names))} // {grouped(spell(a.bottom, names))})"
+        assert isinstance(a, Symbol)
+        return grouped(names[a])
+
+    text = ""
+    for monomial, c in sorted(terms_of(x), key=lambda term: (term[1] < 0, not term[0])):
+        factors = [str(abs(c))] * (abs(c) != 1 or not monomial) + [atom(a) for a in monomial]
+        text += (" - " if c < 0 else " + ") + " * ".join(factors)
+    return "0" if not text else text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def needed(lines: Sequence[Line], results: Iterable[str], effects: bool = True) -> list[Line]:
+    """The lines that the results rest on, and those with effects."""
+    live, kept = set(results), []
+    for line in reversed(lines):
+        if (effects and (line.effect or not line.targets)) or not live.isdisjoint(line.targets):
+            kept.append(line)
+            live.update(line.uses)
+    return kept[::-1]
+
+
+def overwriting(lines: Sequence[Line]) -> list[Line]:
+    """The lines, each working in place where it can overwrite a value that was made here and is dead."""
+    last = {name: k for k, line in enumerate(lines) for name in line.uses}
+    owners: dict[str, set[str]] = {}
+    result = []
+    for k, line in enumerate(lines):
+        for victim, text in line.overwrites:
+            memory = owners.get(victim, {victim})
+            others = (name for name, held in owners.items() if name != victim and held & memory)
+            if memory <= owners.keys() and last[victim] == k and all(last.get(name, -1) < k for name in others):
+                line = replace(line, text=text)
+                break
+        shared = set().union(*(owners.get(name, {name}) for name in line.shares))
+        owners |= {name: {name} | shared for name in line.targets}
+        result.append(line)
+    return result
+
+
+def releasing(lines: Sequence[Line], large: set[str]) -> list[Line]:
+    """The lines, with a `del` after the last use of each large value that they make."""
+    last = {name: k for k, line in enumerate(lines) for name in (*line.uses, *line.assigns)}
+    dying: dict[int, list[str]] = {}
+    for name in dict.fromkeys(name for line in lines for name in line.targets if name in large):
+        dying.setdefault(last[name], []).append(name)
+    result = []
+    for k, line in enumerate(lines):
+        result.append(line)
+        if k in dying and not line.text.startswith("return"):
+            result.append(Line((), f"del {listed(dying[k])}"))
+    return result
+
+
+def render(lines: Iterable[Line], depth: int = 0) -> list[str]:
+    rows = []
+    for line in lines:
+        text = f"{listed(line.targets)} = {line.text}" if line.targets else line.text
+        comment = f"  # {ascii(line.comment)[1:-1]}" if line.comment else ""
+        rows += ["    " * depth + text + comment, *render(line.body, depth + 1)]
+    return rows

@@ -1,0 +1,157 @@
+"""Pointwise functions, sums and products. Operands broadcast by having dimensions of size one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from hypergraph import ops
+from hypergraph.build import value_of
+from hypergraph.pointwise import POINTWISE
+from hypergraph.wire import Array, Wire
+from rewrite.lowering.code import Line, grouped, names_in
+from rewrite.lowering.positional import Predicate, axis_symbols, literal
+from rewrite.lowering.scopes import apart, layout, used, variable, volume
+from rewrite.lowering.views import is_plain, view
+from rewrite.lowering.writer import Writer
+
+_METHODS = "abs sign floor round sqrt rsqrt exp expm1 log log1p sin cos erf tanh sigmoid relu"
+_IN_PLACE = {name: f"{{0}}.{name}_()" for name in _METHODS.split()} | {
+    "recip": "{0}.reciprocal_()",
+    "silu": "F.silu({0}, inplace=True)",
+    "elu": "F.elu({0}, inplace=True)",
+    "pow": "{0}.pow_({1})",
+    "clamp_min": "{0}.clamp_min_({1})",
+    "clamp_max": "{0}.clamp_max_({1})",
+}
+_TAKE_A_NUMBER = {"pow", "clamp_min", "clamp_max", "lt", "le", "eq", "floordiv", "mod"}
+_ARITHMETIC = {
+    "+": {0: "{0}.add_({1})", 1: "{1}.add_({0})"},
+    "-": {0: "{0}.sub_({1})"},
+    "*": {0: "{0}.mul_({1})", 1: "{1}.mul_({0})"},
+    "/": {0: "{0}.div_({1})"},
+}
+
+
+def elementwise(
+    w: Writer,
+    template: str,
+    xs: Sequence[Array],
+    *,
+    dtype: str | None = None,
+    numbers: Collection[int] = (),
+    in_place: Mapping[int, str] | None = None,
+) -> Array:
+    """`numbers` are the operands that may be Python numbers. `in_place` has templates that overwrite an operand."""
+    axes = layout(xs)
+    texts: list[str] = []
+    tensors = sum(value_of(x) is None or k not in numbers for k, x in enumerate(xs))
+    for k, x in enumerate(xs):
+        value = value_of(x)
+        if value is not None and k in numbers and (tensors or k):
+            texts.append(literal(value, x.dtype))
+        else:
+            texts.append(view(w, x, apart(axes), trim=True))
+    overwrites = [
+        (name, text.format(*texts))
+        for k, text in (in_place or {}).items()
+        if (name := spare(w, xs[k], axes)) and all(t == texts[k] or name not in names_in(t) for t in texts)
+    ]
+    line = Line((), template.format(*texts), overwrites=tuple(overwrites))
+    return w.assign(line, xs[0].shape, apart(axes), dtype or xs[-1].dtype)
+
+
+def spare(w: Writer, x: Array, axes: Collection[int]) -> str | None:
+    """The variable of `x`, if it has room for a result over these axes."""
+    name = variable(x)
+    return name if name in w.owned and len(used(x)) == len(axes) and is_plain(x) else None
+
+
+def arithmetic(w: Writer, a: Array, sign: str, b: Array) -> Array:
+    return elementwise(w, f"{{0}} {sign} {{1}}", [a, b], numbers=(0, 1), in_place=_ARITHMETIC[sign])
+
+
+def cheapest_first(w: Writer, x: Array) -> tuple[int, int]:
+    """A key that puts first the operands that can be combined outside a loop, then the small ones."""
+    return w.level(" ".join([variable(x) or "", *map(w.spell, x.index if variable(x) is None else ())])), volume(x)
+
+
+def multiply(w: Writer, factors: Sequence[Array], divisors: Sequence[Array] = ()) -> Array:
+    first, *rest = sorted(factors, key=lambda x: cheapest_first(w, x)) if len(factors) > 2 else factors
+    for x in rest:
+        if value_of(first) == -1:
+            first = elementwise(w, "-{0}", [x], in_place={0: "{0}.neg_()"})
+        else:
+            first = arithmetic(w, first, "*", x)
+    for x in divisors:
+        first = arithmetic(w, first, "/", x)
+    return first
+
+
+def cast(w: Writer, wire: Wire) -> Array:
+    x = w.read(wire.operands[0])
+    dims = apart(used(x))
+    # Once the module has been converted, the two datatypes may be one, and then `to` does not copy.
+    line = Line((), f"{view(w, x, dims)}.to({w.dtype(wire.dtype)})", shares=tuple(filter(None, [variable(x)])))
+    may_alias = w.floating in (x.dtype, wire.dtype) and "float" in x.dtype and "float" in wire.dtype
+    if not may_alias:
+        line.shares = ()
+    return w.assign(line, x.shape, dims, wire.dtype, owned=not may_alias or spare(w, x, used(x)) is not None)
+
+
+def pointwise(w: Writer, wire: Wire, name: str) -> Array:
+    if name == "where":
+        return _where(w, *wire.operands)
+    xs = [w.read(x) for x in wire.operands]
+    source = variable(xs[0])
+    if name == "copy" or (name == "detach" and not (w.differentiable and source)):
+        return xs[0]
+    if name == "detach":
+        assert source is not None
+        whole = xs[0].wire
+        line = Line((), f"{source}.detach()", shares=(source,))
+        return xs[0].over(w.assign(line, whole.shape, apart(range(len(whole.shape))), whole.dtype, owned=False))
+    function = POINTWISE[name]
+    if function.arity:
+        numbers = (0, 1) if name in ("lt", "le", "eq") else (1,) if name in _TAKE_A_NUMBER else ()
+        in_place = {0: _IN_PLACE[name]} if name in _IN_PLACE else None
+        return elementwise(w, function.torch, xs, dtype=wire.dtype, numbers=numbers, in_place=in_place)
+    result = xs[0]
+    for x in xs[1:]:
+        result = elementwise(w, function.torch, [result, x])
+    return result
+
+
+def _where(w: Writer, condition: Array, a: Array, b: Array) -> Array:
+    a, b = w.read(a), w.read(b)
+    for kept, fill, flipped in ((a, b, False), (b, a, True)):
+        value = value_of(fill)
+        if value is not None and variable(kept):
+            number = literal(value, fill.dtype)
+            if result := masked(w, condition, flipped, kept, "{0}.masked_fill{_}({1}, " + number + ")"):
+                return result
+    while w.is_waiting(condition.wire) and condition.wire.op == ops.Map("not"):
+        condition, a, b = condition.over(condition.wire.operands[0]), b, a
+    numbers = (2,) if value_of(b) is not None else (1,)
+    in_place = {2: "{2}.masked_fill_({0}, {1})"} if numbers == (1,) and value_of(a) is not None else None
+    return elementwise(w, "torch.where({0}, {1}, {2})", [w.read(condition), a, b], numbers=numbers, in_place=in_place)
+
+
+def masked(w: Writer, condition: Array, flipped: bool, x: Array, template: str) -> Array | None:
+    """Change `x` where a positional condition fails, and do nothing on a tile where it holds throughout.
+
+    The template is over `x` and the mask of failures; `{_}` marks where a method becomes its in-place form.
+    """
+    keep = Predicate.of(condition)
+    if keep is None or w.compiled or not any(s.kind == "loop" for s in keep.symbols):
+        return None
+    keep, axes = ~keep if flipped else keep, used(x)
+    symbols = axis_symbols(x, axes)
+    inside = keep.throughout(w.symbols)
+    if inside is None or any(s.kind == "axis" and s not in symbols for s in keep.symbols):
+        return None
+    text, outside = view(w, x, apart(axes)), (~keep).tensor(w, symbols)
+    fresh, in_place = (f"{text} if {inside} else {template.format(grouped(text), outside, _=m)}" for m in ("", "_"))
+    name, source = spare(w, x, axes), variable(x)
+    assert source is not None
+    line = Line((), fresh, shares=(source,), overwrites=((name, in_place),) if name else ())
+    return w.assign(line, x.shape, apart(axes), x.dtype, owned=name is not None)

@@ -1,0 +1,99 @@
+"""Reductions by comparison, concatenation, gather, scatter and top-k, along whichever dimension holds the axis."""
+
+from __future__ import annotations
+
+from hypergraph import build, ops
+from hypergraph.index import positions
+from hypergraph.wire import Array, Wire
+from rewrite.lowering.code import listed, tupled
+from rewrite.lowering.scopes import Dims, apart, layout, used, volume
+from rewrite.lowering.views import view
+from rewrite.lowering.writer import Writer
+
+
+def reduce(w: Writer, wire: Wire, op: ops.Reduce) -> Array:
+    x = w.read(wire.operands[0])
+    targets = range(wire.degree, x.rank)
+    kept = [k for k in used(x) if k < wire.degree]
+    if op.name == "prod":
+        text = f"{view(w, x, [*apart(kept), targets], full=True)}.prod(-1, dtype={w.dtype(x.dtype)})"
+    else:
+        axes = layout([x], targets)
+        dims = [axes.index(k) for k in axes if k in targets]
+        if not dims:
+            return x
+        method = {"max": "any", "min": "all"}[op.name] if x.dtype == "bool" else f"a{op.name}"
+        text = f"{view(w, x, apart(axes))}.{method}({tupled(dims) if dims[1:] else dims[0]})"
+    return w.assign(text, wire.shape, apart(kept), wire.dtype)
+
+
+def concat(w: Writer, wire: Wire) -> Array:
+    xs, target = [w.read(x) for x in wire.operands], wire.degree
+    axes = layout(xs)
+    if not any(x.uses(target) for x in xs):
+        # New entries along an axis, as in a stack: whole blocks are the quickest to copy.
+        axes.insert(0, target)
+    dims = apart(axes)
+    text = f"torch.cat([{listed(view(w, x, dims, full=True) for x in xs)}], {axes.index(target)})"
+    return w.assign(text, wire.shape, dims, wire.dtype)
+
+
+def _positions(w: Writer, x: Array, dims: Dims, full: bool = False) -> str:
+    return view(w, x, dims, full) + ".long()" * (x.dtype != "int64")
+
+
+def gather(w: Writer, wire: Wire) -> Array:
+    source, *indices = (w.read(x) for x in wire.operands)
+    targets = list(range(wire.degree, source.rank))
+    chosen = layout(indices)
+    shared = [k for k in chosen if source.uses(k)]
+    whole = [k for k in used(source) if k < wire.degree and k not in chosen]
+    dims: Dims
+    if len(targets) == 1 and not shared:
+        axes = layout([source], targets)
+        at = axes.index(targets[0])
+        if at == 0 and len(axes) == 2:
+            table = view(w, source, apart(axes), full=True)
+            text, dims = f"F.embedding({_positions(w, indices[0], apart(chosen))}, {table})", apart(chosen + whole)
+        else:
+            text = (
+                f"{view(w, source, apart(axes), full=True)}.index_select({at}, {_positions(w, indices[0], [chosen])})"
+            )
+            dims = [*apart(axes[:at]), chosen, *apart(axes[at + 1 :])]
+    elif len(targets) == 1 and not whole:
+        lead = [k for k in used(source) if k in shared]
+        dims = [*apart(lead), [k for k in chosen if k not in shared]]
+        text = f"{view(w, source, apart(lead + targets), full=True)}.gather(-1, {_positions(w, indices[0], dims)})"
+    else:
+        steps = [build.position(wire.shape, positions(wire.shape)[k]) for k in shared]
+        parts = [_positions(w, x, apart(chosen)) for x in (*steps, *indices)]
+        text = f"{view(w, source, apart(shared + targets + whole), full=True)}[{listed(parts)}]"
+        # Indexing with no dimensions at all gives a view.
+        text, dims = text + ".clone()" * (not chosen), apart(chosen + whole)
+    return w.assign(text, wire.shape, dims, wire.dtype)
+
+
+def scatter(w: Writer, wire: Wire, op: ops.Scatter) -> Array:
+    base, index, source = (w.read(x) for x in wire.operands)
+    axes = layout([base, source, index], [wire.degree])
+    dims, at = apart(axes), axes.index(wire.degree)
+    start, values = (view(w, x, dims, full=True) for x in (base, source))
+    if op.add and used(index) == [wire.degree] and volume(source) > volume(index):
+        text = f"{start}.index_add({at}, {_positions(w, index, [[wire.degree]])}, {values})"
+    else:
+        text = f"{start}.scatter{'_add' * op.add}({at}, {_positions(w, index, dims, full=True)}, {values})"
+    return w.assign(text, wire.shape, dims, wire.dtype)
+
+
+def top(w: Writer, wire: Wire, op: ops.TopK) -> Array:
+    x = w.read(wire.operands[0])
+    axes = layout([x], [wire.degree])
+    at, count = axes.index(wire.degree), w.spell(op.k)
+    text = view(w, x, apart(axes), full=True) + ".byte()" * (x.dtype == "bool")
+    if not op.stable:
+        text += f".topk({count}, {at}).indices"
+    elif op.k == 1:
+        text += f".argmax({at}, keepdim=True)"
+    else:
+        text += f".argsort(dim={at}, descending=True, stable=True).narrow({at}, 0, {count})"
+    return w.assign(text, wire.shape, apart(axes), wire.dtype)

@@ -1,0 +1,110 @@
+"""Defined operators as calls to torch's fused kernels. A function here returns None where its call does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hypergraph import ops
+from hypergraph.definitions import define, unfold
+from hypergraph.dtypes import is_float
+from hypergraph.wire import Array, Wire
+from rewrite.lowering.code import Line, float_text, listed
+from rewrite.lowering.elementwise import arithmetic
+from rewrite.lowering.scopes import apart, layout, used
+from rewrite.lowering.views import view
+from rewrite.lowering.writer import Writer
+
+
+def defined(w: Writer, wire: Wire, op: ops.Defined) -> Array:
+    call = _CALLS.get(op.name)
+    result = call(w, wire, [w.read(x) for x in wire.operands], **dict(op.params)) if call else None
+    return result or w.expand(unfold(wire))
+
+
+def _tiled(wire: Wire, xs: Sequence[Array]) -> list[int]:
+    return [k for k in layout(xs) if k < wire.degree]
+
+
+def _along(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
+    (x,), name = xs, wire.op.label
+    axes = layout([x], [wire.degree])
+    options = "" if is_float(x.dtype) else f", dtype={w.dtype(wire.dtype)}"
+    text = f"{view(w, x, apart(axes), full=True)}.{name}({axes.index(wire.degree)}{options})"
+    return w.assign(text, wire.shape, apart(k for k in axes if k < len(wire.shape)), wire.dtype)
+
+
+def _norm(w: Writer, wire: Wire, xs: Sequence[Array], eps: Any) -> Array | None:
+    x, *affine = xs
+    if any(y.dtype != x.dtype for y in affine) or x.rank == wire.degree:
+        return None
+    if _tiled(wire, affine):
+        result = w.expand(define(wire.op.label, wire.operands[:1], wire.degree, eps=eps))
+        for sign, y in zip("*+", affine, strict=False):
+            result = arithmetic(w, result, sign, y)
+        return result
+    targets = [k for k in layout([x], range(wire.degree, x.rank)) if k >= wire.degree]
+    dims = apart(_tiled(wire, [x]) + targets)
+    operands = [view(w, x, dims, full=True), w.sizes(x.shape[k] for k in targets)]
+    operands += [view(w, y, apart(targets), full=True) for y in affine]
+    return w.assign(f"F.{wire.op.label}({listed(operands)}, eps={float_text(float(eps))})", x.shape, dims, x.dtype)
+
+
+def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: bool) -> Array | None:
+    """The fused kernels take only four dimensions: batch, heads, rows and width."""
+    q, k, v, *mask = xs
+    if (mask and causal) or any(m.dtype not in ("bool", q.dtype) for m in mask):
+        return None
+    row, width = wire.degree, wire.degree + 1
+    tiled = sorted(_tiled(wire, xs))
+    shared = [n for n in tiled if k.uses(n) or v.uses(n)]
+    repeats = [n for n in tiled if n not in shared]
+    split = int(len(shared) > 1 or any(m.uses(n) for m in mask for n in shared))
+    batch, heads, rows = shared[:split], shared[split:], [row]
+    if not causal and not any(m.uses(n) for m in mask for n in (*repeats, row)):
+        # Queries that share their keys and their mask are just more rows, so the keys are read once.
+        rows, repeats = [n for n in layout([q], [*repeats, row]) if n in (*repeats, row)], []
+    dims = [batch, heads + repeats, rows, [width]]
+    operands = [view(w, q, dims, full=True), *(view(w, x, [batch, heads, [row], [width]], full=True) for x in (k, v))]
+    operands += [view(w, m, dims) for m in mask]
+    operands += ["is_causal=True"] * causal + ["enable_gqa=True"] * bool(repeats)
+    text = f"F.scaled_dot_product_attention({listed(operands)}, scale={float_text(float(scale))})"
+    order = used(q)
+    if any(n in order and row in order and order.index(row) < order.index(n) for n in dims[1]):
+        # The result is laid out as the queries are.
+        text, dims = f"{text}.transpose(1, 2)", [dims[0], dims[2], dims[1], dims[3]]
+    return w.assign(text, wire.shape, dims, wire.dtype)
+
+
+def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> Array | None:
+    x, kernel = xs
+    channel, *space = range(wire.degree, x.rank)
+    if _tiled(wire, [kernel]) or not 1 <= len(space) <= 3:
+        return None
+    batch = _tiled(wire, [x])
+    dims = [batch, *apart([channel, *space])]
+    operands = [view(w, x, dims, full=True), view(w, kernel, apart(range(wire.degree, kernel.rank)), full=True)]
+    text = f"F.conv{len(space)}d({listed(operands)}, {listed(f'{key}={value}' for key, value in params.items())})"
+    if len(space) > 1 and used(x)[-1:] == [channel]:
+        # Channels stay last in memory.
+        text, dims = f"{text}.movedim(1, -1)", [batch, *apart([*space, channel])]
+    return w.assign(text, wire.shape, dims, wire.dtype)
+
+
+def _dispatch(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array | None:
+    x, choice, matrices = xs
+    if _tiled(wire, [matrices]):
+        return None
+    rows = _tiled(wire, [choice, x])
+    operands = [view(w, x, [rows, [wire.degree]], full=True), view(w, choice, [rows], full=True)]
+    operands.append(view(w, matrices, apart(range(wire.degree, matrices.rank)), full=True))
+    return w.assign(Line((), f"dispatch({listed(operands)})", host=True), wire.shape, [rows, [wire.degree]], wire.dtype)
+
+
+_CALLS: dict[str, Callable[..., Array | None]] = {
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "cumsum"), _along),
+    **dict.fromkeys(("layer_norm", "rms_norm"), _norm),
+    "attention": _attention,
+    "convolution": _convolution,
+    "dispatch": _dispatch,
+}

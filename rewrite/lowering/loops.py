@@ -1,0 +1,154 @@
+"""Scans as Python loops.
+
+An outermost scan is written twice. One function fills preallocated outputs and works in place. The other is for
+autograd, and recomputes each tile in the backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from hypergraph import build, ops
+from hypergraph.index import Ix, exact_quotient, nonnegative, symbols_of
+from hypergraph.wire import Array, Wire
+from rewrite.lowering.blocks import finished
+from rewrite.lowering.code import Line, listed, spell
+from rewrite.lowering.scopes import Dims, Scope, apart, extents, held, layout, variable
+from rewrite.lowering.views import view
+from rewrite.lowering.writer import Writer
+
+
+@dataclass
+class Loop:
+    """The lines of a scan, and for each result its variable and that variable's dimensions."""
+
+    lines: list[Line]
+    names: list[str]
+    dims: list[Dims]
+
+
+Launcher: TypeAlias = Callable[[Writer, Wire, Sequence[Dims]], Loop | None]
+"""Writes a scan as the launch of a kernel that gives results of these dimensions, if it can."""
+
+
+def scan(w: Writer, wire: Wire, launcher: Launcher | None) -> Array:
+    ports = [wire.sibling(port) for port in range(wire.ports)]
+    if w.depth:
+        loop = _loop(w, wire, None)
+        w.stack[-1].lines += loop.lines
+    else:
+        loop = _outermost(w, wire, launcher)
+    for port, name, dims in zip(ports, loop.names, loop.dims, strict=True):
+        w.home(wire).values[port] = held(name, port.shape, dims, port.dtype)
+    return w.home(wire).values[wire]
+
+
+def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
+    comment, w.comment = w.comment, ""
+    slow = _loop(w, wire, None)
+    slow_lines = finished(w, [*slow.lines, Line((), f"return {listed(slow.names)}")], 0)
+    w.differentiable = False
+    kernel = launcher(w, wire, slow.dims) if launcher else None
+    fast = kernel or _loop(w, wire, slow.dims)
+    fast_lines = finished(w, [*fast.lines, Line((), f"return {listed(fast.names)}")], 0)
+    w.differentiable = True
+    parameters = sorted(w.captured([*slow_lines, *fast_lines], 0))
+    name = w.names.new("tiles")
+    with_grad = w.names.new(f"{name}_with_grad")
+    w.define(name, parameters, fast_lines)
+    w.define(with_grad, parameters, slow_lines)
+    text = f"{'run_kernel' if kernel else 'run_loop'}({listed([name, with_grad, *parameters])})"
+    names = [w.declare("tiled", 0, wire.sibling(port).shape) for port in range(wire.ports)]
+    carried = isinstance(wire.op, ops.Scan) and wire.op.carries
+    shares = tuple(parameters) if carried else ()
+    w.stack[0].lines.append(Line(tuple(names), text, comment, shares=shares, host=True))
+    return Loop([], names, slow.dims)
+
+
+def extreme(function: str, values: Sequence[str]) -> str:
+    return values[0] if len(values) == 1 else f"{function}({listed(values)})"
+
+
+def is_even(op: ops.Scan) -> bool:
+    """Whether every step certainly has the full length."""
+    return all(exact_quotient(high - low, op.step) is not None for high in op.highs for low in op.lows)
+
+
+def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
+    op, level = wire.op, w.depth + 1
+    assert isinstance(op, ops.Scan)
+    firsts, results = [w.read(x) for x in wire.operands[: op.carries]], wire.operands[op.carries :]
+    lows, highs = [w.spell(x) for x in op.lows], [w.spell(x) for x in op.highs]
+    start = w.declare(op.name, level)
+    w.starts.add(start)
+    scope, head = Scope({op.start: start}), []
+    for length in symbols_of(op.length):
+        scope.symbols[length] = str(op.step) if is_even(op) else w.declare(f"{start}_len", level)
+        left = [spell(high - op.start.ix, w.symbols | scope.symbols) for high in op.highs]
+        head += [] if is_even(op) else [Line((scope.symbols[length],), f"min({listed([op.step, *left])})", host=True)]
+    dims: list[Dims] = [apart(k for k, n in enumerate(x.shape) if n != 1) for x in firsts]
+    names = [w.declare("carry", level, x.shape) for x in firsts]
+    # One layout for a carry at every step saves a second compilation.
+    settle = ".contiguous()" * w.compiled
+    texts = [view(w, x, d, full=True) + settle for x, d in zip(firsts, dims, strict=True)]
+    for slot, (x, name) in enumerate(zip(firsts, names, strict=True)):
+        scope.values[build.carry(op, slot, x).wire] = held(name, x.shape, dims[slot], x.dtype)
+
+    recompute = w.differentiable and not w.checkpointed and _holds_a_tile(wire, op)
+    w.checkpointed |= recompute
+    w.stack.append(scope)
+    w.compute(x.wire for x in results)
+    values = [w.read(x) for x in results]
+    for slot, x in enumerate(values[op.carries :], op.carries):
+        order = layout([x], (k for k, n in enumerate(x.shape) if n != 1))
+        dims.append(wanted[slot] if wanted else apart(order if 0 in order else [0, *order]))
+    parts = [view(w, x, d, full=True) + settle for x, d in zip(values, dims, strict=True)]
+    if w.compiled:
+        parts = [w.bind(text, "part") for text in parts]
+    sources = tuple(name for x in (*firsts, *values[: op.carries]) if (name := variable(x)))
+    before = [Line((name,), text, shares=sources, host=True) for name, text in zip(names, texts, strict=True)]
+    body = scope.lines
+    if recompute:
+        body, parts = _checkpoint(w, body, parts, level)
+        w.checkpointed = False
+    after = []
+    for slot in range(op.carries, wire.ports):
+        port, at = wire.sibling(slot), [list(group) for group in dims[slot]].index([0])
+        shape = extents(port.shape, dims[slot])
+        names.append(w.declare("joined", level - 1, shape))
+        if w.differentiable:
+            pieces = w.declare("parts", level - 1, shape)
+            none = f"torch.empty({w.sizes((*shape[:at], 0, *shape[at + 1 :]))}, {w.made(port.dtype)})"
+            before.append(Line((pieces,), "[]" if nonnegative(port.shape[0] - 1) else f"[{none}]", host=True))
+            body.append(Line((), f"{pieces}.append({parts[slot]})"))
+            after.append(Line((names[-1],), f"torch.cat({pieces}, {at})", host=True))
+        else:
+            before.append(Line((names[-1],), f"torch.empty({w.sizes(shape)}, {w.made(port.dtype)})", host=True))
+            offset: Ix = op.start.ix - op.lows[0]
+            span = [":"] * at + [f"{w.spell(offset)}:{w.spell(offset + op.length)}"]
+            body.append(Line((), f"{names[-1]}[{listed(span)}] = {parts[slot]}"))
+    if op.carries:
+        body.append(Line((), f"{listed(names[: op.carries])} = {listed(parts[: op.carries])}"))
+    body = [*head, *finished(w, body, level)]
+    w.stack.pop()
+    w.levels |= dict.fromkeys(names, level - 1)
+    limits = [extreme("max", lows), extreme("min", highs), op.step]
+    limits = limits if op.step != 1 else limits[op.lows == (0,) : 2]
+    return Loop([*before, Line((), f"for {start} in range({listed(limits)}):", body=body), *after], names, dims)
+
+
+def _holds_a_tile(wire: Wire, op: ops.Scan) -> bool:
+    """Whether the body does a tile's work, and is neither a step of a recurrence nor a mere wrapper of other loops."""
+    if op.carries:
+        return op.step > 1
+    return not all(isinstance(x.wire.op, ops.Scan) and not x.wire.op.carries for x in wire.operands)
+
+
+def _checkpoint(w: Writer, body: list[Line], parts: list[str], level: int) -> tuple[list[Line], list[str]]:
+    lines = finished(w, [*body, Line((), f"return {listed(parts)}")], level)
+    name, parameters = w.names.new("tile"), w.captured(lines, level)
+    w.define(name, parameters, lines)
+    results = [w.declare("part", level) for _ in parts]
+    return [Line(tuple(results), f"recomputed({listed([name, *parameters])})", host=True)], results

@@ -1,0 +1,115 @@
+"""Constants, positions and positional masks as torch expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from hypergraph import ops
+from hypergraph.build import HOLDS
+from hypergraph.dtypes import is_float
+from hypergraph.exact import Exact
+from hypergraph.index import Ix, Symbol, axis, from_terms, linear_in, symbols_of, terms_of
+from hypergraph.wire import Array
+from rewrite.lowering.code import float_text, grouped, listed, spell
+from rewrite.lowering.scopes import Scopes
+
+_MOST_PARTS = 16
+
+
+def literal(value: Exact, dtype: str) -> str:
+    if is_float(dtype):
+        return float_text(float(value))
+    assert isinstance(value, Fraction)
+    return str(bool(value) if dtype == "bool" else value.numerator)
+
+
+def grid(scopes: Scopes, value: Ix, axes: Sequence[Symbol], test: bool = False) -> str:
+    """A tensor of an index expression, or of `value >= 0`, that broadcasts to a dimension for each of `axes`."""
+    names = scopes.symbols
+    varying = [s for s in axes if s in symbols_of(value)]
+    if scopes.compiled and varying:
+        # As a tensor, a counter does not make each tile a compilation of its own.
+        for s in sorted(s for s in symbols_of(value) if names.get(s) in scopes.starts):
+            names[s] = scopes.bind(f"torch.full((), {names[s]}, device=device)", f"{names[s]}_tensor")
+    if not varying:
+        text = scopes.spell(value) + " >= 0" * test
+        return f"torch.full((), {text}, {scopes.made('bool' if test else 'int64')})"
+    for s in varying:
+        steps = scopes.bind(f"torch.arange({scopes.spell(s.highs[0] + 1)}, device=device)", "steps")
+        after = len(axes) - 1 - axes.index(s)
+        names[s] = scopes.bind(f"{steps}[:, {listed(['None'] * after)}]", "steps") if after else steps
+    # The first axis is kept apart from the others, so that only the last operation is as large as the result.
+    others = set(varying[1:])
+    right = from_terms(term for term in terms_of(value) if any(a.symbols & others for a in term[0]))
+    left = value - right
+    if test:
+        if terms_of(right) and all(c > 0 for _, c in terms_of(right)):
+            return f"{spell(-left, names)} <= {spell(right, names)}"
+        return f"{spell(left, names)} >= {spell(-right, names)}"
+    return spell(value, names) if 0 in (left, right) else f"{spell(left, names)} + {grouped(spell(right, names))}"
+
+
+@dataclass(frozen=True)
+class Predicate:
+    """The "and" or the "or" of some parts, where an index expression stands for its not being negative."""
+
+    joint: str
+    parts: tuple[Predicate | Ix, ...]
+
+    @staticmethod
+    def of(x: Array, budget: int = _MOST_PARTS) -> Predicate | None:
+        """What a mask says, if it depends on positions alone."""
+        if x.wire is HOLDS:
+            return Predicate("and", x.index)
+        op = x.wire.op
+        if not isinstance(op, ops.Map) or op.name not in ("and", "or", "not") or budget < 2:
+            return None
+        found = [Predicate.of(x.over(y), budget // max(2, len(x.wire.operands))) for y in x.wire.operands]
+        parts = [part for part in found if part is not None]
+        if len(parts) < len(found):
+            return None
+        return ~parts[0] if op.name == "not" else Predicate(op.name, tuple(parts))
+
+    def __invert__(self) -> Predicate:
+        parts = tuple(~part if isinstance(part, Predicate) else -1 - part for part in self.parts)
+        return Predicate("or" if self.joint == "and" else "and", parts)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*(p.symbols if isinstance(p, Predicate) else symbols_of(p) for p in self.parts))
+
+    def tensor(self, scopes: Scopes, axes: Sequence[Symbol]) -> str:
+        texts = [
+            p.tensor(scopes, axes) if isinstance(p, Predicate) else grid(scopes, p, axes, True) for p in self.parts
+        ]
+        return texts[0] if len(texts) == 1 else (" & " if self.joint == "and" else " | ").join(map(grouped, texts))
+
+    def throughout(self, names: Mapping[Symbol, str]) -> str | None:
+        """A test on scalars that passes only if the predicate holds at every position, if there is one."""
+        found = []
+        for part in self.parts:
+            if isinstance(part, Predicate):
+                found.append(part.throughout(names))
+            else:
+                least = lowest(part)
+                found.append(None if least is None else f"{spell(least, names)} >= 0")
+        tests = [test for test in found if test is not None]
+        if not tests or (self.joint == "and" and len(tests) < len(found)):
+            return None
+        return tests[0] if len(tests) == 1 else f"({f' {self.joint} '.join(tests)})"
+
+
+def lowest(value: Ix) -> Ix | None:
+    """The least value of an expression over the positions of its array, if it is affine in them."""
+    for s in sorted(s for s in symbols_of(value) if s.kind == "axis"):
+        line = linear_in(value, s)
+        if line is None or not isinstance(line[0], int):
+            return None
+        value = line[1] + min(line[0], 0) * s.highs[0]
+    return value
+
+
+def axis_symbols(x: Array, axes: Sequence[int]) -> list[Symbol]:
+    return [axis(k, x.shape[k]) for k in axes]

@@ -1,0 +1,231 @@
+"""A whole graph as one Python file."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hypergraph import ops
+from hypergraph.dtypes import LOWEST, is_float
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph
+from hypergraph.index import linear_in, symbols_of
+from hypergraph.wire import Wire
+from rewrite.lowering import runtime
+from rewrite.lowering.blocks import finished
+from rewrite.lowering.code import Line, Names, listed, names_in, needed, quoted, render, tupled
+from rewrite.lowering.emitting import checked, emit, tensor, whole
+from rewrite.lowering.loops import Launcher
+from rewrite.lowering.scopes import variable
+from rewrite.lowering.writer import Writer
+
+_HELPERS = [name for name, value in vars(runtime).items() if getattr(value, "__module__", "") == runtime.__name__]
+_IMPORTS = {
+    "base64": "import base64",
+    "functools": "import functools",
+    "os": "import os",
+    "zlib": "import zlib",
+    "Callable": "from collections.abc import Callable",
+    "Any": "from typing import Any\n",
+    "torch": "import torch",
+    "F": "import torch.nn.functional as F",
+    "recomputed": "import torch.utils.checkpoint",
+    "triton": "import triton\nimport triton.language as tl",
+}
+_RESERVED = [
+    *_HELPERS,
+    *_IMPORTS,
+    "tl",
+    "Refusal",
+    "WEIGHTS",
+    "forward",
+    "fold",
+    "folded",
+    "weights",
+    "device",
+    "dtype",
+]
+_UPCAST_FOR = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "recip", "sin", "cos", "pow"}
+"""Models work around these in float32, and a float32 graph no longer shows where."""
+_TINY = {"float16": 2.0**-14, "bfloat16": 2.0**-126, "float32": 2.0**-126, "float64": 0.0}
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    notes: tuple[str, ...]
+    weights: tuple[str, ...]
+    """The entries of `weights` that `forward` reads."""
+    folds: bool
+    """Whether the source has a function `fold`, for the work on weights alone."""
+
+
+def write(graph: Hypergraph, *, compiled: bool, freeze: bool, launcher: Launcher | None) -> Program:
+    leaves = [*graph.inputs, *graph.weights.values()]
+    floats = {wire.dtype for wire in leaves if is_float(wire.dtype)}
+    floating = floats.pop() if len(floats) == 1 and floats <= _TINY.keys() else None
+    w = Writer(graph, Names(_RESERVED), floating, functools.partial(emit, launcher=launcher))
+    w.compiled = compiled
+    given = graph.meta.get("input_names", ())
+    labels = [str(given[k]) if k < len(given) else f"x{k}" for k in range(len(graph.inputs))]
+    parameters = [w.names.new(label) for label in labels]
+    texts = dict(zip(graph.inputs, parameters, strict=True))
+    texts |= {wire: f"weights[{quoted(name)}]" for name, wire in graph.weights.items()}
+    top = w.stack[0]
+    top.lines += _sizes(w, graph, texts)
+    for wire, label, name in zip(graph.inputs, labels, parameters, strict=True):
+        w.levels[name] = 0
+        top.lines.append(Line((), checked(w, wire, f"input {label}", name)))
+        top.values[wire] = whole(name, wire)
+    places = [_before_update(w, target) for target, _ in graph.updates]
+    w.compute([*(x.wire for x in graph.results), *graph.effects])
+    ending = _ending(w, graph, places, freeze)
+    lines = [*top.lines, *ending]
+    safe = _safe_dtypes(graph, floating, launcher is not None)
+    fold, lines = _split(w, lines, [*parameters, *places]) if freeze else ([], lines)
+    functions = []
+    if fold:
+        own = {wire: text for wire, text in texts.items() if wire not in graph.inputs}
+        head = Line((), "def fold(weights):", body=[Line((), '"""The work that depends on the weights alone."""')])
+        head.body += _opening(own, floating, safe, fold) + finished(w, fold, 0)
+        functions.append("\n".join(render([head])))
+    head = Line((), f"def forward({listed(['weights', *parameters, *['*, folded=None'] * bool(fold)])}):")
+    head.body = _opening(texts, floating, safe, lines) + finished(w, lines, 0)
+    functions.append("\n".join(render([head])))
+    read = dict(graph.weights) | {
+        t.op.digest: t for t in graph.wires if isinstance(t.op, ops.Table) and t.op.data is None
+    }
+    return Program(_file(read, [*w.definitions, *functions]), tuple(w.notes), tuple(read), bool(fold))
+
+
+def _sizes(w: Writer, graph: Hypergraph, texts: dict[Wire, str]) -> list[Line]:
+    known, lines = w.stack[0].symbols, []
+    places = [(text, dim, extent) for wire, text in texts.items() for dim, extent in enumerate(wire.shape)]
+    for text, dim, extent in places * 2:
+        unknown = sorted(symbols_of(extent) - known.keys())
+        if len(unknown) == 1 and (line := linear_in(extent, size := unknown[0])):
+            options = {"scale": w.spell(line[0]), "offset": w.spell(line[1])} if extent != size.ix else {}
+            options |= {key: str(int(x)) for key, x in (("low", size.least), ("high", size.most)) if math.isfinite(x)}
+            known[size] = w.declare(size.name, 0)
+            call = listed([quoted(size.name), text, dim, *(f"{key}={value}" for key, value in options.items())])
+            lines.append(Line((known[size],), f"size_of({call})", effect=True))
+    if missing := [size.name for size in graph.sizes if size not in known]:
+        raise RewriteError(f"the size {missing[0]} cannot be read off any argument or weight. Give it a fixed value.")
+    return lines
+
+
+def _opening(texts: dict[Wire, str], floating: str | None, safe: Sequence[str], body: Sequence[Line]) -> list[Line]:
+    lines = []
+    if floating is not None:
+        text = next((text for wire, text in texts.items() if wire.dtype == floating), "None")
+        lines.append(Line(("dtype",), f"dtype_of({listed([text, *(f'torch.{name}' for name in safe)])})"))
+    # A tensor with no dimensions may be on the CPU beside others that are not.
+    first = min(texts, key=lambda wire: not wire.shape, default=None)
+    text = "torch.get_default_device()" if first is None else f'getattr({texts[first]}, "device", None)'
+    return needed([*lines, Line(("device",), text)], (name for line in body for name in line.uses))
+
+
+def _safe_dtypes(graph: Hypergraph, floating: str | None, kernels: bool) -> list[str]:
+    """The datatype of the graph's floats, then those that it can be converted to and still be as the model would."""
+    found = [wire.op for wire in graph.wires]
+    loops = [op for op in found if isinstance(op, ops.Scan)]
+    if floating is None or graph.opaque or (kernels and loops):
+        return [floating] if floating else []
+    numbers = [abs(float(op.value)) for op in found if isinstance(op, ops.Constant) and is_float(op.type.dtype)]
+    fragile = any(op.carries for op in loops) or any(isinstance(op, ops.Table) for op in found)
+    fragile |= any(isinstance(op, ops.Map) and op.name in _UPCAST_FOR for op in found)
+
+    def holds(name: str) -> bool:
+        if name == "float64" or (name == "float32" and floating != "float64"):
+            return True
+        return not fragile and all(x == 0 or not x < math.inf or _TINY[name] <= x <= -LOWEST[name] for x in numbers)
+
+    return [floating, *(name for name in _TINY if name != floating and holds(name))]
+
+
+def _ending(w: Writer, graph: Hypergraph, places: Sequence[str], freeze: bool) -> list[Line]:
+    """Return the outputs, after writing the updates to their places."""
+    varying = set(graph.inputs)
+    for wire in graph.wires if freeze else ():
+        varying.update([wire] * (not varying.isdisjoint(wire.inputs)))
+    values = [w.read(x) for x in graph.results]
+    texts = [tensor(w, x) for x in values]
+    memory: dict[str, set[str]] = {}
+    for line in w.stack[0].lines:
+        shared = set().union(*(memory.get(name, {name}) for name in line.shares))
+        memory |= {name: {name, *shared} for name in line.targets}
+    # The caller may write to an output, so it shares no memory with an argument, a weight or another output.
+    taken = {"weights", *(variable(w.read(wire.array)) for wire in graph.inputs), *places}
+    lines, names = [], []
+    for k, (x, value, text) in enumerate(zip(graph.results, values, texts, strict=True)):
+        source, folded = variable(value) or text, freeze and x.wire not in varying
+        roots = memory.get(source, {source})
+        copy = folded or not taken.isdisjoint(roots)
+        taken |= roots
+        names.append(w.declare("output" if k < len(graph.outputs) else "update", 0))
+        text += ".clone(memory_format=torch.contiguous_format)" if copy else ".contiguous()"
+        lines.append(Line((names[-1],), text, effect=folded))
+    for (target, _), place, name in zip(graph.updates, places, names[len(graph.outputs) :], strict=True):
+        quiet = ".detach()" * (target not in graph.inputs)
+        lines.append(Line((), f"{place}{quiet}.copy_({name}{quiet})"))
+    outputs = names[: len(graph.outputs)]
+    return [*lines, Line((), f"return {outputs[0] if len(outputs) == 1 else tupled(outputs)}")]
+
+
+def _before_update(w: Writer, target: Wire) -> str:
+    """The variable to write an update to. The graph reads a copy, if the backward pass may need the old value."""
+    place = variable(w.read(target.array))
+    assert place is not None
+    old = w.declare(f"old_{place}", 0, target.shape)
+    text = f"{place}.clone() if torch.is_grad_enabled() else {place}"
+    w.stack[0].lines.append(Line((old,), text, shares=(place,), effect=True))
+    w.stack[0].values[target] = whole(old, target)
+    return place
+
+
+def _split(w: Writer, lines: list[Line], inputs: Sequence[str]) -> tuple[list[Line], list[Line]]:
+    """The lines of `fold`, which may be none, and those of `forward`."""
+    changing = {*inputs, *w.stack[0].symbols.values()}
+    weighted, worked = {"weights"}, set[str]()
+    for line in lines:
+        if line.effect or not changing.isdisjoint(line.uses):
+            changing.update(line.targets)
+        elif not weighted.isdisjoint(line.uses):
+            weighted.update(line.targets)
+            worked.update(line.targets if "weights" not in line.uses else ())
+    rest = needed(
+        [line for line in lines if worked.isdisjoint(line.targets) or not changing.isdisjoint(line.targets)], ()
+    )
+    kept = list(dict.fromkeys(name for line in rest for name in line.uses if name in worked - changing))
+    if not kept:
+        return [], lines
+    fold = [*needed(lines, kept, effects=False), Line((), f"return {tupled(kept)}")]
+    unpack = Line(tuple(kept), "(folded or fold(weights))" + "[0]" * (len(kept) == 1), host=True)
+    return fold, [unpack, *rest]
+
+
+def _file(weights: dict[str, Wire], definitions: Sequence[str]) -> str:
+    wanted = {"Model", "torch", *(name for text in definitions for name in _names(text))}
+    helpers: list[str] = []
+    for name in reversed(_HELPERS):
+        if name in wanted:
+            helpers.insert(0, inspect.getsource(getattr(runtime, name)).rstrip())
+            wanted.update(_names(helpers[0]))
+    rows = []
+    for name, wire in weights.items():
+        shape = tupled(wire.shape) if all(isinstance(n, int) for n in wire.shape) else None
+        rows.append(f"    {quoted(name)}: ({shape}, torch.{wire.dtype}),\n")
+    head = [
+        '"""Generated by hypergraph-rewrite. Call `forward(state_dict, *inputs)`, or use `Model`."""',
+        "\n".join(text for name, text in _IMPORTS.items() if name in wanted),
+        "Refusal = ValueError\n" + ("WEIGHTS = {\n" + "".join(rows) + "}" if rows else "WEIGHTS = {}"),
+    ]
+    # Tables are made on import, so the helpers come first.
+    return "\n\n\n".join(["\n\n".join(head), *helpers, *definitions]) + "\n"
+
+
+def _names(text: str) -> set[str]:
+    return {name for row in text.splitlines() for name in names_in(row)}

@@ -1,0 +1,144 @@
+"""Helpers for generated code. Those that a program calls are copied into its source, so they may use only torch."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+
+Refusal = ValueError
+WEIGHTS: dict[str, tuple[tuple[int, ...] | None, torch.dtype]] = {}
+forward: Callable[..., Any]
+
+
+def expect(name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    if not isinstance(x, torch.Tensor) or x.shape != shape or x.dtype != dtype:
+        found = f"{x.dtype} {list(x.shape)}" if isinstance(x, torch.Tensor) else type(x).__name__
+        raise Refusal(f"{name} should be {dtype} {list(shape)}, not {found}. Optimise again for these arguments.")
+    return x
+
+
+def size_of(name: str, x: Any, dim: int, scale: int = 1, offset: int = 0, low: int = 0, high: int | None = None) -> Any:
+    """The size `n` for which `x.shape[dim]` is `scale * n + offset`."""
+    if not isinstance(x, torch.Tensor) or x.dim() <= dim:
+        raise Refusal(f"the size {name} is read from dimension {dim} of a tensor, but there is no such dimension")
+    size = (x.shape[dim] - offset) // scale
+    if size < low or (high is not None and size > high):
+        covered = f"from {low}" + ("" if high is None else f" to {high}")
+        raise Refusal(f"the size {name} is {size}, but this form covers sizes {covered}. Optimise for a wider range.")
+    return size
+
+
+def dtype_of(x: Any, *safe: torch.dtype) -> Any:
+    """The datatype that the arguments have been converted to, if the code can follow."""
+    if isinstance(x, torch.Tensor) and x.dtype not in safe:
+        raise Refusal(f"this form was made for {safe[0]}, not {x.dtype}. Convert the model first, then optimise it.")
+    return getattr(x, "dtype", safe[0])
+
+
+def table(data: str, stored: torch.dtype, shape: tuple[int, ...]) -> Callable[[torch.dtype, torch.device], Any]:
+    """A fixed array, from its compressed bytes. It is kept on each device that it is asked for on."""
+    with torch.inference_mode(False):
+        values = torch.frombuffer(bytearray(zlib.decompress(base64.b64decode(data))), dtype=stored).reshape(shape)
+
+    @functools.cache
+    def kept(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return values.to(device, dtype)
+
+    return lambda dtype, device: values.to(device, dtype) if torch.compiler.is_compiling() else kept(dtype, device)
+
+
+def dispatch(x: torch.Tensor, choice: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    """`matrices[choice[n]] @ x[n]` for each row `n`, with one matrix product for each matrix that is chosen."""
+    order = choice.argsort(stable=True)
+    counts = choice.new_zeros(len(matrices)).index_add_(0, choice, torch.ones_like(choice)).tolist()
+    groups = zip(order.split_with_sizes(counts), matrices.unbind(), strict=True)
+    parts = [F.linear(x.index_select(0, rows), matrix) for rows, matrix in groups]
+    return torch.cat(parts).index_select(0, order.argsort())
+
+
+def needs_grad(*args: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
+
+
+def recomputed(tile: Callable[..., Any], *args: Any) -> Any:
+    """`tile(*args)`, which runs again in the backward pass so that nothing inside it is stored."""
+    if torch.compiler.is_exporting():
+        return tile(*args)
+    return torch.utils.checkpoint.checkpoint(tile, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def run_loop(fast: Callable[..., Any], with_grad: Callable[..., Any], *args: Any) -> Any:
+    device = next((x.device.type for x in args if isinstance(x, torch.Tensor)), "cpu")
+    if device != "meta" and torch.is_autocast_enabled(device):
+        raise Refusal("a tiled loop cannot run under autocast. Convert the model to 16 bits, then optimise it.")
+    return (with_grad if needs_grad(*args) or torch.compiler.is_exporting() else fast)(*args)
+
+
+class Recompute(torch.autograd.Function):
+    """A kernel in the forward pass, and its torch loop in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Any], with_grad: Callable[..., Any], *args: Any) -> Any:
+        ctx.with_grad, ctx.others = with_grad, [None if isinstance(x, torch.Tensor) else x for x in args]
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in args))
+        return kernel(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        wanted, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Fresh views, because one argument may have been computed from another.
+            args = [
+                other if x is None else x.view_as(x) for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+            ]
+            results = ctx.with_grad(*args)
+        results = results if isinstance(results, tuple) else (results,)
+        pairs = [(y, grad) for y, grad in zip(results, grads, strict=True) if y.requires_grad]
+        if not pairs:
+            return (None,) * (2 + len(args))
+        inputs = [x for x, want in zip(args, wanted, strict=True) if want]
+        outputs, directions = zip(*pairs, strict=True)
+        found = iter(torch.autograd.grad(outputs, inputs, directions, allow_unused=True, create_graph=again))
+        return (None, None, *(next(found) if want else None for want in wanted))
+
+
+def run_kernel(kernel: Callable[..., Any], with_grad: Callable[..., Any], *args: Any) -> Any:
+    if torch.compiler.is_exporting():
+        return with_grad(*args)
+    devices = {x.device for x in args if isinstance(x, torch.Tensor)}
+    device = next((d for d in devices if d.type == "cuda"), None)
+    if (device is None or len(devices) > 1) and os.environ.get("TRITON_INTERPRET") != "1":
+        raise Refusal(
+            f"a Triton kernel needs its tensors on one GPU, not on {', '.join(sorted(map(str, devices)))}. "
+            'Move them there, use backend="torch", or set TRITON_INTERPRET=1 before Triton is imported.'
+        )
+    with torch.cuda.device(device or -1):
+        return Recompute.apply(kernel, with_grad, *args) if needs_grad(*args) else kernel(*args)
+
+
+class Model(torch.nn.Module):
+    """`forward` with weights of its own, under the original's `state_dict` names. They start as zeros."""
+
+    def __init__(self, state_dict: dict[str, torch.Tensor] | None = None) -> None:
+        super().__init__()
+        for name, (shape, dtype) in WEIGHTS.items():
+            if state_dict is None and shape is None:
+                raise Refusal(f"the shape of {name} is not fixed, so Model needs a state_dict")
+            value = torch.zeros(shape or (), dtype=dtype) if state_dict is None else state_dict[name].detach()
+            *path, last = name.split(".")
+            owner: Any = self
+            for part in path:
+                owner = owner._modules.setdefault(part, torch.nn.Module())
+            owner._parameters[last] = torch.nn.Parameter(value, value.is_floating_point())
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return forward(dict(self.named_parameters(remove_duplicate=False)), *inputs)

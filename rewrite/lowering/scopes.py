@@ -1,0 +1,182 @@
+"""The variables of a program that is being written, and the open loops that its lines go into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from hypergraph import ops
+from hypergraph.index import Ix, Shape, Symbol, compute, positions, product, symbols_of
+from hypergraph.wire import Array, Wire
+from rewrite.lowering.code import Line, Names, names_in, spell, tupled
+
+Dims: TypeAlias = Sequence[Sequence[int]]
+"""The dimensions of a tensor, each as the axes of an array that are merged into it."""
+
+LARGE = 1 << 13
+"""The number of entries from which a value is deleted as soon as it is dead."""
+
+
+@dataclass
+class Scope:
+    """The function's own level, or the body of a loop."""
+
+    symbols: dict[Symbol, str] = field(default_factory=dict)
+    lines: list[Line] = field(default_factory=list)
+    values: dict[Wire, Array] = field(default_factory=dict)
+    """The wires that are done, each as a reindexing of a variable, a constant or positions."""
+    bound: dict[str, str] = field(default_factory=dict)
+    """Variables by the text that they were given, so that it is written once."""
+
+
+class Scopes:
+    """A line goes into the outermost scope that has all the names it uses, which hoists what is invariant."""
+
+    def __init__(self, names: Names, floating: str | None) -> None:
+        self.names = names
+        self.floating = floating
+        """The datatype that is spelt `dtype`, and so follows the arguments."""
+        self.stack = [Scope()]
+        self.levels: dict[str, int] = {"device": 0, "dtype": 0}
+        self.large: set[str] = set()
+        self.owned: set[str] = set()
+        """Variables that hold a dense tensor which the program made itself."""
+        self.starts: set[str] = set()
+        """The loop counters."""
+        self.compiled = False
+        """Whether the code will run under torch.compile."""
+        self.hint, self.comment = "t", ""
+
+    @property
+    def depth(self) -> int:
+        return len(self.stack) - 1
+
+    @property
+    def symbols(self) -> dict[Symbol, str]:
+        return {s: name for scope in self.stack for s, name in scope.symbols.items()}
+
+    def home(self, wire: Wire) -> Scope:
+        """The innermost loop that the wire depends on."""
+        return next((s for s in self.stack[:0:-1] if not wire.free.isdisjoint(s.symbols)), self.stack[0])
+
+    def spell(self, x: Ix) -> str:
+        return str(x) if isinstance(x, int) else spell(x, self.symbols)
+
+    def sizes(self, shape: Iterable[Ix]) -> str:
+        return tupled(map(self.spell, shape))
+
+    def dtype(self, dtype: str) -> str:
+        return "dtype" if dtype == self.floating else f"torch.{dtype}"
+
+    def made(self, dtype: str) -> str:
+        """The keyword arguments of a call that makes a tensor."""
+        return f"dtype={self.dtype(dtype)}, device=device"
+
+    def level(self, text: str) -> int:
+        return max((self.levels.get(name, 0) for name in names_in(text)), default=0)
+
+    def declare(self, hint: str, level: int, shape: Iterable[Ix] = ()) -> str:
+        name = self.names.new(hint)
+        self.levels[name] = level
+        count = product(shape)
+        if nominal(count) >= LARGE or any(s.kind == "size" for s in symbols_of(count)):
+            self.large.add(name)
+        return name
+
+    def bind(self, text: str, hint: str, shape: Iterable[Ix] = (), shares: Sequence[str] = ()) -> str:
+        """A variable for an expression that is never overwritten."""
+        if text.isidentifier():
+            return text
+        level = self.level(text)
+        scope = self.stack[level]
+        if text not in scope.bound:
+            scope.bound[text] = self.declare(hint, level, shape)
+            scope.lines.append(Line((scope.bound[text],), text, shares=tuple(shares)))
+            if not self.large.isdisjoint(shares):
+                self.large.add(scope.bound[text])
+        return scope.bound[text]
+
+    def assign(self, line: Line | str, shape: Shape, dims: Dims, dtype: str, owned: bool = True) -> Array:
+        """Give a line a new variable as its target. The result is the array of `shape` that the variable holds."""
+        line = Line((), line) if isinstance(line, str) else line
+        level = self.level(line.text)
+        name = self.declare(self.hint, level, extents(shape, dims))
+        line.targets, line.comment, self.comment = (name,), self.comment, ""
+        self.stack[level].lines.append(line)
+        if owned:
+            self.owned.add(name)
+        if not self.large.isdisjoint(line.shares):
+            self.large.add(name)
+        return held(name, shape, dims, dtype)
+
+
+def held(name: str, shape: Shape, dims: Dims, dtype: str) -> Array:
+    """The array that a variable holds. It ignores the axes that are not in `dims`."""
+    index, at = [], positions(shape)
+    for group in dims:
+        flat: Ix = 0
+        for k in group:
+            flat = flat * shape[k] + at[k]
+        index.append(flat)
+    return Array(Wire(ops.Input(ops.Type(extents(shape, dims), dtype), name)), tuple(index), shape)
+
+
+def variable(x: Array) -> str | None:
+    return x.wire.op.name if isinstance(x.wire.op, ops.Input) else None
+
+
+def extents(shape: Shape, dims: Dims) -> Shape:
+    return tuple(product(shape[k] for k in group) for group in dims)
+
+
+def apart(axes: Iterable[int]) -> list[tuple[int, ...]]:
+    """A dimension for each axis."""
+    return [(k,) for k in axes]
+
+
+def _typical(x: Ix) -> dict[Symbol, int]:
+    return {
+        s: int(max(s.least, min(s.most, 128))) if s.kind != "axis" and s.least > 0 else 128 * (s.kind == "size")
+        for s in symbols_of(x)
+    }
+
+
+def nominal(x: Ix) -> int:
+    """A typical value of a size, for choices that affect only speed."""
+    return int(compute(x, _typical(x)))
+
+
+def used(x: Array) -> list[int]:
+    """The axes along which `x` varies, from the slowest in memory to the fastest, if its wire is contiguous."""
+    flat: Ix = 0
+    for part, extent in zip(x.index, x.wire.shape, strict=True):
+        flat = flat * extent + part
+    origin = _typical(flat)
+
+    def stride(k: int) -> float:
+        (position,) = symbols_of(positions(x.shape)[k])
+        steps = (1, max(1, nominal(x.shape[k]) - 1))
+        moves = (abs(compute(flat, origin | {position: n}) - compute(flat, origin)) / n for n in steps)
+        return float(next((move for move in moves if move), 0))
+
+    axes = [k for k in range(x.rank) if x.shape[k] != 1 and x.uses(k)]
+    return axes if isinstance(x.wire.op, ops.Position) else sorted(axes, key=lambda k: -stride(k))
+
+
+def volume(x: Array) -> int:
+    """About how many different entries `x` has."""
+    return nominal(product(x.shape[k] for k in range(x.rank) if x.uses(k)))
+
+
+def layout(xs: Sequence[Array], also: Iterable[int] = ()) -> list[int]:
+    """The axes that any array uses, and `also`, in the order that the largest has them in memory."""
+    order: list[int] = []
+    ranked = sorted(xs, key=lambda x: (isinstance(x.wire.op, ops.Position), -volume(x)))
+    for axes in [*map(used, ranked), *([k] for k in also)]:
+        for n, k in enumerate(axes):
+            if k not in order:
+                low = max((order.index(j) + 1 for j in axes[:n]), default=0)
+                high = min((order.index(j) for j in axes[n:] if j in order), default=len(order))
+                order.insert(max((p + 1 for p in range(low, high) if order[p] < k), default=low), k)
+    return order

@@ -1,0 +1,121 @@
+"""Walks the wires of a graph and has each written as torch code."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from hypergraph import ops
+from hypergraph.build import value_of
+from hypergraph.dtypes import is_float
+from hypergraph.exact import Exact
+from hypergraph.graph import Hypergraph
+from hypergraph.wire import Array, Wire, walk
+from rewrite.lowering.code import Line, Names, listed, render
+from rewrite.lowering.schedule import ordered, prerequisites
+from rewrite.lowering.scopes import Scopes
+
+Emitter: TypeAlias = Callable[["Writer", Wire], Array]
+
+
+class Writer(Scopes):
+    """Some wires are put off, in the hope that their reader fuses them. Asking for their value writes them."""
+
+    def __init__(self, graph: Hypergraph, names: Names, floating: str | None, emit: Emitter) -> None:
+        super().__init__(names, floating)
+        self.graph, self._emit = graph, emit
+        self.definitions: list[str] = []
+        """The functions and tables that the code refers to."""
+        self.notes: list[str] = []
+        self.differentiable = True
+        """Whether autograd may be recording the code that is being written."""
+        self.checkpointed = False
+        self._readers: Counter[Wire] = Counter(x.wire for x in graph.results)
+        self._heights: dict[Wire, int] = {}
+        self._put_off: dict[Wire, int] = {}
+        self._earlier = {later: [w] for w, later in itertools.pairwise(w.sibling(0) for w in graph.effects)}
+        self._count(graph.wires)
+
+    def _count(self, wires: Iterable[Wire]) -> None:
+        for wire in wires:
+            if wire not in self._heights:
+                self._heights[wire] = 1 + max((self._heights[w] for w in wire.inputs), default=0)
+                self._readers.update(wire.inputs)
+
+    def _is_done(self, wire: Wire) -> bool:
+        return isinstance(wire.op, ops.Constant | ops.Position) or wire in self.home(wire).values
+
+    def _needs(self, wire: Wire) -> Sequence[Wire]:
+        if self._is_done(wire):
+            return ()
+        earlier = self._earlier.get(wire.sibling(0) if wire.port else wire, ())
+        # The longest chain goes first, so that nothing is held while it runs.
+        return sorted([*prerequisites(wire), *earlier], key=lambda w: -self._heights.get(w, 0))
+
+    def compute(self, roots: Iterable[Wire]) -> None:
+        for wire in ordered(roots, self._needs):
+            if self._is_done(wire):
+                continue
+            chain = 1 + max((self._put_off.get(w, 0) for w in wire.inputs), default=0)
+            if chain <= 4 and self._can_wait(wire):
+                self._put_off[wire] = chain
+            else:
+                self._write(wire)
+
+    def _can_wait(self, wire: Wire) -> bool:
+        if isinstance(wire.op, ops.Map):
+            masking = wire.op.name == "where" and all(value_of(x) is not None for x in wire.operands[1:])
+            return masking or wire.op.name in ("recip", "and", "or", "not")
+        scaled = multiple(wire)
+        return isinstance(wire.op, ops.Contract) and (self.is_sole(wire) or (scaled is not None and scaled[0] == -1))
+
+    def _write(self, wire: Wire) -> None:
+        outer = self.hint, self.comment
+        origin = self.graph.origins.get(wire)
+        product = isinstance(wire.op, ops.Contract) and wire.operands[0].rank == wire.degree
+        self.hint = origin.label if origin else "product" if product else wire.op.label
+        self.comment = " ".join(filter(None, (origin.module, origin.source))) if origin else ""
+        self.home(wire).values[wire] = self._emit(self, wire)
+        self.hint, self.comment = outer
+
+    def read(self, x: Array) -> Array:
+        """`x` as a reindexing of a variable, a constant or positions."""
+        if isinstance(x.wire.op, ops.Constant | ops.Position):
+            return x
+        if not self._is_done(x.wire):
+            self._write(x.wire)
+        return x.over(self.home(x.wire).values[x.wire])
+
+    def expand(self, x: Array) -> Array:
+        """As `read`, for an array whose wires need not be in the graph."""
+        self._count(walk([x.wire], self._heights.__contains__))
+        self.compute([x.wire])
+        return self.read(x)
+
+    def is_waiting(self, wire: Wire) -> bool:
+        return wire in self._put_off and not self._is_done(wire)
+
+    def is_sole(self, wire: Wire) -> bool:
+        return self._readers[wire] == 1
+
+    def define(self, name: str, parameters: Sequence[str], lines: Sequence[Line], decorator: str = "") -> None:
+        head = Line((), f"def {name}({listed(parameters)}):", body=list(lines))
+        self.definitions.append("\n".join([decorator] * bool(decorator) + render([head])))
+
+    def captured(self, lines: Sequence[Line], level: int) -> list[str]:
+        """The variables that some lines at a level use and do not make."""
+        made = {name for line in lines for name in line.assigns}
+        names = dict.fromkeys(name for line in lines for name in line.uses if name not in made)
+        return [name for name in names if self.levels.get(name, level + 1) <= level]
+
+
+def multiple(wire: Wire) -> tuple[Exact, Array] | None:
+    """`(c, x)` if the wire is a float or signed `c * x` for a constant `c`."""
+    if isinstance(wire.op, ops.Contract) and len(wire.operands) == 2 and wire.operands[0].rank == wire.degree:
+        for c, x in (wire.operands, wire.operands[::-1]):
+            value = value_of(c)
+            if value is not None and value_of(x) is None and (is_float(wire.dtype) or value == -1):
+                return value, x
+    return None
