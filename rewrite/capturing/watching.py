@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -44,7 +44,7 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
-        with annotate(self._place(sys._getframe(1))):
+        with preserve_node_meta(), annotate(self._place(sys._getframe(1))):
             if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                 # A literal that is made on the meta device would lose its value.
                 return func(*args, **kwargs | {"device": "cpu"}).to("meta")
