@@ -44,7 +44,7 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
-        with preserve_node_meta(), annotate(self._place(sys._getframe(1))):
+        with annotate(self._place(sys._getframe(1))), preserve_node_meta():
             if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                 # A literal that is made on the meta device would lose its value.
                 return func(*args, **kwargs | {"device": "cpu"}).to("meta")
@@ -63,7 +63,7 @@ class Watcher(TorchFunctionMode):
             elif "source" not in place and is_users(code.co_filename):
                 place["source"] = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
-        return place
+        return {"module": "", "source": ""} | place
 
 
 def _is_view_property(func: Any) -> bool:
