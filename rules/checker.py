@@ -99,7 +99,7 @@ class Checker:
         self._validate([*self.left.results, *self.right.results, *(x for _, x in (*proof.weights, *proof.draws))])
         if proof.conventions:
             self.left, self._notes = conventions.read(self.left)
-            self.right, notes = conventions.read(_matched(proof))
+            self.right, notes = conventions.read(matched(proof))
             self._notes += notes
         elif proof.weights or proof.draws or self.left.effects != self.right.effects:
             raise ProofError("a form must keep the weights, the draws and the impure calls of its original")
@@ -191,7 +191,7 @@ def _substituted(graph: Hypergraph, leaves: Mapping[Wire, Array]) -> Hypergraph:
     return graph.rebuild(lambda wire, _: leaves.get(wire)) if leaves else graph
 
 
-def _matched(proof: Proof) -> Hypergraph:
+def matched(proof: Proof) -> Hypergraph:
     """The right graph, on the left one's weights and draws.
 
     A draw that is not listed stands for the left's draw with the same serial, shape and law, if there is one.

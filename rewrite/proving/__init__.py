@@ -1,0 +1,7 @@
+"""Proving two models equal, or showing where they differ."""
+
+from rewrite.proving.checking import check
+from rewrite.proving.search import prove
+from rewrite.proving.verdict import Counterexample, Verdict
+
+__all__ = ["Counterexample", "Verdict", "check", "prove"]

@@ -1,0 +1,37 @@
+"""Replaying a proof, and binding it to the models that it is said to be about."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from hypergraph.errors import RewriteError
+from rewrite.proving.sides import Call
+from rules import checker, proof_file
+from rules.proof import Proof, ProofError
+
+
+def check(
+    proof: Proof | str | os.PathLike[str],
+    left: Any = None,
+    right: Any = None,
+    args: tuple[Any, ...] = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> None:
+    """Replay a proof with no search. Raises `ProofError` if it is wrong, or is about other models than these."""
+    if isinstance(proof, str | os.PathLike):
+        proof = proof_file.load(proof)
+    if not isinstance(proof, Proof):
+        hint = ' Only an "equal" verdict has one, as .proof' if proof is None or hasattr(proof, "proof") else ""
+        raise RewriteError(f"check needs a Proof or the path of one, not {type(proof).__name__}.{hint}")
+    call = Call(args, kwargs, dynamic_shapes)
+    for side, model, graph in (("left", left, proof.left), ("right", right, proof.right)):
+        if model is not None and (given := call.capture(model)).digest != graph.digest:
+            raise ProofError(
+                f"the proof is about another {side} side: it has {graph!r} with digest {graph.digest[:12]}, "
+                f"and this model is {given!r} with digest {given.digest[:12]}"
+            )
+    checker.check(proof)

@@ -1,0 +1,65 @@
+"""What the user knows about the signs of inputs and weights."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph
+from hypergraph.wire import Wire
+from rules.proof import Fact
+
+Sign = Literal["positive", "nonnegative", "negative", "nonpositive", "nonzero"]
+_SIGNS: dict[str, Sign] = {">": "positive", ">=": "nonnegative", "<": "negative", "<=": "nonpositive", "!=": "nonzero"}
+
+
+def facts_of(statements: str | Iterable[str], graphs: Sequence[Hypergraph]) -> tuple[Fact, ...]:
+    """Read statements such as "gate.weight >= 0", "*.scale > 0" and "args[0] != 0"."""
+    leaves: dict[str, list[Wire]] = {}
+    for graph in graphs:
+        names = [(f"args[{k}]", w) for k, w in enumerate(graph.inputs)]
+        names += zip(graph.meta.get("input_names", ()), graph.inputs, strict=False)
+        names += graph.weights.items()
+        names += [
+            (name, graph.weights[first])
+            for name, first in graph.meta.get("aliases", {}).items()
+            if first in graph.weights
+        ]
+        for name, wire in names:
+            leaves.setdefault(str(name), []).append(wire)
+    signs: dict[Wire, Sign] = {}
+    for statement in [statements] if isinstance(statements, str) else statements:
+        parts = (
+            re.fullmatch(r"\s*(.+?)\s*(>=|<=|!=|>|<)\s*0(?:\.0*)?\s*", statement)
+            if isinstance(statement, str)
+            else None
+        )
+        if parts is None:
+            raise RewriteError(
+                f'cannot assume {statement!r}: write a name, one of > >= < <= != and 0, as in "scale >= 0"'
+            )
+        pattern, sign = parts[1], _SIGNS[parts[2]]
+        matches = [pattern] if pattern in leaves else [name for name in leaves if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            close = difflib.get_close_matches(pattern, leaves, 3, 0.3) or list(leaves)[:3]
+            raise RewriteError(
+                f"cannot assume {statement!r}: no input or weight is called that. Try {', '.join(close)}"
+            )
+        for name in matches:
+            for wire in leaves[name]:
+                signs[wire] = _both(signs.get(wire, sign), sign, name)
+    return tuple(Fact(wire, sign) for wire, sign in signs.items())
+
+
+def _both(a: Sign, b: Sign, name: str) -> Sign:
+    strict: Sign
+    for strict, weaker in (("positive", {"nonnegative", "nonzero"}), ("negative", {"nonpositive", "nonzero"})):
+        if a != b and {a, b} <= {strict, *weaker}:
+            return strict
+    if a != b:
+        raise RewriteError(f"{name} cannot be assumed both {a} and {b}")
+    return a

@@ -1,0 +1,96 @@
+"""Guesses at which left wire a right wire equals, up to a reindexing. A guess proves nothing."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from hypergraph import ops
+from hypergraph.evaluate import Values
+from hypergraph.graph import Hypergraph
+from hypergraph.index import product
+from hypergraph.wire import Array, Wire
+from rewrite.proving.points import Run
+from rewrite.proving.views import find_view, rearrangements
+
+_TOLERANCE = 1e-8
+
+
+class Pairing(Protocol):
+    def guesses(self, wire: Wire) -> Iterator[Array]:
+        """Arrays over left wires that a right wire may equal, the likeliest first."""
+
+
+class ByValue:
+    """Pairs the wires that hold the same numbers in one run of both graphs."""
+
+    def __init__(self, left: Hypergraph, run: Run) -> None:
+        self.run = run
+        self.wires = [w for w in left.wires if w in run.values and w.dtype != "bool"]
+        self.marks = sorted((_mark(run.values[w]), k) for k, w in enumerate(self.wires))
+
+    def guesses(self, wire: Wire) -> Iterator[Array]:
+        target = self.run.values.get(wire)
+        if target is None or wire.dtype == "bool" or not target.size:
+            return
+        size, total = _mark(target)
+        low, high = (
+            bisect.bisect(self.marks, ((size, total * (1 + s * _TOLERANCE)), s * len(self.wires))) for s in (-1, 1)
+        )
+        alike = [self.wires[k] for k in sorted((k for _, k in self.marks[low:high]), reverse=True)]
+        for source in sorted((w for w in alike if w.dtype == wire.dtype), key=lambda w: w.op != wire.op)[:4]:
+            if view := self._view(source, wire, target):
+                yield view
+
+    def _view(self, source: Wire, wire: Wire, target: Values) -> Array | None:
+        slack = _TOLERANCE * np.abs(target[np.isfinite(target)]).max(initial=0)
+        for view in rearrangements(source, wire.shape, 24):
+            if np.allclose(self.run.read(view), target, 0, slack, equal_nan=True):
+                return view
+        if source.free or wire.free or target.dtype.kind != "f":
+            return None
+        return find_view(source, self.run.values[source], target, _TOLERANCE / 100)
+
+
+def _mark(x: Values) -> tuple[int, float]:
+    """What no reordering changes. The second number is never negative."""
+    finite = x[np.isfinite(x)]
+    return x.size, float(np.abs(finite + 0.375 * np.abs(finite)).sum())
+
+
+class ByStructure:
+    """Pairs the wires that depend on the same leaves and are the last to do so. It needs no values."""
+
+    def __init__(self, left: Hypergraph, right: Hypergraph) -> None:
+        self.support: dict[Wire, int] = {}
+        bits = itertools.count()
+        for wire in (*left.wires, *right.wires):
+            if wire not in self.support:
+                own = 1 << next(bits) if isinstance(wire.op, ops.Input | ops.Weight | ops.Draw) else 0
+                for source in wire.inputs:
+                    own |= self.support[source]
+                self.support[wire] = own
+        self.wanted = set(self._exits(right))
+        self.exits: dict[object, list[Wire]] = defaultdict(list)
+        for wire in self._exits(left):
+            self.exits[self._key(wire)].append(wire)
+
+    def guesses(self, wire: Wire) -> Iterator[Array]:
+        if wire in self.wanted:
+            for source in sorted(reversed(self.exits[self._key(wire)]), key=lambda w: w.op != wire.op)[:3]:
+                yield from itertools.islice(rearrangements(source, wire.shape, 24), 2)
+
+    def _key(self, wire: Wire) -> object:
+        return self.support[wire], product(wire.shape), wire.dtype
+
+    def _exits(self, graph: Hypergraph) -> list[Wire]:
+        leaving = {x for w in graph.wires for x in w.inputs if self.support[x] != self.support[w]}
+        leaving |= {x.wire for x in graph.results}
+        return [
+            w for w in graph.wires if w in leaving and self.support[w] and not any(s.kind == "loop" for s in w.free)
+        ]

@@ -1,0 +1,223 @@
+"""The search for inputs and weights at which two deterministic graphs differ."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hypergraph import ops
+from hypergraph.evaluate import Values
+from hypergraph.index import Symbol
+from hypergraph.wire import Wire
+from rewrite.proving.deadline import Deadline, OutOfTime
+from rewrite.proving.locating import diverging
+from rewrite.proving.points import Point, Run, Undefined
+from rewrite.proving.problem import MOST_EFFORT, Problem
+from rewrite.proving.rounding import trusted
+from rewrite.proving.sampling import ORDINARY, representable
+from rewrite.proving.sides import Call
+from rewrite.proving.steering import boundaries
+from rewrite.proving.verdict import Counterexample, Difference
+
+PLAIN = 1e-6
+"""A relative difference that is plain to see. The search goes on while it has only smaller ones."""
+
+_FAINT = 1e-12
+_Change = Callable[..., dict[Wire, Values]]
+
+
+@dataclass(frozen=True)
+class _Find:
+    point: Point
+    ordinary: bool
+    differences: dict[int, Difference]
+
+    @property
+    def strength(self) -> float:
+        return max(d.relative for d in self.differences.values())
+
+
+class Refuter:
+    """Keeps its place in the search, so that a short look can come before the proof and a long one after."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.tried = self.defined = 0
+        self.unconfirmed = ""
+        """Why the latest apparent difference did not count."""
+        self._best: _Find | None = None
+        self._series = self._points()
+
+    def at(self, point: Point, run: Run, deadline: Deadline) -> Counterexample | None:
+        """A plain counterexample near an ordinary point, if the graphs differ there."""
+        self._consider(point, run, True, deadline)
+        return self._finish(deadline) if self._best and self._best.strength >= PLAIN else None
+
+    def search(self, count: int, deadline: Deadline, seconds: float, thorough: bool) -> Counterexample | None:
+        """Try more points. A faint difference is returned only if the search is `thorough`."""
+        searching = deadline.share(0.8, seconds)
+        with contextlib.suppress(OutOfTime):
+            points = itertools.islice(self._series, count)
+            steered = ((p, False) for p in boundaries(self.problem, searching)) if thorough else ()
+            for point, ordinary in itertools.chain(points, steered):
+                self._consider(point, self.problem.evaluated(point, searching), ordinary, searching)
+                if self._best and self._best.strength >= PLAIN and (found := self._finish(deadline)):
+                    return found
+        return self._finish(deadline) if thorough and self._best else None
+
+    def _points(self) -> Iterator[tuple[Point, bool]]:
+        sampler = self.problem.sampler
+        choices = [sizes for sizes in sampler.telling_sizes() if self.problem.effort(sizes) <= MOST_EFFORT]
+        for sizes in choices:
+            yield sampler.draw(ORDINARY, sizes, 1), True
+        if not choices:
+            return
+        # Long sizes are slow, so they get only a turn now and then.
+        turns: list[dict[Symbol, int]] = [x for sizes in choices for x in (choices[0], choices[0], sizes)]
+        tame = set(sampler.tame)
+        for seed, (recipe, sizes) in enumerate(zip(sampler.recipes(), itertools.cycle(turns)), 2):
+            yield (
+                sampler.draw(recipe, sizes, seed),
+                recipe.inputs == recipe.weights == 1 and recipe.style != "mixed" and recipe.style != "special",
+            )
+            if tame and seed % 3 == 0:
+                sampler.tame = set()
+                wild = sampler.draw(recipe, sizes, seed)
+                sampler.tame = tame
+                yield wild, False
+
+    def _consider(self, point: Point, run: Run | None, ordinary: bool, deadline: Deadline) -> None:
+        self.tried, self.defined = self.tried + 1, self.defined + (run is not None)
+        least = 10 * self._best.strength if self._best else _FAINT
+        if run and (differences := self._confirmed(point, run, min(least, PLAIN), deadline)):
+            found = _Find(point, ordinary or bool(self._best and self._best.ordinary), differences)
+            self._best = found if not self._best or found.strength > self._best.strength else self._best
+
+    def _confirmed(self, point: Point, run: Run, least: float, deadline: Deadline) -> dict[int, Difference]:
+        """The results that differ by more than rounding can explain."""
+        problem = self.problem
+        if _strength(run.results(problem.left.results), run.results(problem.right.results)) < least:
+            return {}
+        try:
+            values = trusted(problem.results, point, deadline)
+        except Undefined as error:
+            self.unconfirmed = str(error)
+            return {}
+        found = {}
+        count = len(problem.left.results)
+        for number, ((a, a_error), (b, b_error)) in enumerate(zip(values[:count], values[count:], strict=True)):
+            gap = _gap(a, b)
+            real = gap > a_error + b_error
+            if real.any():
+                finite = np.where(real & np.isfinite(gap), gap, 0)
+                entry = tuple(map(int, np.unravel_index(np.argmax(finite if finite.any() else real), gap.shape)))
+                relative = float(finite.max()) / _largest(a, b) if finite.any() else _FAINT
+                ends = float(a[entry].real), float(b[entry].real)
+                found[number] = Difference(
+                    problem.result_name(number), entry, *ends, int(real.sum()), gap.size, relative
+                )
+        return found
+
+    def _finish(self, deadline: Deadline) -> Counterexample | None:
+        """The best find, simplified and replayed. It is dropped if the models themselves do not differ on it."""
+        assert self._best
+        found, self._best = self._best, None
+        for candidate in (self._simplified(found, deadline.share(0.3, 1.5)), found):
+            run = self.problem.evaluated(candidate.point, deadline)
+            assert run
+            where = diverging(self.problem.left, self.problem.right, min(candidate.differences), run)
+            differences = tuple(candidate.differences.values())
+            example = self.problem.counterexample(
+                candidate.point, where, deadline, differences=differences, ordinary=candidate.ordinary
+            )
+            replayed = self._replays(example, candidate)
+            if replayed is not False:
+                return dataclasses.replace(example, replayed=bool(replayed))
+            self.unconfirmed = "the models themselves do not show it when run in torch"
+        return None
+
+    def _replays(self, example: Counterexample, found: _Find) -> bool | None:
+        """Whether the models differ where the graphs do, or None if they cannot be run."""
+        call, outputs = Call(example.args, example.kwargs), self.problem.left.outputs
+        left = self.problem.sides[0].replay(call, example.state)
+        right = self.problem.sides[1].replay(call, example.right_state) if left else None
+        seen = {k: d for k, d in found.differences.items() if k < len(outputs)}
+        if left is None or right is None or not seen or not len(left) == len(right) == len(outputs):
+            return None
+        for k, d in seen.items():
+            if left[k].shape != right[k].shape or left[k].size != d.size:
+                return None
+            if _gap(left[k], right[k]).max() >= abs(d.left - d.right) / 2:
+                return True
+        return False
+
+    def _simplified(self, found: _Find, deadline: Deadline) -> _Find:
+        """The same difference at a plainer point, as far as there is time to look for one."""
+        least = (
+            min(found.strength / 10, 100 * PLAIN)
+            if found.strength < PLAIN
+            else max(PLAIN, min(found.strength / 10, 1e-3))
+        )
+        point = found.point
+        with contextlib.suppress(OutOfTime):
+            for change in self._plainer(found):
+                candidate = point.with_values(change(point))
+                run = self.problem.evaluated(candidate, deadline)
+                results = run.results(self.problem.results) if run else []
+                if run and _strength(results[: len(results) // 2], results[len(results) // 2 :]) >= least:
+                    point = candidate
+            run = self.problem.evaluated(point, deadline)
+            if point is not found.point and run and (differences := self._confirmed(point, run, least, deadline)):
+                simple = _Find(point, found.ordinary, differences)
+                return simple if simple.strength >= least else found
+        return found
+
+    def _plainer(self, found: _Find) -> Iterator[_Change]:
+        """Changes towards the user's own values, ordinary magnitudes and short numbers."""
+        sampler = self.problem.sampler
+        free = [w for w in sampler.leaves if w not in sampler.pinned]
+        if self.problem.effort(found.point.sizes) > 2e6:
+            return
+        usual = sampler.given(sampler.draw(ORDINARY, found.point.sizes, 0)).values
+        weights = [w for w in free if isinstance(w.op, ops.Weight)]
+        for group in [weights, *([w] for w in free if not found.ordinary and len(free) <= 24)]:
+            yield lambda _, group=group: {w: usual[w] for w in group}
+        inputs = [w for w in free if isinstance(w.op, ops.Input) and found.point.values[w].dtype.kind == "f"]
+        for digits in (2, 1):
+            yield lambda p, digits=digits: {w: sampler.respecting(w, _rounded(p.values[w], digits)) for w in inputs}
+
+
+def _rounded(x: Values, digits: int) -> Values:
+    """To a binary fraction with about so many decimal digits, which prints short and is exact."""
+    size = float(np.abs(x).max(initial=0))
+    unit = 2.0 ** (np.ceil(np.log2(size)) - 3 * digits) if 0 < size < np.inf else 1
+    return representable(np.asarray(np.round(x / unit) * unit + 0.0))
+
+
+def _gap(a: Values, b: Values) -> Values:
+    if a.dtype.kind not in "fc":
+        return np.where(a == b, 0, np.maximum(1, np.abs(a.astype(np.float64) - b.astype(np.float64))))
+    with np.errstate(all="ignore"):
+        return np.where(a == b, 0, np.abs(a - b))
+
+
+def _largest(a: Values, b: Values) -> float:
+    return max(float(np.abs(x[np.isfinite(x)].astype(complex)).max(initial=1e-300)) for x in (a, b))
+
+
+def _strength(left: Sequence[Values], right: Sequence[Values]) -> float:
+    """The largest relative difference. One that only involves infinities counts as faint."""
+    strength = 0.0
+    for a, b in zip(left, right, strict=True):
+        gap = _gap(a, b)
+        finite = float(gap[np.isfinite(gap)].max(initial=0)) / _largest(a, b)
+        # An entry that is small beside its neighbours can still be wrong in every digit.
+        with np.errstate(all="ignore"):
+            local = np.any(np.isinf(gap) | (gap > 1e-3 * (np.abs(a * 1.0) + np.abs(b * 1.0))) & (gap > 0))
+        strength = max(strength, finite, _FAINT * bool(local))
+    return strength

@@ -1,0 +1,178 @@
+"""Telling a difference from rounding error.
+
+The graphs are run again with noise, a thousand times larger than float64's rounding, on everything that
+goes into or comes out of an inexact operation. Each pattern of noise is used with both signs. What the
+noise does to a result bounds what rounding did to it, provided that no operation hides the noise: so
+each branch, kink and saturating function is also tried well beyond the noise on its operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from hypergraph import ops
+from hypergraph.dtypes import LOWEST, is_float
+from hypergraph.evaluate import Values
+from hypergraph.pointwise import POINTWISE
+from hypergraph.wire import Array, Wire
+from rewrite.proving.deadline import Deadline
+from rewrite.proving.points import Point, Run, Undefined, is_defined, is_real
+
+GAIN = 1024
+NOISE = GAIN * 2.0**-52
+MARGIN = 16
+"""A difference counts if it is this many times what the noise does."""
+
+_TINY, _HUGE = 1e-290, 1e290
+_SELECTS = {"copy", "detach", "where", "and", "or", "not"}
+_EXACT = _SELECTS | {"maximum", "minimum", "clamp_min", "clamp_max", "relu", "abs", "sign", "floor", "round"}
+
+
+def trusted(arrays: Sequence[Array], point: Point, deadline: Deadline) -> list[tuple[Values, Values]]:
+    """The value of each array, and for each entry a bound on its error. Raises `Undefined` if there is none."""
+    runs = [_Noisy(point, deadline, seed, sign) for seed, sign in ((0, 0), (1, 1), (1, -1), (2, 1), (2, -1))]
+    results = [run.results(arrays) for run in runs]
+    if not all(map(is_defined, results)):
+        raise Undefined("a result is not a number")
+    with np.errstate(all="ignore"):
+        for records in zip(*(run.records for run in runs), strict=True):
+            deadline.check()
+            _check_steady(records[0][0], [r[1] for r in records], [r[2] for r in records], runs[0])
+        return [(values[0], MARGIN * _spread(values)) for values in zip(*results, strict=True)]
+
+
+class _Noisy(Run):
+    """With `sign` zero there is no noise. In any case an overflow or a division by zero is not a number."""
+
+    def __init__(self, point: Point, deadline: Deadline, pattern: int, sign: int) -> None:
+        super().__init__(point, deadline)
+        self.records: list[tuple[Wire, list[Values], Values]] = []
+        self._generator, self._sign = np.random.default_rng(pattern), sign
+        self._handed: dict[Array, list[Values]] = {}
+
+    def _compact(self, x: Array) -> Values:
+        return self._handed[x].pop() if self._handed.get(x) else super()._compact(x)
+
+    def _compute(self, wire: Wire) -> Any:
+        op = wire.op
+        if isinstance(op, ops.Constant) and is_float(wire.dtype):
+            value = np.asarray(super()._compute(wire))
+            exact = isinstance(op.value, float) or (
+                isinstance(op.value, Fraction) and Fraction(float(value)) == op.value
+            )
+            return value if exact else self._shaken(value, underflow=True)
+        if isinstance(op, ops.Leaf | ops.Defined | ops.Scan):
+            return super()._compute(wire)
+        operands = [self._compact(x) for x in wire.operands]
+        rounds = _rounds(wire, operands)
+        given = [self._shaken(x) for x in operands] if rounds else operands
+        result = self._apply(wire, given)
+        if rounds and isinstance(op, ops.Opaque) and self.precision > NOISE:
+            given = [self._shaken(x, self.precision * GAIN / MARGIN) for x in operands]
+            result = self._shaken(self._apply(wire, given), self.precision * GAIN / MARGIN)
+        elif rounds and is_real(wire):
+            result = self._guarded(wire, operands, result)
+        if not is_real(wire) and not is_defined(operands):
+            raise Undefined(f"{op.label} is given something that is not a number")
+        if _may_hide(wire):
+            self.records.append((wire, given, result))
+        return result
+
+    def _apply(self, wire: Wire, operands: Sequence[Values]) -> Values:
+        for x, value in zip(wire.operands, operands, strict=True):
+            self._handed.setdefault(x, []).append(value)
+        try:
+            return np.asarray(super()._compute(wire))
+        finally:
+            self._handed.clear()
+
+    def _guarded(self, wire: Wire, operands: Sequence[Values], result: Values) -> Values:
+        """A rounded result, with its noise. Underflow shows as noise too."""
+        if isinstance(wire.op, ops.Map):
+            ordinary: Any = True
+            for x in operands:
+                ordinary = ordinary & np.isfinite(x)
+            if wire.op.name == "log":  # The logarithm of zero is −∞, and that is how some masks are made.
+                ordinary = ordinary & (operands[0] != 0)
+            result = np.where(ordinary & np.isinf(result), math.nan, result)
+            return self._shaken(result, underflow=wire.op.name != "add" and ordinary & (operands[0] != 0))
+        sizes = [np.abs(x[np.isfinite(x) & (x != 0)]) for x in operands if x.dtype.kind == "f"]
+        power = math.prod(self.shape(wire.operands[0].shape[wire.degree :])) if isinstance(wire.op, ops.Reduce) else 1
+        if np.prod([x.max(initial=1) for x in sizes]) ** power > _HUGE:
+            raise Undefined(f"{wire.op.label} may overflow")
+        return self._shaken(result, underflow=np.prod([x.min(initial=1) for x in sizes]) ** power < _TINY)
+
+    def _shaken(self, x: Values, level: float = NOISE, underflow: Any = False) -> Values:
+        if not self._sign or x.dtype.kind not in "fc":
+            return x
+        # No entry gets a noise near zero, which would understate its error.
+        noise = self._generator.random(x.shape) - 0.5
+        noise = self._sign * (noise + np.copysign(0.5, noise))
+        shaken: Values = x * (1 + level * noise)
+        return shaken + _TINY * noise * (underflow & (np.abs(x) < _TINY)) if np.any(underflow) else shaken
+
+
+def _rounds(wire: Wire, operands: Sequence[Values]) -> bool:
+    """Whether float64 may get an operation wrong. Sums and products of small integers are exact."""
+    op = wire.op
+    if not any(is_real(x) for x in wire.operands):
+        return isinstance(op, ops.Opaque)
+    if isinstance(op, ops.Contract) or op in (ops.Map("add"), ops.Scatter(add=True)):
+        whole = all(x.flat[0] % 1 == 0 and not np.any(x % 1) for x in operands if x.size)
+        return not (whole and np.prod([np.abs(x).max(initial=1) for x in operands]) < 2**32)
+    if isinstance(op, ops.Map):
+        return op.name not in _EXACT and not POINTWISE[op.name].test
+    return isinstance(op, ops.Opaque) or op == ops.Reduce("prod")
+
+
+def _may_hide(wire: Wire) -> bool:
+    op = wire.op
+    if not wire.operands or not is_float(wire.operands[0].dtype):
+        return False
+    if isinstance(op, ops.Map):
+        return op.name != "add" and op.name not in _SELECTS
+    return isinstance(op, ops.TopK) or (isinstance(op, ops.Cast) and op.dtype not in LOWEST)
+
+
+def _spread(values: Sequence[Values]) -> Values:
+    """How far the noisy runs lie from the first, which has no noise."""
+    first, *others = (x if x.dtype.kind in "fc" else x.astype(np.float64) for x in values)
+    gaps = [np.where(x == first, 0, np.abs(x - first)) for x in others]
+    spread: Values = np.nan_to_num(np.maximum.reduce(np.broadcast_arrays(*gaps)), nan=math.inf, posinf=math.inf)
+    return spread
+
+
+def _check_steady(wire: Wire, operands: Sequence[list[Values]], results: Sequence[Values], plain: _Noisy) -> None:
+    """Raise `Undefined` if the noise on an operation's operands could do far more than it was seen to do."""
+    op = wire.op
+    if isinstance(op, ops.TopK):
+        if any(not np.array_equal(x, results[0]) for x in results):
+            raise Undefined("rounding decides the order in a top-k")
+        return
+    if isinstance(op, ops.Map) and op.name in ("lt", "le", "eq"):
+        # An entry that is compared with itself carries the same noise on both sides.
+        gaps = [np.where(a == b, 0, a - b) for a, b in operands]
+        spread = _spread(gaps)
+        if np.any((spread > 0) & (np.abs(gaps[0]) <= MARGIN * spread)):
+            raise Undefined("rounding decides a comparison")
+        return
+
+    def function(values: Sequence[Values]) -> Values:
+        if isinstance(op, ops.Map):
+            return np.asarray(POINTWISE[op.name].numpy(*values))
+        return plain._call(wire, list(values))
+
+    allowed = 64 * MARGIN * (_spread(results) + NOISE * np.abs(results[0]) + _TINY)
+    for k, x in enumerate(operands[0]):
+        reach = MARGIN * _spread([given[k] for given in operands])
+        if not reach.any():
+            continue
+        for moved in (x - reach, x + reach):
+            swung = function([*operands[0][:k], np.where(np.isfinite(moved), moved, x), *operands[0][k + 1 :]])
+            if np.any(np.abs(swung.astype(np.float64) - results[0]) > allowed):
+                raise Undefined(f"{op.label} may hide a rounding error")

@@ -1,0 +1,186 @@
+"""`prove`: the order in which a proof and a counterexample are looked for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph, is_random
+from hypergraph.wire import walk
+from rewrite.proving import interfaces
+from rewrite.proving.deadline import Deadline, OutOfTime
+from rewrite.proving.distributions import refute_random
+from rewrite.proving.draws import match_draws
+from rewrite.proving.knowledge import facts_of
+from rewrite.proving.locating import describe
+from rewrite.proving.pairing import ByStructure, ByValue, Pairing
+from rewrite.proving.points import Point, Run
+from rewrite.proving.problem import MOST_EFFORT, Problem
+from rewrite.proving.refuting import Refuter
+from rewrite.proving.sides import Call, Side
+from rewrite.proving.sweep import PATIENT, QUICK, THOROUGH, Effort, Sweep
+from rewrite.proving.verdict import Counterexample, Verdict
+from rewrite.proving.weights import Conversion, inferred, traced, unmatched
+from rules.checker import Checker
+from rules.formulas import formula
+from rules.proof import Proof
+
+_CHEAP = 2e7
+"""Graphs that store more numbers than this are first paired by structure, which needs no evaluation."""
+
+
+def prove(
+    left: Any,
+    right: Any,
+    args: tuple[Any, ...] = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    weights: Conversion | None = None,
+    assume: str | Iterable[str] = (),
+    rules: Sequence[Any] = (),
+    timeout: float = 60,
+    progress: Callable[[str], None] | None = None,
+) -> Verdict:
+    """Prove two models equal for all inputs and weights, or show where they differ, or say "unknown".
+
+    `weights` turns the left state_dict into the right one. `assume` lists signs, as in "scale >= 0".
+    `rules` are the user's own equations. `timeout` is in seconds, and starts after capture.
+    """
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise RewriteError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if weights is not None and not callable(weights):
+        raise RewriteError("weights= must be a function from the left side's state_dict to the right side's")
+    report = progress or (lambda _: None)
+    call = Call(args, kwargs, dynamic_shapes)
+    report("capturing the two sides")
+    sides = Side(left, call.capture(left)), Side(right, call.capture(right))
+    graphs = sides[0].graph, sides[1].graph
+    interfaces.require_same_inputs(*graphs)
+    facts = facts_of(assume, graphs)
+    mapped = traced(weights, *sides) if weights else ()
+    deadline = Deadline(timeout)
+    with contextlib.suppress(OutOfTime):
+        mapped = mapped if weights else inferred(*sides, deadline.share(0.5))
+    claim = Proof(*graphs, conventions=True, weights=mapped, facts=facts)
+    problem = Problem.of(claim, sides, call)
+    verdict = _Search(claim, problem, deadline, report).run()
+    notes = ("the map of weights was inferred from their present values",) * bool(mapped and not weights)
+    return dataclasses.replace(
+        verdict,
+        assumptions=(*verdict.assumptions, *notes),
+        weights={wire.op.label: formula(x) for wire, x in mapped},
+        unmatched=unmatched(problem.left, problem.right),
+    )
+
+
+class _Search:
+    def __init__(self, claim: Proof, problem: Problem, deadline: Deadline, report: Callable[[str], None]) -> None:
+        self.claim, self.problem, self.deadline, self.report = claim, problem, deadline, report
+        self.refuter = Refuter(problem)
+        self.sweep: Sweep | None = None
+        self.obstacle = ""
+        """Why no counterexample could be looked for."""
+        self.random = any(map(is_random, walk(x.wire for x in problem.results)))
+
+    def run(self) -> Verdict:
+        try:
+            return self._decide()
+        except OutOfTime:
+            return self._unknown(
+                "the time ran out before a proof or a counterexample was found; a longer timeout may help"
+            )
+
+    def _decide(self) -> Verdict:
+        problem, deadline = self.problem, self.deadline
+        if mismatch := interfaces.mismatch(problem, deadline):
+            return self._different(mismatch) if isinstance(mismatch, Counterexample) else self._unknown(mismatch)
+        self.sweep = Sweep(Checker(self.claim))
+        if self.sweep.done:
+            return self._equal()
+        if self.random and (draws := match_draws(problem, deadline)):
+            self.claim = dataclasses.replace(self.claim, draws=draws)
+            self.sweep = Sweep(Checker(self.claim))
+        matched = Problem.of(self.claim, problem.sides, problem.call) if self.claim.draws else problem
+        sizes = matched.sampler.sizes(3)
+        effort = matched.effort(sizes)
+        pairing: Pairing = ByStructure(matched.left, matched.right)
+        if effort > _CHEAP and self._sweep(pairing, QUICK, 0.4):
+            return self._equal()
+        self.report("evaluating the two sides")
+        ordinary = matched.ordinary(sizes, deadline) if effort <= MOST_EFFORT else None
+        if effort > MOST_EFFORT:
+            self.obstacle = "the graphs are too large to evaluate; a counterexample may be found at smaller sizes"
+        elif problem.blind:
+            self.obstacle = f"the buffer {formula(problem.blind[0].array)} has no value on the meta device"
+        if ordinary:
+            if found := self._first_look(*ordinary):
+                return self._different(found)
+            pairing = ByValue(matched.left, ordinary[1])
+        for tried, share, points in ((QUICK, 0.3, 100), (THOROUGH, 0.4, 200), (PATIENT, 0.8, 400)):
+            if self._sweep(pairing, tried, share):
+                return self._equal()
+            if found := self._refute(points):
+                return self._different(found)
+        return self._unknown("no proof and no counterexample was found")
+
+    def _sweep(self, pairing: Pairing, effort: Effort, share: float) -> bool:
+        assert self.sweep
+        self.report("looking for a proof")
+        with contextlib.suppress(OutOfTime):
+            return self.sweep.run(pairing, effort, self.deadline.share(share))
+        return False
+
+    def _first_look(self, point: Point, run: Run) -> Counterexample | None:
+        """Most differences show at once, and then no time goes into a proof."""
+        if self.obstacle:
+            return None
+        if self.random:
+            return None if self.claim.draws else refute_random(self.problem, self.deadline, 1)
+        if found := self.refuter.at(point, run, self.deadline):
+            return found
+        return self.refuter.search(16, self.deadline, 0.1, thorough=False)
+
+    def _refute(self, points: int) -> Counterexample | None:
+        if self.obstacle:
+            return None
+        self.report("looking for a counterexample")
+        if self.random:
+            with contextlib.suppress(OutOfTime):
+                return refute_random(self.problem, self.deadline.share(0.3), points // 16)
+            return None
+        return self.refuter.search(points, self.deadline, min(self.deadline.left * 0.4, points / 20), thorough=True)
+
+    def _equal(self) -> Verdict:
+        assert self.sweep
+        checker = self.sweep.checker
+        proof = dataclasses.replace(self.claim, steps=checker.explain(checker.goals))
+        count = len(proof.steps)
+        how = f"proved in {count} step{'s' * (count != 1)}" if count else "the two hypergraphs are the same"
+        sense = "in distribution, " * self.random
+        assumptions = (interfaces.sizes_covered(proof.left, proof.right), *checker.assumptions)
+        return Verdict("equal", f"{sense}for all inputs and weights; {how}", proof, assumptions=assumptions)
+
+    def _different(self, example: Counterexample) -> Verdict:
+        how = "in distribution" if self.random and example.finding.startswith("The mean") else "on the counterexample"
+        facts = tuple(f"assumed: {fact.wire.op.label} is {fact.sign}" for fact in self.claim.facts)
+        return Verdict("different", f"the two sides differ {how}", counterexample=example, assumptions=facts)
+
+    def _unknown(self, reason: str) -> Verdict:
+        lines, suspect, refuter = [reason], None, self.refuter
+        if self.obstacle:
+            lines.append(f"No counterexample was looked for, as {self.obstacle}.")
+        elif refuter.tried:
+            lines.append(f"{refuter.tried} points were tried, and both sides were defined at {refuter.defined}.")
+        lines += [f"An apparent difference did not count: {refuter.unconfirmed}."] * bool(refuter.unconfirmed)
+        graphs: Sequence[Hypergraph] = (self.problem.left, self.problem.right)
+        if calls := sorted({name for graph in graphs for name in graph.opaque}):
+            lines.append(f"Nothing is known of {', '.join(calls)}; rules= can state an axiom.")
+        if self.sweep and not self.sweep.done:
+            lines += [f"One attempt stopped because {self.sweep.gave_up}."] * bool(self.sweep.gave_up)
+            lines += self.sweep.smallest_left()
+            suspect = describe((self.sweep.checker.left, self.sweep.checker.right), self.sweep.suspects())
+        return Verdict("unknown", "\n".join(lines), suspect=suspect)

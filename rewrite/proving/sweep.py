@@ -1,0 +1,215 @@
+"""The search for a proof: pair wires, prove each pair from the inputs upward, and merge it.
+
+Each lemma is cut at wires that are already merged, so it stays small however deep the model is. When it
+fails, the cuts move towards the inputs.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hypergraph import ops
+from hypergraph.broadcast import reapply
+from hypergraph.build import materialise
+from hypergraph.wire import Array, Wire, walk
+from rewrite.proving.deadline import Deadline
+from rewrite.proving.locating import first_apart
+from rewrite.proving.naming import law_of
+from rewrite.proving.pairing import Pairing
+from rules.checker import Checker
+from rules.formulas import formula
+from rules.normal.terms import time_limit
+from rules.proof import Lemma, ProofError
+
+_LEFT, _RIGHT, _BOTH = 1, 2, 3
+_COPY = ops.Map("copy")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to try one pair: how far back the cuts may go, and for how many seconds each attempt may run."""
+
+    depths: tuple[int, ...]
+    seconds: float
+    unroll: bool = False
+
+
+QUICK = Effort((0, 1, 2, 4), 0.7)
+THOROUGH = Effort((0, 1, 2, 3, 4, 6, 9, 14, 24, 48), 3.0, unroll=True)
+PATIENT = Effort((0, 1, 2, 4, 9, 48), 30.0, unroll=True)
+
+
+class Sweep:
+    def __init__(self, checker: Checker) -> None:
+        self.checker = checker
+        self.ours = set(checker.left.wires)
+        self.image: dict[Wire, Wire] = {}
+        """Each right wire, written over left wires as far as it has been shown equal to them."""
+        self.proved: dict[Wire, Wire] = {}
+        self.stuck: list[tuple[Wire, Wire]] = []
+        """Pairs that seem equal and were not proved, inputs first."""
+        self.gave_up = ""
+        self._originals: dict[Wire, list[Wire]] = defaultdict(list)
+        self._depth: dict[Wire, int] = {}
+        self._varying: set[Wire] = set()
+        self._failed: dict[tuple[object, ...], float] = {}
+
+    @property
+    def done(self) -> bool:
+        return all(self.checker.same(a, b) for a, b in self.checker.goals)
+
+    def run(self, pairing: Pairing, effort: Effort, deadline: Deadline) -> bool:
+        """One pass over the right graph. What earlier passes proved is kept."""
+        self.stuck = []
+        self._originals.clear()
+        for wire in self.checker.right.wires:
+            deadline.check()
+            moved = self._moved(wire)
+            if wire.operands and moved not in self.ours and wire not in self.proved and self._varies(moved):
+                self._pair(wire, moved, pairing, effort, deadline)
+            self.image[wire] = self.proved.get(wire, moved)
+            self._originals[self.image[wire]].append(wire)
+        widest = Effort((*effort.depths, 16, 64), 2 * effort.seconds, effort.unroll)
+        for goal, wire in self.checker.goals:
+            moved = self.image.get(wire) or self._moved(wire)
+            if not self.checker.same(goal, wire) and not self._prove(goal, wire, moved, widest, deadline):
+                self.stuck.append((goal, moved))
+                return False
+        return True
+
+    def suspects(self) -> tuple[Wire, Wire]:
+        """The first wires of each graph that feed an open goal and have no counterpart."""
+        results = zip(self.checker.left.results, self.checker.right.results, self.checker.goals, strict=True)
+        roots = next([a.wire, b.wire] for a, b, goal in results if not self.checker.same(*goal))
+        source = {w: x.inputs[0] if x.op == _COPY else x for w, x in self.image.items()}
+        matched = self.ours.intersection(source.values())
+        return first_apart(roots, lambda side, w: (source.get(w) if side else w) in matched, lambda w: source.get(w, w))
+
+    def smallest_left(self) -> list[str]:
+        """The smallest pair of expressions that was not proved, as formulas."""
+        if not self.stuck:
+            return []
+        regions = [(pair, self.cuts(*pair, 0)) for pair in self.stuck]
+        pair, cuts = min(regions, key=lambda region: sum(1 for _ in walk(region[0], region[1].__contains__)))
+        names = {w: f"y{k}" for k, w in enumerate(w for w in walk(pair, cuts.__contains__) if w in cuts)}
+        return ["The smallest pair left:", *(f"  {formula(w.array, names.get)}" for w in pair)]
+
+    def cuts(self, left: Wire, right: Wire, depth: int) -> frozenset[Wire]:
+        """The wires that both sides read, after looking `depth` edges further back than the nearest."""
+        order = itertools.count()
+        marks: dict[Wire, tuple[int, int]] = {}
+        heap: list[tuple[int, int, Wire]] = []
+
+        def reach(wire: Wire, side: int, behind: int) -> None:
+            if wire not in marks:
+                heapq.heappush(heap, (-self._depth_of(wire), next(order), wire))
+            old = marks.get(wire, (0, behind))
+            marks[wire] = (old[0] | side, min(old[1], behind))
+
+        reach(left, _LEFT, 0)
+        reach(right, _RIGHT, 0)
+        cuts = []
+        # What only one side reads is spelled out, but not to the bottom of a deep model.
+        allowance = 16 + 8 * depth
+        while heap:
+            wire = heapq.heappop(heap)[2]
+            side, behind = marks[wire]
+            shared = side == _BOTH and wire not in (left, right)
+            known = wire in self._originals and wire in self.ours and wire not in (left, right)
+            allowance -= known and not shared
+            stops = behind >= depth if shared else known and allowance < 0
+            # Masks and tables are always spelled out: what they are is often the reason for an equation.
+            if wire.operands and stops and self._varies(wire) and not (wire.dtype == "bool" and depth):
+                cuts.append(wire)
+            else:
+                for source in wire.inputs:
+                    reach(source, side, behind + (shared and wire.op != _COPY))
+        return frozenset(cuts)
+
+    def _moved(self, wire: Wire) -> Wire:
+        inputs = tuple(self.image[w] for w in wire.inputs)
+        return wire if inputs == wire.inputs else wire.with_inputs(inputs)
+
+    def _pair(self, wire: Wire, moved: Wire, pairing: Pairing, effort: Effort, deadline: Deadline) -> None:
+        views = list(dict.fromkeys(itertools.chain(self._slid(moved), pairing.guesses(wire))))
+        for view in views:
+            target = materialise(view)
+            if self.checker.same(target, wire) or self._prove(target, wire, moved, effort, deadline):
+                self.proved[wire] = target
+                return
+        self.stuck += [(materialise(view), moved) for view in views[:1]]
+
+    def _slid(self, moved: Wire) -> Iterator[Array]:
+        """A left wire that is the same edge, but for reading directly what this one reads through copies."""
+        if any(w.op == _COPY for w in moved.inputs):
+            direct = [x.over(x.wire.operands[0]) if x.wire.op == _COPY else x for x in moved.operands]
+            if (view := reapply(moved, direct)).wire in self.ours:
+                yield view
+
+    def _prove(self, left: Wire, wire: Wire, moved: Wire, effort: Effort, deadline: Deadline) -> bool:
+        for lemma in self._lemmas(left, wire, moved, effort):
+            deadline.check()
+            key = (lemma.unroll, lemma.defined, *self._pattern(lemma))
+            seconds = min(effort.seconds, deadline.left)
+            if self._failed.get(key, 0) >= seconds:
+                continue
+            limit = Deadline(seconds)
+            try:
+                with time_limit(seconds):
+                    self.checker.accept(lemma)
+                return True
+            except ProofError as error:
+                self._failed[key] = seconds if limit.left <= 0 else float("inf")
+                self.gave_up = self.gave_up if "differ" in str(error) or lemma.unroll else str(error)
+        return False
+
+    def _lemmas(self, left: Wire, wire: Wire, moved: Wire, effort: Effort) -> Iterator[Lemma]:
+        choices: list[frozenset[Wire]] = []
+        for depth in sorted(set(effort.depths)):
+            if (cuts := self.cuts(left, moved, depth)) not in choices:
+                choices.append(cuts)
+                yield from self._variants(left, wire, moved, cuts, False)
+            if not cuts:
+                break
+        for cuts in choices if effort.unroll else ():
+            yield from self._variants(left, wire, moved, cuts, True)
+
+    def _variants(self, left: Wire, wire: Wire, moved: Wire, cuts: frozenset[Wire], unroll: bool) -> Iterator[Lemma]:
+        law = law_of(left, moved, cuts)
+        yield Lemma(law, left, moved, cuts, unroll, defined=True)
+        if moved is not wire:
+            # Only the graph's own wires are known to be defined, and they may be the easier to spell out.
+            theirs = [w for cut in cuts for w in self._originals.get(cut, ())]
+            if len(theirs) >= len(cuts):
+                yield Lemma(law, left, wire, cuts.union(theirs), unroll, defined=True)
+        if (left in self.checker.needed) != (moved in self.checker.needed):
+            yield Lemma(law, left, moved, cuts, unroll)
+
+    def _pattern(self, lemma: Lemma) -> list[object]:
+        """A lemma without the names of its unknowns, so that repeated layers fail only once."""
+        numbers: dict[Wire, int] = {}
+        pattern: list[object] = []
+        for wire in walk([lemma.left, lemma.right], lemma.cuts.__contains__):
+            numbers[wire] = len(numbers)
+            if wire in lemma.cuts or isinstance(wire.op, ops.Weight):
+                pattern.append((wire.type, self.checker.signs.of(wire), numbers.get(self.image.get(wire, wire))))
+            else:
+                reads = tuple((numbers[x.wire], x.index, x.shape) for x in wire.operands)
+                pattern.append((wire.op, wire.degree, wire.port, reads))
+        return pattern
+
+    def _depth_of(self, root: Wire) -> int:
+        for wire in walk([root], self._depth.__contains__) if root not in self._depth else ():
+            if wire not in self._depth:
+                self._depth[wire] = 1 + max((self._depth[w] for w in wire.inputs), default=0)
+                if isinstance(wire.op, ops.Input | ops.Weight | ops.Draw) or not self._varying.isdisjoint(wire.inputs):
+                    self._varying.add(wire)
+        return self._depth[root]
+
+    def _varies(self, wire: Wire) -> bool:
+        self._depth_of(wire)
+        return wire in self._varying

@@ -1,0 +1,159 @@
+"""What `prove` answers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph, Origin
+from rules.proof import Proof
+
+
+@dataclass(frozen=True)
+class Where:
+    """An operation on each side, with its module path and source line."""
+
+    left: Origin
+    right: Origin
+
+    def __str__(self) -> str:
+        return f"left:  {self.left}\nright: {self.right}"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one result differs: `count` of its `size` entries do, and `entry` does most."""
+
+    result: str
+    entry: tuple[int, ...]
+    left: float
+    right: float
+    count: int
+    size: int
+    relative: float
+    """The largest finite difference, as a share of the result's largest finite entry."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.result}: {self.count} of {self.size} entries differ; at {list(self.entry)} the left gives "
+            f"{self.left:.10g} and the right {self.right:.10g}, {abs(self.left - self.right):.2g} apart"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Counterexample:
+    """Arguments and whole state_dicts on which the two sides differ. Floats are float64."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(repr=False)
+    state: dict[str, Tensor] = field(repr=False)
+    right_state: dict[str, Tensor] = field(repr=False)
+    where: Where
+    graphs: tuple[Hypergraph, Hypergraph] = field(repr=False)
+    differences: tuple[Difference, ...] = ()
+    ordinary: bool = True
+    """Whether it shows with inputs and weights of ordinary magnitude."""
+    finding: str = ""
+    """What differs, where that is not a value: a shape, a datatype, or a statistic of random results."""
+    replayed: bool = False
+    """Whether the models themselves were run on it, and differed."""
+
+    def __str__(self) -> str:
+        lines = [*map(str, self.differences), *[self.finding] * bool(self.finding)]
+        if self.differences:
+            lines.append(f"It {'shows' if self.ordinary else 'was not seen'} at ordinary magnitudes.")
+        lines += ["It was replayed on the models themselves."] * self.replayed
+        return "\n".join([*lines, "The first operations that diverge:", _indented(self.where)])
+
+    def to_json(self) -> dict[str, Any]:
+        differences = [{k: _plain(v) for k, v in dataclasses.asdict(d).items()} for d in self.differences]
+        fields = {name: getattr(self, name) for name in ("ordinary", "finding", "replayed")}
+        return {"where": dataclasses.asdict(self.where), "differences": differences, **fields}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Verdict:
+    """ "equal" comes with a proof, "different" with a counterexample, and "unknown" with a reason."""
+
+    status: Literal["equal", "different", "unknown"]
+    reason: str
+    proof: Proof | None = None
+    counterexample: Counterexample | None = None
+    assumptions: tuple[str, ...] = ()
+    """The conditions and conventions that the verdict rests on."""
+    weights: Mapping[str, str] = field(default_factory=dict)
+    """The right side's weights that are made from the left's, each with its formula."""
+    unmatched: tuple[str, ...] = ()
+    """Weights that only one side has. They are free variables."""
+    suspect: Where | None = None
+    """For "unknown", the first operations that were not shown equal."""
+
+    def __bool__(self) -> bool:
+        """So `assert prove(...)` passes only on a proof."""
+        return self.status == "equal"
+
+    def __str__(self) -> str:
+        parts = [f"{self.status}: {self.reason}"]
+        if self.counterexample:
+            parts.append(_indented(self.counterexample))
+        if self.suspect:
+            parts.append(_section("The first operations not shown equal:", str(self.suspect).splitlines()))
+        if self.proof and self.proof.steps:
+            parts.append(_indented(self.proof.calculation(most=6)))
+        parts.append(_section("The right side's weights:", [f"{k} = {v}" for k, v in self.weights.items()]))
+        if self.status != "equal":
+            title = (
+                "Only one side has these weights, so they are free. Relate them with weights= if they should not be:"
+            )
+            parts.append(_section(title, self.unmatched))
+        else:
+            parts.append(_section("It holds whatever these weights, which only one side has:", self.unmatched))
+        parts.append(_section("It rests on:", self.assumptions, most=40))
+        return "\n".join(filter(None, parts))
+
+    def __repr__(self) -> str:
+        return f"Verdict({self.status}: {self.reason.splitlines()[0]})"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "status": self.status,
+            "reason": self.reason,
+            "assumptions": list(self.assumptions),
+            "steps": [step.law for step in self.proof.steps] if self.proof else None,
+            "counterexample": self.counterexample.to_json() if self.counterexample else None,
+            "weights": dict(self.weights),
+            "unmatched": list(self.unmatched),
+            "suspect": dataclasses.asdict(self.suspect) if self.suspect else None,
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the proof as JSON, or a script that reproduces the difference."""
+        if self.proof:
+            self.proof.save(path)
+        elif self.counterexample:
+            from rewrite.proving.script import save_script
+
+            save_script(self.counterexample, path)
+        else:
+            raise RewriteError('an "unknown" verdict has neither a proof nor a counterexample to save')
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinities."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _indented(value: object) -> str:
+    return "\n".join(f"  {line}".rstrip() for line in str(value).splitlines())
+
+
+def _section(title: str, lines: Sequence[str], most: int = 12) -> str:
+    shown = [*lines[:most], *[f"and {len(lines) - most} more"] * (len(lines) > most)]
+    return f"{title}\n" + _indented("\n".join(shown)) if lines else ""

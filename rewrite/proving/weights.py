@@ -1,0 +1,222 @@
+"""The right side's weights as arrays made from the left's: traced from a function, or inferred from values."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hypergraph import build, ops
+from hypergraph.errors import RewriteError
+from hypergraph.evaluate import Values
+from hypergraph.graph import Hypergraph
+from hypergraph.wire import Array, Wire
+from rewrite.capturing import capture
+from rewrite.proving.deadline import Deadline
+from rewrite.proving.points import to_numpy
+from rewrite.proving.sides import Side
+from rewrite.proving.views import find_view, read, rearrangements
+
+Conversion = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+WeightMap = tuple[tuple[Wire, Array], ...]
+
+
+def traced(convert: Conversion, left: Side, right: Side) -> WeightMap:
+    """What a function from the left state_dict to the right one does, for all values of the weights."""
+    aliases = left.graph.meta.get("aliases", {})
+    sources = dict(left.graph.weights)
+    for name, tensor in left.state.items():
+        if name not in sources and name not in aliases:
+            sources[name] = build.weight(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")).wire
+    if any(not isinstance(n, int) for wire in sources.values() for n in wire.shape):
+        raise RewriteError("weights= needs weights whose sizes are numbers. Give the symbolic sizes values first")
+    names: list[str] = []
+
+    def as_tuple(*tensors: Tensor) -> tuple[Tensor, ...]:
+        state = dict(zip(sources, tensors, strict=True))
+        converted = convert(state | {name: state[first] for name, first in aliases.items() if first in state})
+        if not isinstance(converted, Mapping) or not all(isinstance(t, Tensor) for t in converted.values()):
+            raise RewriteError("it must return a state_dict: a mapping from the right side's names to tensors")
+        names[:] = converted
+        return tuple(converted.values())
+
+    def example(name: str, wire: Wire) -> Tensor:
+        device = left.state[name].device if name in left.state else "cpu"
+        shape = [n for n in wire.shape if isinstance(n, int)]
+        return torch.empty(shape, dtype=getattr(torch, wire.dtype), device=device)
+
+    try:
+        graph = capture(as_tuple, tuple(example(*item) for item in sources.items()))
+    except RewriteError as error:
+        raise RewriteError(f"the function given as weights= could not be traced: {error}") from error
+    if graph.effects or graph.weights:
+        raise RewriteError("the function given as weights= must depend on the state_dict alone, with no randomness")
+    leaves = dict(zip(graph.inputs, sources.values(), strict=True))
+    graph = graph.rebuild(lambda wire, _: leaves[wire].array if wire in leaves else None)
+    return _fitted(dict(zip(names, graph.outputs, strict=True)), right)
+
+
+def _fitted(made: Mapping[str, Array], right: Side) -> WeightMap:
+    wanted, aliases = right.graph.weights, right.graph.meta.get("aliases", {})
+    if (
+        right.state
+        and (strange := sorted(made.keys() - right.state.keys() - wanted.keys()))
+        and wanted.keys() - made.keys()
+    ):
+        close = difflib.get_close_matches(strange[0], wanted.keys() - made.keys(), 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        if close and not any(aliases.get(name) == close[0] for name in made):
+            raise RewriteError(f"weights= returns {strange[0]!r}, which the right side does not have.{hint}")
+    pairs: dict[Wire, Array] = {}
+    for name, x in made.items():
+        wire = wanted.get(aliases.get(name, name))
+        if wire is None:
+            continue
+        if x.shape != wire.shape:
+            raise RewriteError(
+                f"weights= gives {name!r} the shape {list(x.shape)}, but the right side needs {list(wire.shape)}"
+            )
+        x = build.cast(x, wire.dtype)
+        if pairs.setdefault(wire, x) != x:
+            raise RewriteError(
+                f"the right side ties {name!r} to another weight, but weights= gives them different values"
+            )
+    return tuple((wire, x) for wire, x in pairs.items() if x != wire.array)
+
+
+def inferred(left: Side, right: Side, deadline: Deadline) -> WeightMap:
+    """Renames, transposes, slices and joins that turn the left's present values into the right's."""
+    ours, theirs = _own(left, right.graph), _own(right, left.graph)
+    if not ours or not theirs:
+        return ()
+    finder = _Finder(ours)
+    pairs = []
+    # Weights such as zero biases say nothing by their values, so they take what the others leave.
+    for wire, value in sorted(theirs.items(), key=lambda item: _is_flat(item[1])):
+        deadline.check()
+        x = finder.flat(wire, value) if _is_flat(value) else finder.array(value)
+        if x is not None:
+            finder.note(wire, x)
+            pairs.append((wire, build.cast(x, wire.dtype)))
+    return tuple(pairs)
+
+
+def unmatched(left: Hypergraph, right: Hypergraph) -> tuple[str, ...]:
+    """The weights that only one of two graphs reads."""
+    sides = {"left": set(left.weights.values()), "right": set(right.weights.values())}
+    alone = sides["left"] ^ sides["right"]
+    return tuple(sorted(f"{side}: {w.op.label}" for side, wires in sides.items() for w in wires & alone))
+
+
+def _own(side: Side, other: Hypergraph) -> dict[Wire, Values]:
+    """The values of the weights that the other graph lacks, in the order in which they are used."""
+    shared = {(name, w.shape) for name, w in other.weights.items()}
+    own = {w: side.state.get(name) for name, w in side.graph.weights.items() if (name, w.shape) not in shared}
+    return {
+        w: _values(t) for w, t in own.items() if t is not None and not t.is_meta and t.numel() and t.shape == w.shape
+    }
+
+
+def _values(tensor: Tensor) -> Values:
+    """Without a copy where numpy has the datatype."""
+    return tensor.detach().cpu().numpy() if tensor.dtype == torch.float32 else to_numpy(tensor)
+
+
+def _is_flat(value: Values) -> bool:
+    return bool(np.all(value == value.flat[0]))
+
+
+class _Finder:
+    def __init__(self, sources: Mapping[Wire, Values]) -> None:
+        self.sources = sources
+        self.taken: dict[Wire, int] = {}
+        """How many entries of each source have been used up."""
+        self.modules: dict[str, Array] = {}
+        """For each module of the right side, what one of its weights was made from."""
+
+    def note(self, wire: Wire, x: Array) -> None:
+        self.modules.setdefault(wire.op.label.rpartition(".")[0], x)
+        for source, part in [(p.wire, p) for p in x.wire.operands] or [(x.wire, x)]:
+            self.taken[source] = self.taken.get(source, 0) + int(np.prod(np.array(part.shape, int)))
+
+    def array(self, target: Values) -> Array | None:
+        """A view of one source, or views of several joined along an axis."""
+        if view := self._view(target):
+            return view
+        for number in range(target.ndim):
+            parts: list[Array] = []
+            rest = np.moveaxis(target, number, 0)
+            while len(rest) and (part := self._leading(rest, number)):
+                parts.append(part)
+                rest = rest[np.array(part.shape[number], int) :]
+            if not len(rest):
+                return build.concat(parts, number)
+        return self._interleaved(target)
+
+    def flat(self, wire: Wire, target: Values) -> Array | None:
+        """The counterpart of a constant weight: in the modules that its own module matched, or the next unused."""
+        module, _, last = wire.op.label.rpartition(".")
+        alike = [w for w, x in self.sources.items() if x.flat[0] == target.flat[0] and _is_flat(x)]
+        alike = [w for w in alike if self.taken.get(w, 0) < self.sources[w].size]
+        if sibling := self.modules.get(module):
+            homes = [w.op.label.rpartition(".")[0] for w in sibling.wire.inputs or [sibling.wire]]
+            near = [w for home in homes for w in alike if w.op.label.rpartition(".")[0] == home]
+            if len(homes) > 1 and target.ndim == 1 and sum(self.sources[w].size for w in near) == target.size:
+                return build.concat([w.array.reshape([self.sources[w].size]) for w in near], 0)
+            for w in near:
+                if len(w.shape) == target.ndim == 1 and self.sources[w].size > target.size:
+                    return self._same_rows(sibling, w, target.size)
+            alike = near or alike
+        fitting = sorted(
+            (w for w in alike if self.sources[w].size == target.size), key=lambda w: not w.op.label.endswith(last)
+        )
+        return fitting[0].array.reshape(wire.shape) if fitting else None
+
+    def _same_rows(self, matrix: Array, bias: Wire, count: int) -> Array | None:
+        """The entries of a fused bias that go with the rows taken from its fused matrix."""
+        for part, extent in zip(matrix.index, matrix.wire.shape, strict=True):
+            for k in range(matrix.rank):
+                if extent == bias.shape[0] and matrix.shape[k] == count:
+                    rows = Array(bias, (part,), matrix.shape)
+                    if [j for j in range(matrix.rank) if rows.uses(j)] == [k]:
+                        return rows.reindex([count], lambda i, k=k: [i * (j == k) for j in range(matrix.rank)])
+        return None
+
+    def _holders(self, target: Values) -> list[Wire]:
+        """Sources that have some telling entries of the target. One of the same size is the likeliest."""
+        marks = target.flat[:: max(1, target.size // 3)][:4]
+        ranked = sorted(self.sources, key=lambda w: (self.sources[w].size != target.size, w in self.taken))
+        return [w for w in ranked if all((self.sources[w] == mark).any() for mark in marks)]
+
+    def _view(self, target: Values) -> Array | None:
+        for wire, value in self.sources.items():
+            if value.size == target.size and value.flat[0] == target.flat[0] and wire not in self.taken:
+                for view in rearrangements(wire, target.shape, 6):
+                    if np.array_equal(read(view, value), target):
+                        return view
+        return next(filter(None, (find_view(w, self.sources[w], target) for w in self._holders(target))), None)
+
+    def _leading(self, rest: Values, number: int) -> Array | None:
+        """A whole source that makes up the first rows of what is left."""
+        for wire in self._holders(rest[:1]):
+            rows, extra = divmod(self.sources[wire].size, rest[0].size)
+            if not extra and 0 < rows <= len(rest):
+                target = np.moveaxis(rest[:rows], 0, number)
+                if view := find_view(wire, self.sources[wire], target):
+                    return view
+        return None
+
+    def _interleaved(self, target: Values) -> Array | None:
+        """Sources of one shape whose entries are shuffled together, as q, k and v are when fused head by head."""
+        inside = [
+            w
+            for w, x in self.sources.items()
+            if x.size < target.size and not _is_flat(x) and np.isin(x.flat[:4], target).all()
+        ]
+        if len(inside) < 2 or len({w.type for w in inside}) > 1:
+            return None
+        joined = Wire(ops.Concat(), [w.array.insert(-1) for w in inside], len(inside[0].shape))
+        return find_view(joined, np.stack([self.sources[w] for w in inside], -1), target)
