@@ -69,3 +69,14 @@ def snap(value: float, single: bool = False) -> Exact:
     # A product such as 0.1 * 3 is a short decimal but for its last bit.
     short = Fraction(f"{value:.{4 if single else 11}e}")
     return short if abs(float(short) - value) <= tolerance * abs(value) else Fraction(text)
+
+
+def times(a: Fraction | Irrational, b: Fraction | Irrational) -> Fraction | Irrational:
+    if isinstance(a, Fraction) and isinstance(b, Fraction):
+        return a * b
+    if a == 0 or b == 0:
+        return Fraction(0)
+    x, y = (Irrational(value) if isinstance(value, Fraction) else value for value in (a, b))
+    root = math.lcm(x.root, y.root)
+    size = abs(x.ratio) ** (root // x.root) * abs(y.ratio) ** (root // y.root)
+    return Irrational(size if x.ratio * y.ratio > 0 else -size, root, x.pi + y.pi, x.ln2 + y.ln2)

@@ -35,7 +35,6 @@ class Wire:
     and as each operand is an `Array`, each is read through a reindexing of its own.
     """
 
-    __slots__ = ("__weakref__", "degree", "digest", "dtype", "free", "op", "operands", "port", "ports", "shape")
     _interned: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Wire]] = weakref.WeakValueDictionary()
 
     op: Op
@@ -45,6 +44,8 @@ class Wire:
     ports: int
     shape: Shape
     dtype: str
+    depth: int
+    """The length of the longest path from a leaf."""
     digest: bytes
     """A hash of the whole computation up to here, the same in every process."""
     free: frozenset[Symbol]
@@ -69,6 +70,7 @@ class Wire:
         if not 0 <= self.port < len(results):
             raise AxisError(f"{op.label} has no result number {self.port}")
         self.ports, self.shape, self.dtype = len(results), tiled + results[self.port].shape, results[self.port].dtype
+        self.depth = max((x.wire.depth + 1 for x in operands), default=0)
         free = [x.free for x in operands]
         if isinstance(op, Scan):
             own = {op.start, *symbols_of(op.length)}

@@ -1,0 +1,154 @@
+"""How a rule is declared. Its e-graph query, its row in the manual and its property test all follow from this.
+
+Rules are not trusted: the checker derives each use afresh, so a wrong rule cannot make a wrong proof.
+"""
+
+from __future__ import annotations
+
+import heapq
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from hypergraph import ops
+from hypergraph.graph import is_random
+from hypergraph.index import Ix, product
+from hypergraph.wire import Array, Wire
+from rules.proof import Lemma
+from rules.signs import FINITE, SignAnalysis
+
+Family: TypeAlias = Literal["associativity", "bifunctoriality", "symmetry", "Yoneda sliding", "algebra", "definition"]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """An edge with one of `tags_of`, that reads edges matching `operands` in different slots.
+
+    `narrowed` asks that it be read only in part. `peers` asks for all matching edges that read one wire.
+    """
+
+    tag: str = "edge"
+    operands: tuple[Pattern, ...] = ()
+    narrowed: bool = False
+    peers: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a rule may ask in order to decide whether a rewrite is safe in floats, or worth making."""
+
+    signs: SignAnalysis
+    value: Callable[[Ix], int]
+    """The value of a size in the example that the graph is optimised for."""
+    is_fixed: Callable[[Wire], bool]
+    """Whether a wire depends on weights alone."""
+    freeze: bool = False
+
+    def count(self, shape: Iterable[Ix]) -> int:
+        return self.value(product(shape))
+
+    def all_finite(self, arrays: Iterable[Array]) -> bool:
+        return all(self.signs.read(x) <= FINITE for x in arrays)
+
+
+@dataclass(frozen=True)
+class Match:
+    """`root` really reads the matched edges, the first of them in `slot`. `peers` pairs edges with slots."""
+
+    root: Wire
+    slots: tuple[int, ...]
+    context: Context
+    peers: tuple[tuple[Wire, int], ...] = ()
+
+    @property
+    def slot(self) -> int:
+        return self.slots[0]
+
+    @property
+    def read(self) -> Array:
+        return self.root.operands[self.slot]
+
+    @property
+    def others(self) -> list[Array]:
+        return [x for k, x in enumerate(self.root.operands) if k not in self.slots]
+
+    def with_read(self, x: Array) -> list[Array]:
+        return [x if k == self.slot else old for k, old in enumerate(self.root.operands)]
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """A rule would have applied, had this edge not been random."""
+
+    wire: Wire
+
+
+Rewrite: TypeAlias = Callable[[Match], Iterable[Array | Blocked]]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """`rewrite` gives arrays equal to the matched root. `example` makes a left-hand side from four sizes.
+
+    A rule that `terminates` is applied whenever it matches. Others are rationed unless they lower the cost.
+    """
+
+    name: str
+    family: Family
+    statement: str
+    pattern: Pattern
+    rewrite: Rewrite
+    example: Callable[[int, int, int, int], Array]
+    terminates: bool = False
+
+    @property
+    def law(self) -> str:
+        return f"{self.family}: {self.name}"
+
+
+def rule(
+    family: Family, pattern: Pattern, example: Callable[[int, int, int, int], Array], terminates: bool = False
+) -> Callable[[Rewrite], Rule]:
+    """Declare a rule. The first line of the function's docstring is its statement."""
+
+    def declare(rewrite: Rewrite) -> Rule:
+        statement = inspect.cleandoc(rewrite.__doc__ or "").splitlines()[0]
+        return Rule(rewrite.__name__.replace("_", " "), family, statement, pattern, rewrite, example, terminates)
+
+    return declare
+
+
+def tags_of(wire: Wire) -> list[str]:
+    op = wire.op
+    if is_random(wire):
+        return ["random", "slides"]
+    if not wire.operands or not op.broadcasts:
+        return []
+    kind = type(op).__name__.lower()
+    if isinstance(op, ops.Contract):
+        return ["edge", "slides", kind, "sum" if wire.operands[0].rank > wire.degree else "product"]
+    return list(dict.fromkeys(["edge", "slides", kind, op.label]))
+
+
+def lemma(law: str, left: Wire, right: Wire) -> Lemma:
+    """The step `left = right`, cut at the nearest wires that both sides share."""
+    sides, shared = {left: 1}, set()
+    sides[right] = sides.get(right, 0) | 2
+    heap = sorted((-w.depth, w.digest, w) for w in sides)
+    while heap:
+        _, _, wire = heapq.heappop(heap)
+        if sides[wire] == 3 and wire not in (left, right):
+            shared.add(wire)
+            continue
+        for source in wire.inputs:
+            if source not in sides:
+                heapq.heappush(heap, (-source.depth, source.digest, source))
+            sides[source] = sides.get(source, 0) | sides[wire]
+    # A shared wire whose inputs are all in view may also stand, spelled out, on one of the sides.
+    hidden = (w for w in shared if any(v not in sides and not _is_literal(v) for v in w.inputs))
+    return Lemma(law, left, right, frozenset(hidden))
+
+
+def _is_literal(wire: Wire) -> bool:
+    return isinstance(wire.op, ops.Constant | ops.Position)
