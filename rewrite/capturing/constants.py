@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from hypergraph import build as b
 from hypergraph import ops
@@ -66,44 +68,61 @@ class Recipe:
     def pick(self, number: int) -> Recipe:
         return Recipe(lambda results: results[number], self)
 
+    def with_write(self, value: Recipe, whole: Tensor, view: Tensor) -> Recipe:
+        """This tensor after `value` is stored in a view of it. `whole` and `view` give the layout in memory."""
+        size, strides, part = whole.shape, whole.stride(), (view.shape, view.stride(), view.storage_offset())
+
+        def run(both: list[Tensor]) -> Tensor:
+            result = torch.empty_strided(size, strides, dtype=both[0].dtype).copy_(both[0])
+            result.as_strided(*part).copy_(both[1])
+            return result
+
+        return Recipe(run, [self, value])
+
     def follow(self) -> Any:
-        values: dict[Recipe, Any] = {}
+        needs: dict[Recipe, list[Recipe]] = {}
         pending = [self]
         while pending:
-            recipe = pending[-1]
-            missing = [x for x in tree_leaves(recipe.arguments) if isinstance(x, Recipe) and x not in values]
-            if missing and recipe.value is None:
-                pending += missing
-            elif pending.pop() not in values:
-                if recipe.value is not None or recipe.function is None:
-                    values[recipe] = recipe.value.cpu()
-                else:
-                    with torch.device("cpu"):
-                        values[recipe] = recipe.function(tree_map(lambda x: _looked_up(x, values), recipe.arguments))
+            if (recipe := pending.pop()) not in needs:
+                arguments = tree_leaves(recipe.arguments) if recipe.value is None else ()
+                needs[recipe] = [x for x in arguments if isinstance(x, Recipe)]
+                pending += needs[recipe]
+        readers = Counter(x for inputs in needs.values() for x in inputs)
+        values: dict[Recipe, Any] = {}
+        for recipe in TopologicalSorter(needs).static_order():
+            if recipe.value is None and recipe.function is not None:
+                with torch.device("cpu"):
+                    values[recipe] = recipe.function(tree_map_only(Recipe, values.__getitem__, recipe.arguments))
+            else:
+                values[recipe] = recipe.value.cpu()
+            for x in needs[recipe]:
+                readers[x] -= 1
+                if not readers[x]:
+                    del values[x]
         self.value = values[self]
         return self.value
 
 
-def _looked_up(x: Any, values: Mapping[Recipe, Any]) -> Any:
-    return values[x] if isinstance(x, Recipe) else x
-
-
-def settle(value: Any, recipe: Recipe | None, op: OpOverload) -> Any:
-    """A constant mask or index that could not be followed symbolically, classified by its entries."""
+def rounded(value: Any, recipe: Recipe | None) -> Any:
+    """A constant integer or truth value that has just come from floats, as torch finds it."""
     if recipe is None or not isinstance(value, Array) or not (value.dtype == "bool" or is_integer(value.dtype)):
         return value
-    if (
-        not value.wire.operands
-        or is_predicate(value)
-        or any(r.alias_info for r in op._schema.returns)
-        and (not op._schema.is_mutable and not isinstance(value.wire.op, ops.Cast))
-    ):
+    if not any(is_float(x.dtype) for x in value.wire.operands):
         return value
-    rounded = any(is_float(x.dtype) for x in value.wire.operands)
-    if value.dtype != "bool" and not rounded and isinstance(value.wire.op, ops.Map | ops.Cast):
+    return _fitted(recipe.follow()) or _table(recipe.follow())
+
+
+def classified(value: Array, recipe: Recipe, exact: Callable[[float, bool], Exact]) -> Array:
+    """A constant mask or index that could not be followed symbolically, as its entries describe it."""
+    wire = value.wire
+    if not wire.operands or is_predicate(value):
         return value
-    tensor = recipe.follow()
-    return _fitted(tensor) or (_table(tensor) if rounded else value)
+    if value.dtype == "bool" or is_integer(value.dtype):
+        return _fitted(recipe.follow()) or value
+    selects = wire.op == ops.Map("where") and not (is_predicate(wire.operands[0]) and not wire.inputs[2].operands)
+    if value.dtype in LOWEST and (selects or isinstance(wire.op, ops.Concat | ops.Scatter)):
+        return as_mask(recipe.follow(), exact) or value
+    return value
 
 
 def table_of(tensor: Tensor) -> ops.Table:

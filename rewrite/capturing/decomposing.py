@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rewrite.capturing.operators import operator_name, unbind
 
 _SAME_GRADIENTS = frozenset(
-    """addcmul addcdiv lerp mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy_with_logits
-    mish logit xlogy glu pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace diag_embed block_diag
+    """addcmul addcdiv lerp smooth_l1_loss huber_loss soft_margin_loss
+    logit xlogy glu pixel_shuffle pixel_unshuffle channel_shuffle rot90 trace
     linalg_cross _weight_norm_interface deg2rad rad2deg addr addmv count_nonzero nansum isin take
     lstm gru rnn_tanh rnn_relu upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d""".split()
@@ -65,6 +65,9 @@ def shares_memory(op: OpOverload, examples: Mapping[str, Any], result: Any, trus
     first = next(iter(examples.values()))
     if not isinstance(first, Tensor) or first.layout != torch.strided:
         return False
+    if "dropout" in operator_name(op) and isinstance(result, Tensor):
+        # Idle dropout returns its very argument, though its stand-in for tracing makes a copy.
+        return not examples.get("train") or examples.get("p") == 0
     if not trusts_storage and _may_alias(op) and hasattr(first, "fake_mode"):
         args, kwargs = unbind(op, examples)
         with first.fake_mode:
@@ -76,4 +79,4 @@ def shares_memory(op: OpOverload, examples: Mapping[str, Any], result: Any, trus
 @functools.cache
 def _may_alias(op: OpOverload) -> bool:
     declared = any(r.alias_info for r in op._schema.returns)
-    return declared or "dropout" in operator_name(op) or operator_name(op) in ("type_as", "einsum")
+    return declared or operator_name(op) in ("type_as", "einsum")

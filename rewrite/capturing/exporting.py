@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import io
 import logging
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,10 @@ class Traced:
     prefix: str = ""
     size_names: Mapping[tuple[int, int], str] = field(default_factory=dict)
     assumptions: tuple[str, ...] = ()
+    conditions: tuple[Any, ...] = ()
+    """What the model's own code found to be true of the sizes."""
+    rebound: tuple[str, ...] = ()
+    """The buffers that the model replaces. Their new values are the program's last outputs."""
 
 
 class _Flat(nn.Module):
@@ -52,18 +57,23 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
     signature = Signature(names, len(args), [take_apart(value, tensors) for value in values], [])
     specs = _flat_specs(model, args, kwargs, dynamic_shapes)
     results: list[Layout] = []
+    rebound: list[str] = []
+    notes: list[str] = []
 
     def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         call = signature.call(inputs)
-        with watcher:
+        before = _attributes(owner)
+        with watcher, watcher.branches() if any(specs) else contextlib.nullcontext():
             result = model(*call[0], **call[1])
+        replaced = _replaced_buffers(owner, before, notes)
+        rebound[:] = replaced
         outputs: list[Tensor] = []
         results.append(take_apart(result, outputs))
         held: list[Tensor] = []
         take_apart(call, held)
         if not {*map(id, held)} <= {*map(id, inputs), *map(id, outputs)}:
             raise RewriteError("the model stores a new tensor in one of its arguments. Return that argument as well.")
-        return tuple(outputs)
+        return (*outputs, *replaced.values())
 
     watcher = Watcher(owner, run.__code__)
     flat = _Flat(owner if isinstance(owner, nn.Module) else None, run)
@@ -76,10 +86,38 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
         except RewriteError:
             raise
         except Exception as error:
-            raise RewriteError(_explain(error, model)) from error
-        notes = tuple(vet_backward(function, *call) for function, call in watcher.functions.items())
+            raise RewriteError(_explain(error, model, signature.paths)) from error
+        notes += [vet_backward(function, *call) for function, call in watcher.functions.items()]
     signature = dataclasses.replace(signature, result=results[-1])
-    return Traced(program, signature, "model.", _size_names(specs), notes)
+    return Traced(
+        program, signature, "model.", _size_names(specs), tuple(notes), tuple(watcher.conditions), tuple(rebound)
+    )
+
+
+def _attributes(model: Any) -> dict[tuple[str, nn.Module, str], Any]:
+    """The buffers, plain tensors and numbers that the modules hold."""
+    return {
+        (path, module, name): value
+        for path, module in (model.named_modules() if isinstance(model, nn.Module) else ())
+        for name, value in (*module._buffers.items(), *vars(module).items())
+        if isinstance(value, Tensor | int | float)
+    }
+
+
+def _replaced_buffers(model: Any, before: Mapping[Any, Any], notes: list[str]) -> dict[str, Tensor]:
+    """export forgets `self.name = value`. For a buffer that is an update; any other is noted, and undone."""
+    replaced = {}
+    for (path, module, name), new in _attributes(model).items():
+        old, full = before.get((path, module, name)), f"{path}.{name}".removeprefix(".")
+        if new is old or (type(new) in (int, float) and type(old) is type(new) and old == new):
+            continue
+        if name in module._buffers and isinstance(old, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype):
+            replaced[full] = new
+        elif name in module._buffers and name not in module._non_persistent_buffers_set:
+            raise RewriteError(f"the model changes the shape or datatype of its buffer {full}. Write into it instead.")
+        else:
+            notes.append(f"the model sets its attribute {full}; the graph describes one call, and does not set it")
+    return replaced
 
 
 def adopt(program: ExportedProgram) -> Traced:
@@ -183,7 +221,7 @@ def _size_names(specs: Sequence[Any]) -> dict[tuple[int, int], str]:
     return names
 
 
-def _explain(error: BaseException, model: Any) -> str:
+def _explain(error: BaseException, model: Any, inputs: Sequence[str]) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
     where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
     name = getattr(model, "__name__", type(model).__name__)
@@ -194,8 +232,9 @@ def _explain(error: BaseException, model: Any) -> str:
             "Compute both branches and choose with torch.where, or move the decision out of the model."
         )
     if "Constraints violated" in str(error) or "dynamic_shapes" in str(error):
-        details = "\n  ".join(line[:300] for line in lines[:8] if "TORCH_LOGS" not in line or "Constraints" in line)
-        details = details.replace(' For more information, run with TORCH_LOGS="+dynamic".', "")
+        details = "\n  ".join(line[:400] for line in lines[:8] if "draft_export" not in line)
+        details = re.sub(r"L\['tensors'\]\[(\d+)\]", lambda match: inputs[int(match[1])], details)
+        details = re.sub(r" (For more information|If you're using).*", "", details)
         return f"cannot capture {name} with these dynamic_shapes:\n  {details}\nNarrow the ranges, or fix those axes."
     return (
         f"cannot capture {name}: {kind}: {lines[0][:400] if lines else 'no message'}{where}\n"

@@ -26,7 +26,7 @@ from hypergraph.graph import Origin
 from hypergraph.index import Index
 from hypergraph.ops import Type
 from hypergraph.wire import Array, Wire, walk
-from rewrite.capturing.constants import Recipe, constant_array, settle
+from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
 from rewrite.capturing.decomposing import decompose, shares_memory
 from rewrite.capturing.opaque import Scalar, opaque_edge
 from rewrite.capturing.operators import Call, Unsupported, bind, functional, operator_name, translate_call
@@ -47,6 +47,8 @@ class Slot:
     example: Any = None
     recipe: Recipe | None = None
     """How torch computes the value, if no input or weight enters it."""
+    seen: Array | None = None
+    """The value, if its entries have been classified."""
     is_constant: bool = False
     base: Slot | None = None
     view: Step | None = None
@@ -110,8 +112,10 @@ class Interpreter:
         while chain[-1].stale and chain[-1].base:
             chain.append(chain[-1].base)
         for slot in reversed(chain[:-1]):
-            assert slot.base is not None
+            assert slot.base is not None and slot.view is not None
             slot.value, slot.stale = self._view(slot, slot.base.value), False
+            recipe = Recipe.after(slot.view.op, slot.view.arguments, slot.view.example, _recipe_of)
+            slot.recipe = recipe.pick(slot.pick) if recipe and slot.pick is not None else recipe
         return x.value
 
     def exact(self, value: float, single: bool = False) -> Exact:
@@ -188,7 +192,14 @@ class Interpreter:
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
         first = next(iter(step.arguments.values()), None)
         changes_only_the_view = torch.Tag.inplace_view in step.op.tags
+        self.read(list(step.arguments.values()))
         recipe = Recipe.after(step.op, step.arguments, step.example, _recipe_of)
+        for x in step.arguments.values() if recipe is None else ():
+            for slot in x if isinstance(x, list) else [x]:
+                # A constant is classified only now that it meets the data, and only once.
+                if isinstance(slot, Slot) and slot.recipe and isinstance(slot.value, Array) and slot.seen != slot.value:
+                    slot.value = slot.seen = classified(slot.value, slot.recipe, self.exact)
+                    self.attribute(slot.value, step.origin)
         done = len(self.effects)
         try:
             if written and not functional(step.op):
@@ -204,7 +215,7 @@ class Interpreter:
             if self._within:
                 raise
             return self._opaque(step, written)
-        value = self._finished(step, settle(value, recipe, step.op))
+        value = self._finished(step, rounded(value, recipe))
         if written and changes_only_the_view:
             return self._relaid(first, step, value, recipe)
         if written:
@@ -264,10 +275,10 @@ class Interpreter:
         return value if slot.pick is None else value[slot.pick]
 
     def write(self, slot: Slot, value: Any, origin: Origin, recipe: Recipe | None = None) -> None:
-        hidden = not self._tracks_gradients
+        hidden, view = not self._tracks_gradients, slot
         while slot.base is not None:
             assert slot.view is not None
-            base, recipe = self.read(slot.base), None
+            base = self.read(slot.base)
             if operator_name(slot.view.op) in ("detach", "detach_") or not slot.view.tracks_gradients:
                 hidden = True
             with self._setting("detach", lambda x: x):
@@ -276,6 +287,11 @@ class Interpreter:
         if hidden and not slot.is_leaf and any(self._has_gradient(x.wire) for x in _arrays(slot.value)):
             raise RewriteError("it changes a tensor behind autograd's back. Write to a detached clone instead.")
         self.attribute(value, origin)
+        if view is not slot:
+            known = self.trusts_storage and slot.example.storage_offset() == 0 and slot.example.is_contiguous()
+            recipe = (
+                slot.recipe.with_write(recipe, slot.example, view.example) if known and slot.recipe and recipe else None
+            )
         slot.value, slot.recipe = value, recipe
         pending = list(slot.views)
         while pending:
@@ -359,4 +375,4 @@ def _origin(node: Node) -> Origin:
     stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     source = place.get("source") or (":".join(lines[-1]) if lines else "")
-    return Origin(operator_name(node.target), place.get("module", "") if place or not stack else stack[-1], source)
+    return Origin(operator_name(node.target), place.get("module", stack[-1] if stack else ""), source)

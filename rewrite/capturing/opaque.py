@@ -162,7 +162,9 @@ def _path(op: Opaque) -> list[str]:
     """A graph may come from a file, so its names must lead to an operator and to nothing else."""
     parts = op.name.split(".")
     plain = len(parts) == 3 and all(part.isidentifier() for part in parts) and not op.name.startswith(_READS_FILES)
-    if not plain or any(part.startswith("__") for part in parts[::2]) or hasattr(type(torch.ops), parts[0]):
+    # `torch.ops` and its namespaces are modules, with attributes of their own beside the operators.
+    owners = (type(torch.ops), type(torch.ops.aten), type(torch.ops.aten.add))
+    if not plain or any(hasattr(owner, part) for owner, part in zip(owners, parts, strict=True)):
         raise RewriteError(f"{op.name!r} is not a torch operator that a graph may call")
     return parts
 

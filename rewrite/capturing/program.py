@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,18 +15,15 @@ from hypergraph import ops
 from hypergraph.dtypes import LOWEST
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, Origin
-from hypergraph.index import Index
+from hypergraph.index import Index, size
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
 from rewrite.capturing.exporting import Traced
 from rewrite.capturing.interpreter import Interpreter, Slot
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import joined
-from rewrite.capturing.signature import tensor_paths
-from rewrite.capturing.sizes import SizeError, Sizes, dtype_name, read_sizes
-
-MAX_CALLS = 200_000
-"""The most operator calls that a captured model may make."""
+from rewrite.capturing.sizes import Sizes, dtype_name, read_symbols
+from rewrite.capturing.watching import check_size
 
 _PASSES_A_MASK_ON = frozenset(
     """slice select narrow view reshape unsqueeze squeeze expand expand_as permute transpose t contiguous clone alias
@@ -37,27 +35,35 @@ _MASK_ARGUMENT = {"where": 0, "masked_fill": 1, "masked_fill_": 1, "scaled_dot_p
 
 def translate(traced: Traced) -> Hypergraph:
     program = traced.program
-    calls = sum(len(m.graph.nodes) for m in program.graph_module.modules() if isinstance(m, GraphModule))
-    if calls > MAX_CALLS:
-        raise RewriteError(
-            f"the model makes {calls:,} calls, and the limit is {MAX_CALLS:,}. Capture one block of it at a time."
-        )
+    check_size(sum(len(m.graph.nodes) for m in program.graph_module.modules() if isinstance(m, GraphModule)))
     nodes = program.graph.find_nodes(op="placeholder")
     given = [n for n, s in zip(nodes, program.graph_signature.input_specs, strict=True) if s.kind.name == "USER_INPUT"]
     inputs = [node.meta["val"] for node in given if isinstance(node.meta.get("val"), Tensor)]
-    # torch traces as if each free size were at least 2. Size 1 is kept in range only if the graph makes sense there.
-    loose, strict = (read_sizes(inputs, program.range_constraints, traced.size_names, least) for least in (1, 2))
-    if loose.symbols != strict.symbols:
-        try:
-            graph = _Translation(
-                traced, loose, "a size of 1 takes the same path through the model as larger ones"
-            ).run()
-            arrays = {*graph.results, *(x for wire in graph.wires for x in wire.operands)}
-            if not graph.opaque and all(x.in_bounds() for x in arrays):
-                return graph
-        except SizeError:
-            pass
-    return _Translation(traced, strict).run()
+    ranges = read_symbols(inputs, program.range_constraints, traced.size_names)
+
+    def sizes(ones: Collection[Any]) -> Sizes:
+        return Sizes({s: size(r.name, r.low if s in ones else max(r.low, 2), r.high) for s, r in ranges.items()})
+
+    # torch traces as if each free size were at least 2. A size may also be 1 if the same graph holds there.
+    candidates = [s for s, r in ranges.items() if r.low == 1]
+    if candidates and (graph := _down_to_one(traced, sizes(candidates), sizes(()))):
+        return graph
+    graph, ones = _Translation(traced, sizes(())).run(), []
+    for s in candidates if len(candidates) > 1 else ():
+        if wider := _down_to_one(traced, sizes([*ones, s]), sizes(())):
+            graph, ones = wider, [*ones, s]
+    return graph
+
+
+def _down_to_one(traced: Traced, sizes: Sizes, usual: Sizes) -> Hypergraph | None:
+    if any(usual.certain(condition) and not sizes.certain(condition) for condition in traced.conditions):
+        return None
+    try:
+        graph = _Translation(traced, sizes, "a size of 1 takes the same path through the model as larger ones").run()
+    except RewriteError:
+        return None
+    arrays = {*graph.results, *(x for wire in graph.wires for x in wire.operands)}
+    return graph if not graph.opaque and all(x.in_bounds() for x in arrays) else None
 
 
 class _Translation:
@@ -93,6 +99,8 @@ class _Translation:
                 self.leaves[self._name(spec)][0].value = value
             elif spec.kind.name == "USER_OUTPUT" and isinstance(result, Slot):
                 outputs.append(b.position((), value) if isinstance(value, int | Index) else joined(value))
+        for name in reversed(self.traced.rebound):
+            self.leaves[self.aliases.get(name, name)][0].value = outputs.pop()
         written = {name for name, (slot, start) in self.leaves.items() if slot.value != start and slot.is_constant}
         if written - self.mutable:
             self.mutable |= written
@@ -102,8 +110,7 @@ class _Translation:
 
     def _graph(self, outputs: list[Array], updates: list[tuple[Wire, Array]]) -> Hypergraph:
         interpreter, signature = self.interpreter, self.traced.signature
-        names = [name or f"input{k}" for k, name in enumerate(signature.names)]
-        paths = [p for layout, name in zip(signature.arguments, names, strict=True) for p in tensor_paths(layout, name)]
+        paths = signature.paths
         for path, wire in zip(paths, self.inputs, strict=True):
             interpreter.origins[wire] = Origin(f"input {path}")
         state = {name.removeprefix(self.traced.prefix) for name in self.program.state_dict}
@@ -126,6 +133,10 @@ class _Translation:
         symbolic = [n for x in values if isinstance(x, Tensor) for n in x.shape if not isinstance(n, int)]
         environment = symbolic[0].node.shape_env if symbolic else None
         guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+        if self.traced.prefix:
+            # torch's own tests for inequality only choose strides, which a graph does not have.
+            guards = [guard for guard in guards if getattr(guard, "rel_op", "") != "!="]
+            guards += map(environment.replace, self.traced.conditions) if environment else ()
         return [note for guard in guards if (note := self.sizes.require(guard))]
 
     def _name(self, spec: Any) -> str:

@@ -45,6 +45,12 @@ class Signature:
         result = ["tensor"] if outputs == 1 else ["tuple", "", list(range(outputs)), [["tensor"]] * outputs]
         return Signature(graph.meta.get("input_names") or [None] * count, count, [["tensor"]] * count, result)
 
+    @property
+    def paths(self) -> list[str]:
+        """A name for each input."""
+        names = [name or f"input{k}" for k, name in enumerate(self.names)]
+        return [path for layout, name in zip(self.arguments, names, strict=True) for path in _paths(layout, name)]
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -142,11 +148,11 @@ def put_together(layout: Layout, tensors: Iterator[Tensor]) -> Any:
     raise RewriteError(f"the graph's signature holds {layout!r}, which is no layout")
 
 
-def tensor_paths(layout: Layout, prefix: str) -> list[str]:
+def _paths(layout: Layout, prefix: str) -> list[str]:
     if layout == ["tensor"]:
         return [prefix]
     parts = zip(layout[2], layout[3], strict=True) if len(layout) == 4 else ()
-    return [path for key, child in parts for path in tensor_paths(child, f"{prefix}.{key}")]
+    return [path for key, child in parts for path in _paths(child, f"{prefix}.{key}")]
 
 
 def _container(kind: str, name: str, parts: dict[Any, Any]) -> Any:

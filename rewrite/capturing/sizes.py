@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,12 @@ from hypergraph.ops import Type
 
 class SizeError(RewriteError):
     """A size that is not an index expression."""
+
+
+class Range(NamedTuple):
+    name: str
+    low: int
+    high: int | None
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -112,17 +118,20 @@ class Sizes:
         return (any if x.rel_op == "!=" else all)(nonnegative(test) for test in tests[x.rel_op])
 
 
-def read_sizes(inputs: list[Any], ranges: Mapping[Any, Any], names: Mapping[tuple[int, int], str], least: int) -> Sizes:
-    """A symbol for each free size of the inputs, named by the user or else after the first axis that has it."""
-    symbols: dict[Any, Ix] = {}
+def read_symbols(
+    inputs: list[Any], ranges: Mapping[Any, Any], names: Mapping[tuple[int, int], str]
+) -> dict[Any, Range]:
+    """Each free size of the inputs, named by the user or else after the first axis that has it."""
+    found: dict[Any, Range] = {}
     for number, tensor in enumerate(inputs):
         for k, extent in enumerate(tensor.shape):
-            free = set() if isinstance(extent, int) else extent.node.expr.free_symbols - symbols.keys()
+            free = set() if isinstance(extent, int) else extent.node.expr.free_symbols - found.keys()
             for s in sorted(free, key=str):
                 known = ranges.get(s) or extent.node.shape_env.var_to_range[s]
-                high = int(known.upper) if math.isfinite(float(known.upper)) else None
                 name = names.get((number, k), f"n{number}_{k}")
-                while any(str(other) == name for other in symbols.values()):
+                while any(other.name == name for other in found.values()):
                     name += "_"
-                symbols[s] = index.size(name, max(int(known.lower), least), high)
-    return Sizes(symbols)
+                # A lower bound of 2 that the user did not ask for is only torch's habit.
+                low = 1 if known.lower <= (1 if (number, k) in names else 2) else int(known.lower)
+                found[s] = Range(name, low, int(known.upper) if math.isfinite(float(known.upper)) else None)
+    return found

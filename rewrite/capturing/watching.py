@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,16 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _MAX_TRIAL_ENTRIES = 1 << 20
 
+MAX_CALLS = 100_000
+"""The most operator calls that a captured model may make."""
+
+
+def check_size(calls: int) -> None:
+    if calls > MAX_CALLS:
+        raise RewriteError(
+            f"the model makes more calls than the limit of {MAX_CALLS:,}. Capture one block of it at a time."
+        )
+
 
 def is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARY) and not filename.endswith(os.sep + "contextlib.py")
@@ -34,7 +46,8 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         self.paths = {id(module): path for path, module in modules}
-        self.root = root
+        self.root, self.calls = root, 0
+        self.conditions: list[Any] = []
         self.functions: dict[Any, tuple[list[Any], str]] = {}
         """Each custom autograd function that ran, with the arguments and source line of its first call."""
 
@@ -42,13 +55,31 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            func = Tensor.detach
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
+        self.calls += 1
+        check_size(self.calls)
         with annotate(self._place(sys._getframe(1))), preserve_node_meta():
             if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                 # A literal that is made on the meta device would lose its value.
                 return func(*args, **kwargs | {"device": "cpu"}).to("meta")
             return func(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def branches(self) -> Iterator[None]:
+        """Note each test on sizes. torch records none that it can settle by taking sizes to be at least 2."""
+        decide = torch.SymBool.__bool__
+
+        def noting(condition: torch.SymBool) -> bool:
+            outcome = bool(decide(condition))
+            if is_users(sys._getframe(1).f_code.co_filename):
+                self.conditions.append(condition.node.expr if outcome else ~condition.node.expr)
+            return outcome
+
+        with mock.patch.object(torch.SymBool, "__bool__", noting):
+            yield
 
     def _place(self, frame: FrameType | None) -> dict[str, str]:
         place: dict[str, str] = {}
@@ -67,7 +98,7 @@ class Watcher(TorchFunctionMode):
 
 
 def _is_view_property(func: Any) -> bool:
-    return getattr(getattr(func, "__self__", None), "__name__", "") in ("T", "mT", "H", "mH", "real", "imag", "data")
+    return getattr(getattr(func, "__self__", None), "__name__", "") in ("T", "mT", "H", "mH", "real", "imag")
 
 
 def _goes_to_meta(data: Any, kwargs: dict[str, Any]) -> bool:

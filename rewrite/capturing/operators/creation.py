@@ -78,6 +78,12 @@ def _dropout(call: Call, x: Array, p: float, train: bool) -> Array:
     return dropped(call, x, p, next(iter(call.examples.values()))) if train else x
 
 
+@handles("feature_dropout alpha_dropout feature_alpha_dropout")
+def _idle_dropout(call: Call, x: Array, p: float, train: bool) -> Array:
+    require(not train or p == 0)
+    return x
+
+
 @handles("native_dropout")
 def _native_dropout(call: Call, x: Array, p: float, train: bool | None) -> list[Array]:
     require(train is not False and 0 < p < 1)

@@ -52,7 +52,8 @@ class Call:
 
     @property
     def name(self) -> str:
-        return functional(self.op) or operator_name(self.op)
+        name = functional(self.op) or operator_name(self.op)
+        return name.removesuffix("_copy") if torch.Tag.view_copy in self.op.tags else name
 
     @property
     def shape(self) -> Shape:

@@ -7,10 +7,11 @@ from typing import Any
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import Index, Ix, nonnegative, positions, product
+from hypergraph.index import Index, Ix, feasible, nonnegative, positions, product
 from hypergraph.wire import Array, unflatten
-from rewrite.capturing.operators.registry import Call, Unsupported, handles, require
+from rewrite.capturing.operators.registry import Call, Unsupported, axes_of, handles, require
 from rewrite.capturing.positional import join, select
+from rewrite.capturing.sizes import SizeError
 
 
 def from_front(position: Any, extent: Ix) -> Ix:
@@ -64,7 +65,7 @@ def _ordered(x: Ix, y: Ix) -> tuple[Ix, Ix] | None:
     return (x, y) if nonnegative(y - x) else (y, x) if nonnegative(x - y) else None
 
 
-@handles("alias clone contiguous lift_fresh lift_fresh_copy positive resolve_neg resolve_conj conj real", "linear")
+@handles("alias clone contiguous lift_fresh positive resolve_neg resolve_conj conj real", "linear")
 def _same(call: Call, x: Array) -> Array:
     return x
 
@@ -85,9 +86,17 @@ def _copy(call: Call, x: Array, source: Any, *_: Any) -> Array:
     return call.array(source).expand(call.shape)
 
 
-@handles("view reshape _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze ravel view_copy", "linear")
+@handles("view reshape _unsafe_view view_as reshape_as flatten unflatten unsqueeze ravel", "linear")
 def _reshape(call: Call, x: Array, *_: Any) -> Array:
     require(x.dtype == call.dtype)
+    return x.reshape(call.shape)
+
+
+@handles("squeeze", "linear")
+def _squeeze(call: Call, x: Array, dim: Any = None) -> Array:
+    for k in axes_of(x, dim) if dim != [] else ():
+        if x.shape[k] != 1 and feasible([x.shape[k] - 1, 1 - x.shape[k]]):
+            raise SizeError(f"the rank of the result depends on whether {x.shape[k]} is 1. Use reshape or indexing.")
     return x.reshape(call.shape)
 
 
@@ -207,6 +216,17 @@ def _windows(call: Call, x: Array, dim: int, size: Ix, step: Ix) -> Array:
 def _diagonal(call: Call, x: Array, offset: int, first: int, second: int) -> Array:
     moved = b.to_back(x, [first, second])
     return moved.reindex(call.shape, lambda *p: (*p[:-1], p[-1] + max(-offset, 0), p[-1] + max(offset, 0)))
+
+
+@handles("diag_embed", "linear")
+def _embed_diagonal(call: Call, x: Array, offset: int, first: int, second: int) -> Array:
+    line = padded(x, x.rank - 1, max(-offset, 0), max(offset, 0), "constant", call.array(0))
+    rows = line.insert(-1, line.shape[-1])
+    *_, i, j = positions(rows.shape)
+    square = select(b.pointwise("eq", b.position(rows.shape, j - i), offset), rows, call.array(0))
+    order = [k for k in range(rows.rank) if k not in (first % rows.rank, second % rows.rank)]
+    order += [first % rows.rank, second % rows.rank]
+    return square.permute([order.index(k) for k in range(rows.rank)])
 
 
 @handles("tril triu", "linear")

@@ -1,0 +1,76 @@
+"""Tiny transformers models, built from their configurations."""
+
+import pytest
+import torch
+import transformers
+from captured import assert_agrees, captured_whole
+from torch.export import Dim
+
+from hypergraph import build as b
+from hypergraph import ops
+from rewrite.capturing import Signature, capture
+
+TEXT = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "pad_token_id": 0}
+DENSE = TEXT | {"intermediate_size": 24, "num_key_value_heads": 2}
+CONFIGS = {
+    "GPT2Model": TEXT,
+    "BertModel": TEXT | {"intermediate_size": 24},
+    "LlamaModel": DENSE,
+    "MistralModel": DENSE | {"sliding_window": 3},
+    "BloomModel": TEXT,
+    "MixtralModel": DENSE | {"num_local_experts": 4, "experts_implementation": "batched_mm"},
+    "T5EncoderModel": {"vocab_size": 32, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4},
+}
+TOKENS = torch.randint(32, (2, 7), generator=torch.Generator().manual_seed(0))
+# These models work in float32 in places, whatever their weights' datatype.
+TOLERANCE = 2e-5
+
+
+def build(name, attention="eager", config=None, **options):
+    torch.manual_seed(0)
+    cls = getattr(transformers, name)
+    options = {"use_cache": False, **(config or CONFIGS[name]), **options}
+    return cls(cls.config_class(attn_implementation=attention, **options)).double().eval()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_model_is_captured_whole(name):
+    captured_whole(build(name), TOKENS, tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_mask_is_a_predicate_at_every_length(attention):
+    model = build("MistralModel", attention)
+    graph = capture(model, (TOKENS,), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    assert_agrees(graph, model, (TOKENS.repeat(2, 3),), tolerance=TOLERANCE)
+    masks = [wire.op for wire in graph.wires if wire.dtype == "bool" and wire.shape and len(wire.shape) > 1]
+    assert b.HOLDS in graph.wires
+    assert {op for op in masks if op != ops.Map("eq")} == {ops.Map("and")}
+    assert not any(isinstance(wire.op, ops.Defined) and wire.op.name == "cumsum" for wire in graph.wires)
+
+
+def test_left_padding_and_a_loss():
+    model = build("LlamaForCausalLM", "sdpa", DENSE, tie_word_embeddings=True)
+    mask = torch.arange(7) >= torch.tensor([[0], [3]])
+    kwargs = {"input_ids": TOKENS, "attention_mask": mask.long(), "labels": TOKENS.where(mask, -100)}
+    graph = captured_whole(model, kwargs=kwargs, tolerance=TOLERANCE)
+    assert graph.meta["aliases"] == {"lm_head.weight": "model.embed_tokens.weight"}
+    assert Signature.of(graph).unflatten([TOKENS[0], TOKENS]).logits is TOKENS
+
+
+def test_a_key_value_cache_goes_in_and_comes_out():
+    model = build("LlamaModel", use_cache=True)
+    with torch.no_grad():
+        cache = model(TOKENS).past_key_values
+    graph = captured_whole(model, TOKENS[:, :1], kwargs={"past_key_values": cache}, tolerance=TOLERANCE)
+    assert cache.get_seq_length() == 7
+    assert [x.shape[2] for x in graph.outputs[1:]] == [8, 8]
+
+
+def test_the_meta_device_needs_no_memory():
+    with torch.device("meta"):
+        model, tokens = build("LlamaModel", hidden_size=1 << 16).bfloat16(), torch.zeros(1, 1 << 17).long()
+    graph = capture(model, (tokens,))
+    assert graph.opaque == ()
+    assert b.HOLDS in graph.wires
+    assert any("inv_freq" in line and "matched by name" in line for line in graph.assumptions)
