@@ -44,6 +44,9 @@ def _gelu_tanh(x: Any) -> Any:
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _GELU_TANH = "{0} * tl.sigmoid(1.5957691216057308 * ({0} + 0.044715 * {0} * {0} * {0}))"
+# Near zero these take a series, as the plain formula cancels.
+_EXPM1 = "tl.where(tl.abs({0}) < 0.03, {0} * (1 + {0} * (1 / 2 + {0} * (1 / 6 + {0} / 24))), tl.exp({0}) - 1)"
+_LOG1P = "tl.where(tl.abs({0}) < 0.03, {0} * (1 - {0} * (1 / 2 - {0} * (1 / 3 - {0} / 4))), tl.log(1 + {0}))"
 
 POINTWISE: dict[str, Pointwise] = {
     # "copy" makes a reindexing into a wire of its own; "detach" also stops the gradient.
@@ -66,7 +69,7 @@ POINTWISE: dict[str, Pointwise] = {
     "floordiv": Pointwise(2, np.floor_divide, "{0} // {1}", None, 4, "number"),
     "mod": Pointwise(2, np.mod, "{0} % {1}", None, 4, "number"),
     "abs": Pointwise(1, np.abs, "torch.abs({0})", "tl.abs({0})", 1, "number"),
-    "sign": Pointwise(1, np.sign, "torch.sign({0})", None, 1, "number"),
+    "sign": Pointwise(1, np.sign, "torch.sign({0})", "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)", 1, "number"),
     "floor": Pointwise(1, np.floor, "torch.floor({0})", "tl.floor({0})"),
     "round": Pointwise(1, np.round, "torch.round({0})"),
     "recip": Pointwise(1, lambda x: 1 / x, "torch.reciprocal({0})", "1.0 / {0}", 4),
@@ -74,9 +77,9 @@ POINTWISE: dict[str, Pointwise] = {
     "rsqrt": Pointwise(1, lambda x: 1 / np.sqrt(x), "torch.rsqrt({0})", "tl.rsqrt({0})", 4),
     "pow": Pointwise(2, np.power, "torch.pow({0}, {1})", None, 20, "number"),
     "exp": Pointwise(1, np.exp, "torch.exp({0})", "tl.exp({0})", 8),
-    "expm1": Pointwise(1, np.expm1, "torch.expm1({0})", None, 12),
+    "expm1": Pointwise(1, np.expm1, "torch.expm1({0})", _EXPM1, 12),
     "log": Pointwise(1, np.log, "torch.log({0})", "tl.log({0})", 10),
-    "log1p": Pointwise(1, np.log1p, "torch.log1p({0})", None, 12),
+    "log1p": Pointwise(1, np.log1p, "torch.log1p({0})", _LOG1P, 12),
     "sin": Pointwise(1, np.sin, "torch.sin({0})", "tl.sin({0})", 12),
     "cos": Pointwise(1, np.cos, "torch.cos({0})", "tl.cos({0})", 12),
     "erf": Pointwise(1, _erf, "torch.erf({0})", "tl.erf({0})", 12),
