@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from hypergraph.index import Atom, Floor, Ix, Symbol, terms_of
+from hypergraph.index import Atom, Floor, Ix, Symbol, nonnegative, terms_of
 
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*\b(?!=[^=])")
@@ -90,12 +90,15 @@ def float_text(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
-def spell(x: Ix, names: Mapping[Symbol, str]) -> str:
-    """An index expression as Python."""
+def spell(x: Ix, names: Mapping[Symbol, str], truncating: bool = False) -> str:
+    """An index expression as Python, or with `truncating` for a language whose `//` rounds towards zero."""
 
     def atom(a: Atom) -> str:
         if isinstance(a, Floor):
-            return f"({grouped(spell(a.top, names))} // {grouped(spell(a.bottom, names))})"
+            top, bottom = (grouped(spell(part, names, truncating)) for part in (a.top, a.bottom))
+            if truncating and not nonnegative(a.top):
+                top = f"({top} - ({top} % {bottom} + {bottom}) % {bottom})"
+            return f"({top} // {bottom})"
         assert isinstance(a, Symbol)
         return grouped(names[a])
 

@@ -146,7 +146,7 @@ def masked(w: Writer, condition: Array, flipped: bool, x: Array, template: str) 
         return None
     keep, axes = ~keep if flipped else keep, used(x)
     symbols = axis_symbols(x, axes)
-    inside = keep.throughout(w.symbols)
+    inside = keep.throughout(w.spell)
     if inside is None or any(s.kind == "axis" and s not in symbols for s in keep.symbols):
         return None
     text, outside = view(w, x, apart(axes)), (~keep).tensor(w, symbols)

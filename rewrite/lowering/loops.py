@@ -6,7 +6,8 @@ autograd, and recomputes each tile in the backward pass.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from hypergraph.index import Ix, exact_quotient, nonnegative, symbols_of
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, listed, spell
+from rewrite.lowering.schedule import prerequisites
 from rewrite.lowering.scopes import Dims, Scope, apart, extents, held, layout, variable
 from rewrite.lowering.views import view
 from rewrite.lowering.writer import Writer
@@ -47,12 +49,18 @@ def scan(w: Writer, wire: Wire, launcher: Launcher | None) -> Array:
 
 def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
     comment, w.comment = w.comment, ""
-    slow = _loop(w, wire, None)
-    slow_lines = finished(w, [*slow.lines, Line((), f"return {listed(slow.names)}")], 0)
+    # What is cheap stays put off, so that each function makes it only if it needs it.
+    for before in prerequisites(wire):
+        if isinstance(before.op, ops.Contract):
+            w.read(before.array)
+    with _function(w) as slow_lines:
+        slow = _loop(w, wire, None)
+        slow_lines[:] = finished(w, [*slow_lines, *slow.lines, Line((), f"return {listed(slow.names)}")], 0)
     w.differentiable = False
-    kernel = launcher(w, wire, slow.dims) if launcher else None
-    fast = kernel or _loop(w, wire, slow.dims)
-    fast_lines = finished(w, [*fast.lines, Line((), f"return {listed(fast.names)}")], 0)
+    with _function(w) as fast_lines:
+        kernel = launcher(w, wire, slow.dims) if launcher else None
+        fast = kernel or _loop(w, wire, slow.dims)
+        fast_lines[:] = finished(w, [*fast_lines, *fast.lines, Line((), f"return {listed(fast.names)}")], 0)
     w.differentiable = True
     parameters = sorted(w.captured([*slow_lines, *fast_lines], 0))
     name = w.names.new("tiles")
@@ -67,11 +75,20 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
     return Loop([], names, slow.dims)
 
 
-def extreme(function: str, values: Sequence[str]) -> str:
+@contextmanager
+def _function(w: Writer) -> Iterator[list[Line]]:
+    """Collect the lines that are hoisted out of a nest, and forget their variables afterwards."""
+    top = w.stack[0]
+    w.stack[0] = Scope(top.symbols, [], dict(top.values), dict(top.bound))
+    yield w.stack[0].lines
+    w.stack[0] = top
+
+
+def _extreme(function: str, values: Sequence[str]) -> str:
     return values[0] if len(values) == 1 else f"{function}({listed(values)})"
 
 
-def is_even(op: ops.Scan) -> bool:
+def _is_even(op: ops.Scan) -> bool:
     """Whether every step certainly has the full length."""
     return all(exact_quotient(high - low, op.step) is not None for high in op.highs for low in op.lows)
 
@@ -85,9 +102,9 @@ def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
     w.starts.add(start)
     scope, head = Scope({op.start: start}), []
     for length in symbols_of(op.length):
-        scope.symbols[length] = str(op.step) if is_even(op) else w.declare(f"{start}_len", level)
+        scope.symbols[length] = str(op.step) if _is_even(op) else w.declare(f"{start}_len", level)
         left = [spell(high - op.start.ix, w.symbols | scope.symbols) for high in op.highs]
-        head += [] if is_even(op) else [Line((scope.symbols[length],), f"min({listed([op.step, *left])})", host=True)]
+        head += [] if _is_even(op) else [Line((scope.symbols[length],), f"min({listed([op.step, *left])})", host=True)]
     dims: list[Dims] = [apart(k for k, n in enumerate(x.shape) if n != 1) for x in firsts]
     names = [w.declare("carry", level, x.shape) for x in firsts]
     # One layout for a carry at every step saves a second compilation.
@@ -134,7 +151,7 @@ def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
     body = [*head, *finished(w, body, level)]
     w.stack.pop()
     w.levels |= dict.fromkeys(names, level - 1)
-    limits = [extreme("max", lows), extreme("min", highs), op.step]
+    limits = [_extreme("max", lows), _extreme("min", highs), op.step]
     limits = limits if op.step != 1 else limits[op.lows == (0,) : 2]
     return Loop([*before, Line((), f"for {start} in range({listed(limits)}):", body=body), *after], names, dims)
 

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
+from rewrite.lowering.kernels.launching import Device, launch
 from rewrite.lowering.program import Program, write
 
 if TYPE_CHECKING:
     from torch import nn
 
 BACKENDS = ("torch", "inductor", "triton")
-
-
-class Device(Protocol):
-    """What lowering needs to know of a target."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def fast_bytes(self) -> int: ...
 
 
 class Lowered:
@@ -54,5 +45,5 @@ def lower(
     """Write a graph as code. `original` is the model that it came from, whose weights the module shares."""
     if backend not in BACKENDS:
         raise RewriteError(f"there is no backend called {backend!r}: choose from {', '.join(BACKENDS)}")
-    launcher = None
+    launcher = partial(launch, target=target) if backend == "triton" else None
     return Lowered(graph, write(graph, compiled=backend == "inductor", freeze=freeze, launcher=launcher), original)

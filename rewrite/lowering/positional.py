@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -86,15 +86,15 @@ class Predicate:
         ]
         return texts[0] if len(texts) == 1 else (" & " if self.joint == "and" else " | ").join(map(grouped, texts))
 
-    def throughout(self, names: Mapping[Symbol, str]) -> str | None:
+    def throughout(self, spelt: Callable[[Ix], str]) -> str | None:
         """A test on scalars that passes only if the predicate holds at every position, if there is one."""
         found = []
         for part in self.parts:
             if isinstance(part, Predicate):
-                found.append(part.throughout(names))
+                found.append(part.throughout(spelt))
             else:
                 least = lowest(part)
-                found.append(None if least is None else f"{spell(least, names)} >= 0")
+                found.append(None if least is None else f"{spelt(least)} >= 0")
         tests = [test for test in found if test is not None]
         if not tests or (self.joint == "and" and len(tests) < len(found)):
             return None

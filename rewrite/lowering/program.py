@@ -39,6 +39,7 @@ _RESERVED = [
     *_HELPERS,
     *_IMPORTS,
     "tl",
+    "BFLOAT16",
     "Refusal",
     "WEIGHTS",
     "forward",

@@ -111,6 +111,20 @@ class Recompute(torch.autograd.Function):
         return (None, None, *(next(found) if want else None for want in wanted))
 
 
+def launch(
+    kernel: Any, programs: int, arrays: tuple[torch.Tensor, ...], sizes: tuple[int, ...], **options: int
+) -> None:
+    """Offsets have 64 bits only where 32 are too few. Float32 is multiplied as TF32 only if torch would."""
+    reach = max(sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)) for x in arrays)
+    if reach >= 1 << 30 and max(n for x in arrays for n in x.shape) >= 1 << 30:
+        raise Refusal('an axis is too long for the positions in a Triton kernel. Use backend="torch".')
+    precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    strides = [step for x in arrays for step in x.stride()]
+    kernel[(programs,)](
+        *arrays, *strides, *sizes, WIDE=reach >= 1 << 31, PRECISION=precision, enable_fp_fusion=True, **options
+    )
+
+
 def run_kernel(kernel: Callable[..., Any], with_grad: Callable[..., Any], *args: Any) -> Any:
     if torch.compiler.is_exporting():
         return with_grad(*args)

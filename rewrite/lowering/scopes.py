@@ -14,11 +14,11 @@ from rewrite.lowering.code import Line, Names, names_in, spell, tupled
 Dims: TypeAlias = Sequence[Sequence[int]]
 """The dimensions of a tensor, each as the axes of an array that are merged into it."""
 
-LARGE = 1 << 13
+LARGE = 1 << 9
 """The number of entries from which a value is deleted as soon as it is dead."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Scope:
     """The function's own level, or the body of a loop."""
 

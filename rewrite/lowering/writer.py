@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -68,6 +69,8 @@ class Writer(Scopes):
         if isinstance(wire.op, ops.Map):
             masking = wire.op.name == "where" and all(value_of(x) is not None for x in wire.operands[1:])
             return masking or wire.op.name in ("recip", "and", "or", "not")
+        if wire.op == ops.Cast("float32"):
+            return wire.operands[0].dtype in ("float16", "bfloat16")
         scaled = multiple(wire)
         return isinstance(wire.op, ops.Contract) and (self.is_sole(wire) or (scaled is not None and scaled[0] == -1))
 
@@ -101,7 +104,10 @@ class Writer(Scopes):
         return self._readers[wire] == 1
 
     def define(self, name: str, parameters: Sequence[str], lines: Sequence[Line], decorator: str = "") -> None:
-        head = Line((), f"def {name}({listed(parameters)}):", body=list(lines))
+        text = listed(parameters)
+        if len(text) > 100:
+            text = "\n" + textwrap.fill(text, 120, initial_indent="    ", subsequent_indent="    ") + "\n"
+        head = Line((), f"def {name}({text}):", body=list(lines))
         self.definitions.append("\n".join([decorator] * bool(decorator) + render([head])))
 
     def captured(self, lines: Sequence[Line], level: int) -> list[str]:

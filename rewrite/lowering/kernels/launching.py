@@ -1,0 +1,91 @@
+"""A kernel's definition, its configuration for a target, and the torch code that launches it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from hypergraph.wire import Wire
+from rewrite.lowering.code import Line, listed, needed, tupled
+from rewrite.lowering.emitting import tensor
+from rewrite.lowering.kernels.nest import Kernel, kernel_of
+from rewrite.lowering.kernels.reading import Obstacle
+from rewrite.lowering.loops import Loop
+from rewrite.lowering.scopes import Dims, extents, held
+from rewrite.lowering.writer import Writer
+
+_COMMON_BYTES = 99 << 10
+"""The shared memory that a block can have on any NVIDIA GPU since Ampere."""
+_BFLOAT16 = (
+    "# Triton's interpreter cannot compute in bfloat16.\n"
+    'BFLOAT16 = tl.constexpr(tl.float32 if os.environ.get("TRITON_INTERPRET") == "1" else tl.bfloat16)'
+)
+
+
+class Device(Protocol):
+    """What lowering needs to know of a target."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fast_bytes(self) -> int:
+        """The shared memory that one block can have."""
+
+
+def kernel_obstacle(scan: Wire, target: Device | None = None) -> str | None:
+    """Why an outermost scan cannot become one Triton kernel, or None if it can."""
+    try:
+        _configure(kernel_of(scan), target)
+    except Obstacle as obstacle:
+        return str(obstacle)
+    return None
+
+
+def _configure(kernel: Kernel, target: Device | None) -> tuple[int, int]:
+    """The number of warps, and the deepest pipeline of loads that fits in shared memory."""
+    usage = kernel.usage
+    streamed = sum(size for size, anew in usage.staged.values() if anew)
+    resident = sum(size for size, anew in usage.staged.values() if not anew)
+    room = target.fast_bytes if target else _COMMON_BYTES
+    # Reductions and changes of layout need scratch space too.
+    needs = {stages: resident + stages * streamed + (4 << 10) for stages in (3, 2, 1)}
+    if target and needs[1] > room:
+        raise Obstacle(
+            f"its tiles need about {needs[1] >> 10} KiB of shared memory, and {target.name} has {room >> 10}"
+        )
+    return 8 if usage.largest >= 1 << 15 else 4, next((stages for stages, size in needs.items() if size <= room), 1)
+
+
+def launch(w: Writer, wire: Wire, dims: Sequence[Dims], target: Device | None) -> Loop | None:
+    try:
+        kernel = kernel_of(wire)
+        warps, stages = _configure(kernel, target)
+    except Obstacle as obstacle:
+        w.notes.append(f"the scan over {wire.op.label} stays a torch loop, because {obstacle}")
+        return None
+    lines, results, arrays = [], [], []
+    for source in kernel.reads:
+        arrays.append(w.bind(tensor(w, w.expand(source.array)), "array"))
+    for port, layout in enumerate(dims):
+        result = wire.sibling(port)
+        results.append(w.declare("result", 0))
+        arrays.append(w.declare("result_view", 0))
+        lines.append(
+            Line((results[-1],), f"torch.empty({w.sizes(extents(result.shape, layout))}, {w.made(result.dtype)})")
+        )
+        lines.append(Line((arrays[-1],), tensor(w, held(results[-1], result.shape, layout, result.dtype))))
+    pointers = [*kernel.reads.values(), *kernel.writes]
+    strides = [name for pointer in pointers for name in pointer.strides.values()]
+    parameters = [*(p.name for p in pointers), *strides, *kernel.sizes.values()]
+    body = needed(kernel.lines, ())
+    mentioned = {name for line in body for name in line.uses}
+    if widen := [Line((name,), f"tl.cast({name}, tl.int64)") for name in strides if name in mentioned]:
+        body.insert(0, Line((), "if WIDE:", body=widen))
+    if any("BFLOAT16" in line.uses for line in body) and _BFLOAT16 not in w.definitions:
+        w.definitions.append(_BFLOAT16)
+    name = w.names.new("kernel")
+    w.define(name, [*parameters, "WIDE: tl.constexpr", "PRECISION: tl.constexpr"], body, "@triton.jit")
+    numbers = w.sizes(size.ix for size in kernel.sizes)
+    call = [name, w.spell(kernel.programs), tupled(arrays), numbers, f"num_warps={warps}", f"num_stages={stages}"]
+    return Loop([*lines, Line((), f"launch({listed(call)})")], results, list(dims))

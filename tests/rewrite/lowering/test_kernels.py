@@ -1,0 +1,61 @@
+import functools
+import importlib.util
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import kernel_checks
+import lowering_cases as cases
+import pytest
+import torch
+
+from hypergraph import build as b
+from hypergraph.errors import RewriteError
+from rewrite.lowering import kernel_obstacle, lower
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+
+
+@functools.cache
+def outcomes(mode):
+    done = subprocess.run([sys.executable, kernel_checks.__file__, mode], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@needs_triton
+@pytest.mark.parametrize(("mode", "name"), [(mode, name) for mode, row in kernel_checks.CHECKS.items() for name in row])
+def test_kernel(mode, name):
+    assert outcomes(mode)[name] is None, outcomes(mode)[name]
+
+
+def test_a_nest_that_is_no_kernel_stays_a_loop_and_says_why():
+    graph = kernel_checks.rows_of(lambda x: b.top_positions(x, 2, 1), ((20, 5), "float32"))
+    assert "topk" in kernel_obstacle(graph.outputs[0].wire)
+    (note,) = lower(graph, backend="triton").notes
+    assert "topk" in note and "triton" not in cases.agrees(graph, backend="triton")
+
+
+def test_tiles_must_fit_in_shared_memory():
+    scan = cases.flash_attention(1, 1024, 256, 128, 128).outputs[0].wire
+    assert "shared memory" in kernel_obstacle(scan, SimpleNamespace(name="a100", fast_bytes=163 << 10))
+
+
+def test_sixteen_bit_operands_are_not_widened_in_memory():
+    source = lower(cases.flash_attention(1, 64, 16, dtype="float16"), backend="triton").source
+    assert "torch.float32" not in source[source.index("def tiles(") : source.index("def tiles_with_grad(")]
+    assert "torch.float32" not in source[source.index("def forward(weights") :]
+
+
+@needs_triton
+def test_tensors_on_the_cpu_are_refused(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(RewriteError, match="TRITON_INTERPRET"):
+        lower(cases.flash_attention(1, 16, 4), backend="triton").module(*torch.randn(3, 1, 16, 4))
+
+
+def test_a_missing_triton_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(RewriteError, match="pip install"):
+        lower(cases.flash_attention(1, 17, 3), backend="triton").module(*torch.randn(3, 1, 17, 3))

@@ -1,0 +1,218 @@
+"""Checks of Triton kernels. Triton either interprets or compiles, as chosen on import, so each runs in a process of its own.
+
+    python kernel_checks.py interpreted | compiled
+
+prints one JSON object, which has None or a traceback for each check.
+"""
+
+import functools
+import json
+import os
+import sys
+import traceback
+from fractions import Fraction
+from types import SimpleNamespace
+from unittest import mock
+
+import lowering_cases as cases
+import torch
+import torch.nn.functional as F
+from lowering_cases import graph_of, over
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.definitions import along, define
+from hypergraph.index import positions, size
+from hypergraph.pointwise import POINTWISE
+from rewrite.lowering import lower
+from rewrite.lowering.module import load
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+N = size("n")
+
+
+def rows_of(body, *types):
+    """A graph that applies `body` to tiles of the rows of its arguments."""
+    xs = [b.argument(k, shape, dtype) for k, (shape, dtype) in enumerate(types)]
+    return graph_of(xs, over("i", xs[0].shape[0], 16, lambda i, n: body(*(x.narrow(0, i, n) for x in xs))))
+
+
+def every_function():
+    def body(x, y, k):
+        x, y = (b.add(b.pointwise("abs", z), 0.01) for z in (x, y))
+        test, other = b.pointwise("lt", x, y), b.pointwise("le", x, 0.5)
+        parts = [b.pointwise("pow", x, power) for power in (3, -2, 0.3)] + [
+            b.where(test, x, 2),
+            b.pointwise("pow", 2, x),
+        ]
+        parts += [b.pointwise(name, b.add(k, -2), divisor) for name in ("mod", "floordiv") for divisor in (3, -2)]
+        for name, function in POINTWISE.items():
+            if function.triton and name != "where":
+                operands = [test, other] if function.on == "bool" else [x, y]
+                parts.append(b.pointwise(name, *operands[: function.arity or 2]))
+        return b.add(*(b.mul(b.cast(part, "float32"), 1 + n / 8) for n, part in enumerate(parts)))
+
+    return rows_of(body, ((19, 3), "float32"), ((19, 3), "float32"), ((19, 3), "int64"))
+
+
+def reductions():
+    def body(x, k):
+        low = b.add(b.pointwise("abs", x), 1)
+        parts = [b.reduce("min", low, [1, 2]), b.reduce("max", b.neg(low), [1, 2]), b.reduce("mean", low, [1, 2])]
+        parts += [b.reduce(name, b.pointwise("lt", x.select(1, 0), 0.8), [1]) for name in ("min", "max")]
+        parts += [b.reduce("max", b.add(k, -5), [1]), b.reduce("min", b.add(k, 5), [1]), b.reduce("sum", k, [1])]
+        parts += [
+            b.top_positions(b.neg(low.select(1, 1)), 1, 1).select(1, 0),
+            b.reduce("sum", k.select(1, 0).insert(1, 3), [1]),
+        ]
+        return b.concat([b.cast(part, "float32").insert(1) for part in parts], 1)
+
+    return rows_of(body, ((19, 3, 5), "float32"), ((19, 5), "int32"))
+
+
+def reindexed_blocks():
+    """Slices, rolls and gathers of values that the kernel computes itself."""
+
+    def body(x, k):
+        y = define("layer_norm", [x], 1, eps=Fraction(1, 100))
+        turned = b.concat([b.neg(y.narrow(1, 3, 3)), y.narrow(1, 0, 3)], 1)
+        rolled = y.reindex(y.shape, lambda i, j: (i, (j - 2) % 6))
+        picked = b.take_along(along("log_softmax", y, 1), k, 1)
+        folded = b.reduce("sum", y.reshape((y.shape[0], 2, 3)), [1]).narrow(1, 1, 1)
+        return b.add(turned, rolled, picked, folded, along("cumsum", y, 1))
+
+    return rows_of(body, ((21, 6), "float32"), ((21, 1), "int64"))
+
+
+def products():
+    """Matrix products with a batch, with merged axes, and with a short inner axis."""
+    w = b.weight("w", (3, 5, 7))
+
+    def body(x):
+        merged = b.einsum([(b.pointwise("exp", x), "iab"), (w, "abc")], "ic")
+        batched = b.einsum([(x, "iab"), (b.pointwise("cos", w), "abc")], "aic")
+        i, c = positions(merged.shape)
+        return b.add(merged, b.reduce("max", batched, [0]), b.cast(b.position(merged.shape, (i - c) // 3), "float32"))
+
+    return rows_of(body, ((18, 3, 5), "float32"))
+
+
+def ragged_inner_scan():
+    """A range that depends on the grid, may be empty, and leaves a scalar."""
+    x = b.argument(0, (40,))
+
+    def tile(i, _):
+        loop = ops.Scan("j", (4, i - 20), (i,), 16, 1)
+        first = x.select(0, i)
+        step = b.add(b.carry(loop, 0, first), b.reduce("sum", x.narrow(0, loop.start.ix, loop.length), [0]))
+        return b.scan(loop, [first], [step], [])[0].insert(0)
+
+    return graph_of([x], over("i", 40, 1, tile))
+
+
+GRAPHS = {
+    "attention": lambda: cases.flash_attention(2, 32, 8),
+    "window": lambda: cases.flash_attention(2, 37, 20, window=21),
+    "symbolic": lambda: cases.flash_attention(1, N, 8),
+    "float16": lambda: cases.flash_attention(1, 37, 20, dtype="float16"),
+    "bfloat16": lambda: cases.flash_attention(1, 37, 20, dtype="bfloat16"),
+    "rows": lambda: cases.row_attention(21, 4),
+    "pairwise": lambda: cases.kernel_sum(20, 35, 3),
+    "loss": lambda: cases.chunked_loss(19, 4, 40),
+    "recurrence": lambda: cases.recurrence(6, 4),
+    **{f.__name__: f for f in (every_function, reductions, reindexed_blocks, products, ragged_inner_scan)},
+}
+
+
+def values(name):
+    graph, tolerance = GRAPHS[name](), {"float16": 5e-3, "bfloat16": 3e-2}.get(name, 1e-4)
+    assert "@triton.jit" in cases.agrees(graph, dict.fromkeys(N.symbols, 23), "triton", tolerance, grads=[False])
+
+
+def gradients():
+    module = lower(cases.flash_attention(2, 21, 4), backend="triton").module
+    q = torch.randn(2, 21, 4, requires_grad=True)
+    args = q, q.sin(), torch.randn(2, 21, 4)
+    pair = module(*args), F.scaled_dot_product_attention(*args, is_causal=True)
+    assert "Recompute" in type(pair[0].grad_fn).__name__
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), q, retain_graph=True) for y in pair))
+
+
+def launched(graph, arch, device="cpu"):
+    """What the generated code passes to its kernel."""
+    target = SimpleNamespace(name=f"sm_{arch}", fast_bytes=SHARED_BYTES[arch])
+    code = load(lower(graph, backend="triton", target=target).source)
+
+    def empty(wire):
+        shape = [n if isinstance(n, int) else 23 for n in wire.shape]
+        return torch.empty(shape, dtype=getattr(torch, wire.dtype), device=device)
+
+    kernel = code.kernel
+    with mock.patch.object(code, "kernel") as spy, mock.patch.object(code, "run_kernel", lambda f, _, *xs: f(*xs)):
+        code.forward({name: empty(wire) for name, wire in graph.weights.items()}, *map(empty, graph.inputs))
+    call = spy.__getitem__.return_value.call_args
+    return kernel, call.args, dict(call.kwargs)
+
+
+def compiled(graph, arch, device="cpu"):
+    """The kernel for a GPU, specialised on its arguments as a launch would."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import mangle_type
+
+    kernel, args, options = launched(graph, arch, device)
+    named = dict(zip(kernel.arg_names, args, strict=False))
+    constants = {key: options.pop(key) for key in ("WIDE", "PRECISION")}
+    constants |= {key: 1 for key, x in named.items() if isinstance(x, int) and x == 1}
+    signature = {key: "constexpr" if key in constants else mangle_type(named[key]) for key in kernel.arg_names}
+    aligned = [k for k, x in enumerate(args) if not isinstance(x, int) or x % 16 == 0]
+    source = triton.compiler.ASTSource(kernel, signature, constants, {(k,): [["tt.divisibility", 16]] for k in aligned})
+    result = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    assert result.metadata.shared <= SHARED_BYTES[arch]
+    return result
+
+
+def attention_compiles(arch, dtype, width):
+    rows, columns = (32, 32) if dtype == "float32" else (128, 64)
+    ptx = compiled(cases.flash_attention(2, 1000, width, rows, columns, dtype), arch).asm["ptx"]
+    assert ("mma" in ptx) == (dtype != "float32") and "tf32" not in ptx
+
+
+def wide_offsets():
+    graph = cases.flash_attention(1 << 16, 1024, 64, 64, 64, "float16")
+    assert launched(graph, 90, "meta")[2]["WIDE"] and not launched(GRAPHS["attention"](), 90)[2]["WIDE"]
+    assert "i64" in compiled(graph, 90, "meta").asm["ttir"]
+
+
+def tf32_follows_torch():
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert "tf32" in compiled(GRAPHS["attention"](), 80).asm["ptx"]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+_CONFIGURATIONS = [(80, "float16", 64), (80, "bfloat16", 128), (80, "float32", 80)]
+_CONFIGURATIONS += [(90, "float16", 128), (90, "bfloat16", 80), (90, "float32", 64)]
+CHECKS = {
+    "interpreted": {name: functools.partial(values, name) for name in GRAPHS} | {"gradients": gradients},
+    "compiled": {
+        **{"sm_{}-{}-{}".format(*row): functools.partial(attention_compiles, *row) for row in _CONFIGURATIONS},
+        **{name: lambda name=name: compiled(GRAPHS[name](), 90) for name in list(GRAPHS)[6:] + ["symbolic"]},
+        "wide_offsets": wide_offsets,
+        "tf32": tf32_follows_torch,
+    },
+}
+
+
+def outcome(check):
+    try:
+        check()
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
+if __name__ == "__main__":
+    os.environ["TRITON_INTERPRET"] = str(int(sys.argv[1] == "interpreted"))
+    print(json.dumps({name: outcome(check) for name, check in CHECKS[sys.argv[1]].items()}))
