@@ -59,6 +59,12 @@ class Hypergraph:
         return {w.op.name: w for w in self.wires if isinstance(w.op, ops.Weight)}
 
     @property
+    def parameters(self) -> dict[str, Wire]:
+        """The weights that are trained: all but those that `meta["buffers"]` lists."""
+        buffers = set(self.meta.get("buffers", ()))
+        return {name: wire for name, wire in self.weights.items() if name not in buffers}
+
+    @property
     def sizes(self) -> tuple[Symbol, ...]:
         """The symbolic sizes."""
         free = [*(w.free for w in self.wires), *(x.free for x in self.results)]
