@@ -7,12 +7,14 @@ import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
+import numpy as np
+
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import finest
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
+from hypergraph.index import Ix, Symbol, axis, compute, linear_in, nonnegative, product, symbols_of
 from hypergraph.wire import Array, Wire, walk
 from rules.normal.meaning import Meaning
 from rules.normal.terms import TooHard, data_of
@@ -176,7 +178,14 @@ def is_injective(x: Array) -> bool:
     for part in x.index:
         lines = {v: linear_in(part, v) for v in symbols_of(part) if v.kind == "axis"}
         seen |= {v for v, line in lines.items() if len(lines) == 1 and line and isinstance(line[0], int)}
-    return all(n == 1 or axis(k, n) in seen for k, n in enumerate(x.shape))
+    if all(n == 1 or axis(k, n) in seen for k, n in enumerate(x.shape)):
+        return True
+    if x.free or not nonnegative((1 << 22) - product(x.shape)):
+        return False
+    grids = np.indices([compute(n, {}) for n in x.shape])
+    at = {axis(k, n): grid for k, (n, grid) in enumerate(zip(x.shape, grids, strict=True))}
+    places = sum(compute(part * product(x.wire.shape[k + 1 :]), at) for k, part in enumerate(x.index))
+    return bool(np.unique(places).size == product(x.shape))
 
 
 def covers(x: Array) -> bool:

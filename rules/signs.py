@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from hypergraph import ops
+from hypergraph.build import value_of
 from hypergraph.definitions import unfold
 from hypergraph.dtypes import BITS, LOWEST, is_float, is_integer
 from hypergraph.exact import Irrational
-from hypergraph.index import interval, nonnegative
+from hypergraph.index import interval, nonnegative, positions
 from hypergraph.wire import Array, Wire, walk
 
 Signs: TypeAlias = frozenset[int]
@@ -154,6 +155,9 @@ class SignAnalysis:
                 return FINITE if name == "normal" else NONNEGATIVE
             case ops.Carry():
                 return ANY
+            case ops.Map(name="add") if _is_below_peak(wire):
+                # This keeps a masked softmax finite, and with it every later layer.
+                return _map("add", inner) - {1, 2}
             case ops.Map(name=name):
                 return _map(name, inner)
             case ops.Cast():
@@ -185,6 +189,33 @@ class SignAnalysis:
         targets = wire.operands[0].shape[wire.degree :]
         found = sum_signs(found, found) if targets else found
         return found if all(nonnegative(n - 1) for n in targets) else found | {0}
+
+
+def _is_below_peak(total: Wire) -> bool:
+    """Whether a sum is `x − m`, where `m` is a maximum that `x` takes part in."""
+    x, negated = total.operands[0], total.operands[-1]
+    product = negated.wire
+    if (
+        len(total.operands) != 2
+        or product.op != ops.Contract()
+        or [y.rank for y in product.operands] != [product.degree] * 2
+    ):
+        return False
+    pending = [negated.over(product.operands[1])] * (value_of(product.operands[0]) == -1)
+    for _ in range(16):
+        if not pending:
+            break
+        peak = pending.pop()
+        op, operands = peak.wire.op, peak.wire.operands
+        if peak == x:
+            return True
+        if isinstance(op, ops.Map) and op.name in ("copy", "detach", "maximum", "clamp_min"):
+            pending += [peak.over(y) for y in operands]
+        elif op == ops.Reduce("max") and (row := operands[0]).wire is x.wire and row.rank == peak.wire.degree + 1:
+            along = (p for p, n in zip(positions(x.shape), x.shape, strict=True) if n == row.shape[-1])
+            if any(row.at((*peak.index, p)) == x.index for p in along):
+                return True
+    return False
 
 
 def _map(name: str, inner: list[Signs]) -> Signs:

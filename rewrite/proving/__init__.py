@@ -2,6 +2,7 @@
 
 from rewrite.proving.checking import check
 from rewrite.proving.search import prove
+from rewrite.proving.user_rules import Rule
 from rewrite.proving.verdict import Counterexample, Verdict
 
-__all__ = ["Counterexample", "Verdict", "check", "prove"]
+__all__ = ["Counterexample", "Rule", "Verdict", "check", "prove"]

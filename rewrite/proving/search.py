@@ -17,15 +17,18 @@ from rewrite.proving.draws import match_draws
 from rewrite.proving.knowledge import facts_of
 from rewrite.proving.locating import describe
 from rewrite.proving.pairing import ByStructure, ByValue, Pairing
-from rewrite.proving.points import Point, Run
+from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import MOST_EFFORT, Problem
 from rewrite.proving.refuting import Refuter
 from rewrite.proving.sides import Call, Side
 from rewrite.proving.sweep import PATIENT, QUICK, THOROUGH, Effort, Sweep
+from rewrite.proving.user_rules import Rule, Rulebook
 from rewrite.proving.verdict import Counterexample, Verdict
 from rewrite.proving.weights import Conversion, inferred, traced, unmatched
-from rules.checker import Checker
+from rules.checker import Checker, check
+from rules.equations import Equation
 from rules.formulas import formula
+from rules.normal.terms import time_limit
 from rules.proof import Proof
 
 _CHEAP = 2e7
@@ -41,7 +44,7 @@ def prove(
     dynamic_shapes: Any = None,
     weights: Conversion | None = None,
     assume: str | Iterable[str] = (),
-    rules: Sequence[Any] = (),
+    rules: Sequence[Rule | Equation] = (),
     timeout: float = 60,
     progress: Callable[[str], None] | None = None,
 ) -> Verdict:
@@ -63,11 +66,13 @@ def prove(
     facts = facts_of(assume, graphs)
     mapped = traced(weights, *sides) if weights else ()
     deadline = Deadline(timeout)
+    book = Rulebook(rules, lambda a, b: prove(a, b, timeout=max(0.01, min(deadline.left / 4, 4))))
     with contextlib.suppress(OutOfTime):
         mapped = mapped if weights else inferred(*sides, deadline.share(0.5))
     claim = Proof(*graphs, conventions=True, weights=mapped, facts=facts)
-    problem = Problem.of(claim, sides, call)
-    verdict = _Search(claim, problem, deadline, report).run()
+    with time_limit(deadline.left):
+        problem = Problem.of(claim, sides, call)
+        verdict = _Search(problem, book, deadline, report).run()
     notes = ("the map of weights was inferred from their present values",) * bool(mapped and not weights)
     return dataclasses.replace(
         verdict,
@@ -78,8 +83,9 @@ def prove(
 
 
 class _Search:
-    def __init__(self, claim: Proof, problem: Problem, deadline: Deadline, report: Callable[[str], None]) -> None:
-        self.claim, self.problem, self.deadline, self.report = claim, problem, deadline, report
+    def __init__(self, problem: Problem, book: Rulebook, deadline: Deadline, report: Callable[[str], None]) -> None:
+        self.problem, self.book, self.deadline, self.report = problem, book, deadline, report
+        self.claim = problem.claim
         self.refuter = Refuter(problem)
         self.sweep: Sweep | None = None
         self.obstacle = ""
@@ -99,6 +105,7 @@ class _Search:
         if mismatch := interfaces.mismatch(problem, deadline):
             return self._different(mismatch) if isinstance(mismatch, Counterexample) else self._unknown(mismatch)
         self.sweep = Sweep(Checker(self.claim))
+        deadline.check()
         if self.sweep.done:
             return self._equal()
         if self.random and (draws := match_draws(problem, deadline)):
@@ -108,7 +115,7 @@ class _Search:
         sizes = matched.sampler.sizes(3)
         effort = matched.effort(sizes)
         pairing: Pairing = ByStructure(matched.left, matched.right)
-        if effort > _CHEAP and self._sweep(pairing, QUICK, 0.4):
+        if effort > _CHEAP and not self.book.rules and self._sweep(pairing, QUICK, 0.4):
             return self._equal()
         self.report("evaluating the two sides")
         ordinary = matched.ordinary(sizes, deadline) if effort <= MOST_EFFORT else None
@@ -121,7 +128,7 @@ class _Search:
                 return self._different(found)
             pairing = ByValue(matched.left, ordinary[1])
         for tried, share, points in ((QUICK, 0.3, 100), (THOROUGH, 0.4, 200), (PATIENT, 0.8, 400)):
-            if self._sweep(pairing, tried, share):
+            if self._sweep(pairing, tried, share) or self._with_rules(ordinary[1] if ordinary else None, tried):
                 return self._equal()
             if found := self._refute(points):
                 return self._different(found)
@@ -132,6 +139,22 @@ class _Search:
         self.report("looking for a proof")
         with contextlib.suppress(OutOfTime):
             return self.sweep.run(pairing, effort, self.deadline.share(share))
+        return False
+
+    def _with_rules(self, run: Run | None, effort: Effort) -> bool:
+        """A rule that swaps two things undoes itself if used on both sides, so each side is also tried alone."""
+        for sides in ((0, 1), (0,), (1,)) if self.book.rules else ():
+            with contextlib.suppress(OutOfTime):
+                deadline = self.deadline.share(0.2)
+                if rewritten := self.book.apply(self.claim, sides, deadline):
+                    sweep = Sweep(*rewritten)
+                    pairing: Pairing = ByStructure(sweep.left, sweep.right)
+                    with contextlib.suppress(Undefined):
+                        if run and run.results([*sweep.left.results, *sweep.right.results]):
+                            pairing = ByValue(sweep.left, run)
+                    if sweep.run(pairing, effort, deadline):
+                        self.sweep = sweep
+                        return True
         return False
 
     def _first_look(self, point: Point, run: Run) -> Counterexample | None:
@@ -157,11 +180,14 @@ class _Search:
     def _equal(self) -> Verdict:
         assert self.sweep
         checker = self.sweep.checker
-        proof = dataclasses.replace(self.claim, steps=checker.explain(checker.goals))
+        proof = dataclasses.replace(checker.proof, steps=checker.explain(checker.goals))
         count = len(proof.steps)
         how = f"proved in {count} step{'s' * (count != 1)}" if count else "the two hypergraphs are the same"
         sense = "in distribution, " * self.random
-        assumptions = (interfaces.sizes_covered(proof.left, proof.right), *checker.assumptions)
+        assumptions = (
+            interfaces.sizes_covered(proof.left, proof.right),
+            *(check(proof) if proof.axioms else checker.assumptions),
+        )
         return Verdict("equal", f"{sense}for all inputs and weights; {how}", proof, assumptions=assumptions)
 
     def _different(self, example: Counterexample) -> Verdict:
@@ -182,5 +208,5 @@ class _Search:
         if self.sweep and not self.sweep.done:
             lines += [f"One attempt stopped because {self.sweep.gave_up}."] * bool(self.sweep.gave_up)
             lines += self.sweep.smallest_left()
-            suspect = describe((self.sweep.checker.left, self.sweep.checker.right), self.sweep.suspects())
+            suspect = describe((self.sweep.left, self.sweep.right), self.sweep.suspects())
         return Verdict("unknown", "\n".join(lines), suspect=suspect)

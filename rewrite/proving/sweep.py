@@ -9,12 +9,13 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hypergraph import ops
 from hypergraph.broadcast import reapply
 from hypergraph.build import materialise
+from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
 from rewrite.proving.deadline import Deadline
 from rewrite.proving.locating import first_apart
@@ -44,9 +45,15 @@ PATIENT = Effort((0, 1, 2, 4, 9, 48), 30.0, unroll=True)
 
 
 class Sweep:
-    def __init__(self, checker: Checker) -> None:
+    """`graphs` stand in for the checker's own, to whose results theirs have been shown equal."""
+
+    def __init__(self, checker: Checker, graphs: Sequence[Hypergraph] = ()) -> None:
         self.checker = checker
-        self.ours = set(checker.left.wires)
+        self.left, self.right = graphs or (checker.left, checker.right)
+        self.goals = [
+            (materialise(a), materialise(b)) for a, b in zip(self.left.results, self.right.results, strict=True)
+        ]
+        self.ours = set(self.left.wires)
         self.image: dict[Wire, Wire] = {}
         """Each right wire, written over left wires as far as it has been shown equal to them."""
         self.proved: dict[Wire, Wire] = {}
@@ -66,7 +73,7 @@ class Sweep:
         """One pass over the right graph. What earlier passes proved is kept."""
         self.stuck = []
         self._originals.clear()
-        for wire in self.checker.right.wires:
+        for wire in self.right.wires:
             deadline.check()
             moved = self._moved(wire)
             if wire.operands and moved not in self.ours and wire not in self.proved and self._varies(moved):
@@ -74,7 +81,7 @@ class Sweep:
             self.image[wire] = self.proved.get(wire, moved)
             self._originals[self.image[wire]].append(wire)
         widest = Effort((*effort.depths, 16, 64), 2 * effort.seconds, effort.unroll)
-        for goal, wire in self.checker.goals:
+        for goal, wire in self.goals:
             moved = self.image.get(wire) or self._moved(wire)
             if not self.checker.same(goal, wire) and not self._prove(goal, wire, moved, widest, deadline):
                 self.stuck.append((goal, moved))
@@ -83,7 +90,7 @@ class Sweep:
 
     def suspects(self) -> tuple[Wire, Wire]:
         """The first wires of each graph that feed an open goal and have no counterpart."""
-        results = zip(self.checker.left.results, self.checker.right.results, self.checker.goals, strict=True)
+        results = zip(self.left.results, self.right.results, self.goals, strict=True)
         roots = next([a.wire, b.wire] for a, b, goal in results if not self.checker.same(*goal))
         source = {w: x.inputs[0] if x.op == _COPY else x for w, x in self.image.items()}
         matched = self.ours.intersection(source.values())

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 
 from hypergraph import index as ix
+from hypergraph import ops
 from hypergraph.index import Ix, Symbol
-from hypergraph.wire import Array
+from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
-from rules.normal import binding
+from rules.normal import binding, moves
 from rules.normal import functions as fn
 from rules.normal.guards import span, subtract, tidy
 from rules.normal.meaning import Meaning, extreme
 from rules.normal.terms import ALWAYS, Guard, Poly, free_symbols, fresh
 
-_MAX_DEPTH = 12
+_MAX_DEPTH = 20
 
 
 def difference(
@@ -22,7 +23,7 @@ def difference(
 ) -> Poly | None:
     """None if two arrays are equal wherever the context holds. Otherwise a difference that did not vanish."""
     for point, _ in meaning.points(a.shape):
-        if sign := extreme(a.wire) or extreme(b.wire):
+        if sign := _extreme(a.wire) or _extreme(b.wire):
             sets = [meaning.elements(x.wire, x.at(point), sign, sure) for x, sure in zip((a, b), defined, strict=True)]
             if all(_covers(whole, part, context) for whole, part in (sets, sets[::-1])):
                 continue
@@ -30,6 +31,12 @@ def difference(
         if (rest := _residue(left, right, context, 0)) is not None:
             return rest
     return None
+
+
+def _extreme(wire: Wire) -> int:
+    while wire.op in (ops.Map("copy"), ops.Map("relu")):
+        wire = wire.inputs[0]
+    return extreme(wire)
 
 
 def _covers(whole: Poly, part: Poly, context: Guard) -> bool:
@@ -43,7 +50,7 @@ def _covers(whole: Poly, part: Poly, context: Guard) -> bool:
     return True
 
 
-def _residue(a: Poly, b: Poly, context: Guard, depth: int) -> Poly | None:
+def _residue(a: Poly, b: Poly, context: Guard, depth: int, decided: moves.Decided = ()) -> Poly | None:
     if a is b or tidy(context) is None:
         return None
     parts = [al.settle(al.sub(a, b))] if a.is_finite and b.is_finite else [a, b]
@@ -53,25 +60,30 @@ def _residue(a: Poly, b: Poly, context: Guard, depth: int) -> Poly | None:
         if not all(p.is_finite for p in current):
             return next(p for p in current if not p.is_finite)
         rest = current[0] if len(current) == 1 else al.assume(al.sub(*current), guard)
-        if rest.terms and not _vanishes(rest, guard, depth):
+        if rest.terms and not _vanishes(rest, guard, depth, decided):
             return rest
     return None
 
 
-def _vanishes(p: Poly, guard: Guard, depth: int) -> bool:
+def _vanishes(p: Poly, guard: Guard, depth: int, decided: moves.Decided) -> bool:
     """Whether `p` is zero where the guard holds, after one more change of view."""
     if depth >= _MAX_DEPTH:
         return False
     zero = al.join([])
-    if (narrowed := _narrow(p, guard)) is not None:
+    if (narrowed := _narrow(p, guard, free_symbols(guard).union(*(q.symbols for q, _ in decided)))) is not None:
         values, extra = narrowed
         moved = frozenset(ix.substitute(x, values) for x in guard | extra)
-        return _residue(al.substitute(p, values), zero, moved, depth + 1) is None
-    cleared = _cleared(p, guard)
-    return cleared is not None and _residue(cleared, zero, guard, depth + 1) is None
+        signs = tuple((al.substitute(q, values), sign) for q, sign in decided)
+        return _residue(al.substitute(p, values), zero, moved, depth + 1, signs) is None
+    if (changed := _cleared(p, guard) or moves.expanded(p)) is not None:
+        return _residue(changed, zero, guard, depth + 1, decided) is None
+    cases = moves.by_sign(p, decided)
+    return cases is not None and all(
+        _residue(q, zero, guard | more, depth + 1, signs) is None for q, more, signs in cases
+    )
 
 
-def _narrow(p: Poly, guard: Guard) -> tuple[dict[Symbol, Ix], Guard] | None:
+def _narrow(p: Poly, guard: Guard, taken: frozenset[Symbol]) -> tuple[dict[Symbol, Ix], Guard] | None:
     """A change of one free variable that covers the guard, and lets the indices see what the guard knows."""
     variables = sorted(s for s in p.symbols if s.kind == "local")
     for v in variables:
@@ -83,11 +95,11 @@ def _narrow(p: Poly, guard: Guard) -> tuple[dict[Symbol, Ix], Guard] | None:
             lows = (int(low),) if low > v.least else v.lows
             symbolic: list[Ix] = [x for x in v.highs if not isinstance(x, int)]
             highs = (int(high), *symbolic) if high < v.most else v.highs
-            (boxed,) = fresh(p.symbols | free_symbols(guard), [(lows, highs)])
+            (boxed,) = fresh(p.symbols | taken, [(lows, highs)])
             return {v: boxed.ix}, frozenset(v.facts())
     for v in variables:
         for t, _ in p.terms:
-            if v in t.symbols and (found := binding.digits(v, t, p.symbols | free_symbols(guard))) is not None:
+            if v in t.symbols and (found := binding.digits(v, t, p.symbols | taken)) is not None:
                 return {v: found[2]}, frozenset(v.facts())
     return None
 

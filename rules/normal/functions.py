@@ -139,7 +139,7 @@ def _nowhere(guard: Guard, bound: tuple[Symbol, ...]) -> Poly:
     return result
 
 
-def _content(p: Poly, allowed: Callable[[Factor, Number], bool]) -> tuple[Fraction, Powers, Poly]:
+def content(p: Poly, allowed: Callable[[Factor, Number], bool]) -> tuple[Fraction, Powers, Poly]:
     """`(c, m, q)` with `p = c · m · q`: a positive number, a product of allowed powers, and the rest."""
     tables = [dict(t.powers) for t, _ in p.terms]
     common = []
@@ -162,7 +162,7 @@ def _lead(p: Poly) -> Number:
     return min(p.terms, key=lambda pair: (pair[0] is not UNIT, pair[0].skeleton, pair[0].key))[1] if p.terms else 0
 
 
-def _is_positive(f: Factor, exponent: Number) -> bool:
+def is_positive(f: Factor, exponent: Number) -> bool:
     return _factor_signs(f) == POSITIVE or (exponent != int(exponent) and exponent < 0)
 
 
@@ -185,7 +185,7 @@ def _power(p: Poly, exponent: Number, known: Signs) -> Poly:
     if p is ZERO:
         return ZERO if exponent > 0 else UNDEFINED
     known &= signs(p)
-    c, common, rest = _content(p, lambda f, e: whole or _is_positive(f, e) or (e != int(e) and known <= POSITIVE))
+    c, common, rest = content(p, lambda f, e: whole or is_positive(f, e) or (e != int(e) and known <= POSITIVE))
     if whole and _lead(rest) < 0:
         c, rest = -c, al.scale(rest, -1)
     result = number(c ** int(exponent)) if whole else _rational_power(c, exponent)
@@ -250,7 +250,7 @@ def _log(p: Poly, known: Signs) -> Poly:
         return select(is_zero(p), MINUS_INF, _log(p, known - {0}))
     if known != POSITIVE:
         return single(factor("log?", p))
-    c, common, rest = _content(p, _is_positive)
+    c, common, rest = content(p, is_positive)
     parts = [al.scale(single(factor("log", number(prime))), e) for prime, e in _primes(c)]
     for f, e in common:
         argument = number(f.tag) if isinstance(f.tag, int) else f.args[0] if f.name in ("base", "exp") else single(f)
@@ -277,7 +277,7 @@ def _test(p: Poly) -> tuple[Poly, Poly]:
     known = signs(p)
     if len(known) == 1:
         return number(known == POSITIVE), number(0 in known)
-    _, common, rest = _content(p, lambda f, e: _is_positive(f, e) or f.name in al.TESTS)
+    _, common, rest = content(p, lambda f, e: is_positive(f, e) or f.name in al.TESTS)
     if common:
         switch = al.monomial(ALWAYS, [(f, e) for f, e in common if f.name in al.TESTS])
         return al.mul(switch, positive(rest)), al.complement(al.mul(switch, al.complement(is_zero(rest))))
@@ -297,7 +297,7 @@ def relu(p: Poly) -> Poly:
 def _relu(p: Poly) -> Poly:
     if not p.is_finite or p is ZERO:
         return INF if p is INF else ZERO
-    c, common, rest = _content(p, lambda f, e: (_factor_signs(f, e) <= NONNEGATIVE and e > 0) or _is_positive(f, e))
+    c, common, rest = content(p, lambda f, e: (_factor_signs(f, e) <= NONNEGATIVE and e > 0) or is_positive(f, e))
     outside = al.scale(al.monomial(ALWAYS, common), c)
     if signs(rest) <= NONNEGATIVE or 1 not in signs(rest):
         return p if 1 in signs(rest) else ZERO

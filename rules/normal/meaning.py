@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal import functions as fn
+from rules.normal.order import core
 from rules.normal.terms import (
     INF,
     MINUS_INF,
@@ -133,6 +133,12 @@ class Meaning:
             return fn.members(al.scale(self.entry(wire, point, defined), sign))
         if isinstance(wire.op, ops.Map) and wire.op.name in ("copy", "detach"):
             return self.elements(wire.inputs[0], wire.operands[0].at(point), sign, defined)
+        if isinstance(wire.op, ops.Concat):
+            return _concat(wire, point, lambda x, at: self.elements(x.wire, x.at(at), sign, defined))
+        if wire.op == ops.Map("relu") and sign == 1:
+            return al.settle(
+                al.join([self.elements(wire.inputs[0], wire.operands[0].at(point), 1, defined), fn.members(ZERO)])
+            )
         if extreme(wire) != sign:
             return fn.members(al.scale(self.entry(wire, point, defined), sign))
         parts = [
@@ -160,7 +166,7 @@ class Meaning:
             case ops.Cast():
                 return self._cast(operands[0], wire.dtype, point, defined)
             case ops.Concat():
-                return self._concat(wire, point, defined)
+                return _concat(wire, point, lambda x, at: self.read(x, at, defined))
             case ops.Gather():
                 return self._gather(wire, point, defined)
             case _ if extreme(wire):
@@ -213,7 +219,8 @@ class Meaning:
 
     def _application(self, wire: Wire, point: Shape) -> Poly:
         """An operator of which nothing is known but that it is a function of its target axes."""
-        op = dataclasses.replace(wire.op, stable=False) if isinstance(wire.op, ops.TopK) else wire.op
+        # With ties broken alike, each top-k is a prefix of one ranking.
+        op = ops.TopK(0) if isinstance(wire.op, ops.TopK) else wire.op
         shapes = [x.shape[wire.degree :] for x in wire.operands]
         variables = fresh(free_symbols(point), [((0,), (n - 1,)) for shape in shapes for n in shape])
         args, rest = [], iter(variables)
@@ -222,6 +229,8 @@ class Meaning:
             listed = self.unroll and all(isinstance(n, int) for n in shape)
             for p in [p for p, _ in self.points(shape)] if listed else [inner]:
                 args.append(self.read(x, point[: wire.degree] + p, False))
+        if isinstance(op, ops.TopK) and len(args) == 1:
+            args = [core(args[0], variables, strict=True)[0]]
         if not self.signs.of(wire) <= FINITE:
             return self._leaf(wire, point)
         tag = (op, wire.port, wire.dtype, tuple(shapes), tuple(x.dtype for x in wire.operands))
@@ -296,16 +305,6 @@ class Meaning:
             found.append(binding.total(variables, marked))
         return flip(fn.exists(al.settle(al.join(found))))
 
-    def _concat(self, wire: Wire, point: Shape, defined: bool) -> Poly:
-        parts, position = [], point[-1]
-        for x in wire.operands:
-            inside = al.monomial(frozenset([position, x.shape[-1] - 1 - position]), ())
-            if inside.terms:
-                value = self.read(x, (*point[:-1], 0 if x.shape[-1] == 1 else position), defined)
-                parts.append(al.guarded(inside.terms[0][0].guard, value))
-            position = position - x.shape[-1]
-        return al.join(parts)
-
     def _gather(self, wire: Wire, point: Shape, defined: bool) -> Poly:
         source, *indices = wire.operands
 
@@ -331,6 +330,17 @@ class Meaning:
         if not add:
             old = fn.select(al.join(hits) if old.is_finite else fn.exists(al.join(hits)), ZERO, old)
         return al.add(old, *written)
+
+
+def _concat(wire: Wire, point: Shape, read: Callable[[Array, Shape], Poly]) -> Poly:
+    parts, position = [], point[-1]
+    for x in wire.operands:
+        inside = al.monomial(frozenset([position, x.shape[-1] - 1 - position]), ())
+        if inside.terms:
+            value = read(x, (*point[:-1], 0 if x.shape[-1] == 1 else position))
+            parts.append(al.guarded(inside.terms[0][0].guard, value))
+        position = position - x.shape[-1]
+    return al.join(parts)
 
 
 def _total(variables: Sequence[Symbol], body: Poly) -> Poly:

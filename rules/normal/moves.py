@@ -1,0 +1,258 @@
+"""Identities that have no place in a normal form, as they would make it large, but may make a difference vanish."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fractions import Fraction
+from functools import lru_cache
+
+from hypergraph import ops
+from hypergraph.index import Symbol
+from hypergraph.inequalities import Row, solvable
+from rules.normal import algebra as al
+from rules.normal import binding
+from rules.normal import functions as fn
+from rules.normal.guards import tidy
+from rules.normal.order import core
+from rules.normal.terms import (
+    ONE,
+    UNIT,
+    ZERO,
+    Factor,
+    Guard,
+    Number,
+    Poly,
+    Term,
+    data_of,
+    datum,
+    factor,
+    fresh,
+    number,
+    poly,
+    single,
+)
+from rules.signs import FINITE, NONNEGATIVE, NONZERO
+
+Decided = tuple[tuple[Poly, int], ...]
+"""Values whose signs have been chosen."""
+
+_MAX_MULTIPLE = 12
+
+
+@lru_cache(1 << 14)
+def factors(p: Poly) -> frozenset[Factor]:
+    """The factors of `p` at every depth."""
+    own = {f for t, _ in p.terms for f, _ in t.powers}
+    data = data_of([*(x for t, _ in p.terms for x in t.guard), *(x for f in own for x in f.index)])
+    return frozenset(own).union(*(factors(q) for q in (*(q for f in own for q in f.args), *(d.value for d in data))))
+
+
+def replaced(
+    p: Poly, names: Collection[str], change: Callable[[Factor], Poly | None], avoid: Collection[Symbol]
+) -> Poly:
+    """`p` with factors of these names swapped for equal values, the outermost first. `change` may use `avoid`."""
+
+    @functools.cache
+    def in_poly(q: Poly) -> Poly:
+        if not any(f.name in names for f in factors(q)):
+            return q
+        if len(q.terms) != 1 or q.terms[0][1] != 1:
+            return al.settle(al.join(al.scale(in_poly(poly([(t, 1)])), c) for t, c in q.terms))
+        t = q.terms[0][0]
+        if t.bound:
+            variables, body = al.opened(t, avoid)
+            return q if in_poly(body) is body else binding.bind(variables, in_poly(body))
+        parts = [in_factor(f, e) for f, e in t.powers]
+        return q if parts == [single(f, e) for f, e in t.powers] else al.guarded(t.guard, al.mul(*parts))
+
+    def in_factor(f: Factor, e: Number) -> Poly:
+        if f.name in names and (value := change(f)) is not None:
+            known = FINITE if e == int(e) else NONNEGATIVE
+            return fn.power(value, e, known & NONZERO if e < 0 else known)
+        args = f.args if f.name in ("apply", "exists") else tuple(map(in_poly, f.args))
+        return single(f, e) if args == f.args else fn.remake(f, f.index, args, e)
+
+    return in_poly(p)
+
+
+def expanded(p: Poly) -> Poly | None:
+    """`p` after the first family of identities that changes it, if any does."""
+    inside = factors(p)
+    rankings = [f for f in sorted(inside, key=lambda f: f.key) if f.name == "apply" and len(f.args) == 1]
+    tags = dict.fromkeys(f.tag for f in rankings if isinstance(f.tag, tuple) and isinstance(f.tag[0], ops.TopK))
+    waves = ("sin", "cos")
+    moves: list[tuple[Collection[str], Callable[[Factor], Poly | None]]] = [
+        (["sup"], _flattened),
+        (["sup"], _taken_apart),
+        (["sup"], _peeled),
+        *((["sup"], functools.partial(_attained, tag)) for tag in tags),
+        (waves, functools.partial(_angle_sum, _units(f.args[0] for f in inside if f.name in waves))),
+    ]
+    for names, move in moves:
+        if (changed := replaced(p, names, move, p.symbols)) is not p:
+            return changed
+    return changed if (changed := _pythagoras(p)) is not p else None
+
+
+def _sets(elements: Poly) -> Iterator[tuple[tuple[Symbol, ...], Guard, Poly]]:
+    """Each part of a set: its variables, where they range, and the value of a member."""
+    for t, _ in elements.terms:
+        variables, body = al.opened(t, elements.symbols) if t.bound else ((), poly([(t, 1)]))
+        for u, _ in body.terms:
+            yield variables, u.guard, u.powers[0][0].args[0]
+
+
+def _largest(variables: tuple[Symbol, ...], guard: Guard, elements: Poly) -> Poly:
+    return fn.remake(factor("sup"), (), [al.settle(binding.bind(variables, al.guarded(guard, elements)))], 1)
+
+
+def _flattened(f: Factor) -> Poly | None:
+    """A maximum of maxima is one maximum. A `sup` only ever stands where its set has members."""
+    parts, changed = [], False
+    for variables, guard, value in _sets(f.args[0]):
+        inner = [
+            (t, c)
+            for t, c in value.terms
+            if c > 0 and not t.bound and [(g.name, e) for g, e in t.powers] == [("sup", 1)]
+        ]
+        elements = fn.members(value)
+        if len(inner) == 1 and not inner[0][0].guard:
+            (t, c), changed = inner[0], True
+            rest, nested = al.sub(value, poly(inner)), t.powers[0][0].args[0]
+            opened = [al.opened(u, {*value.symbols, *variables, *f.symbols}) for u, _ in nested.terms]
+            elements = al.join(
+                binding.bind(own, al.guarded(u.guard, fn.members(al.add(rest, al.scale(u.powers[0][0].args[0], c)))))
+                for own, body in opened
+                for u, _ in body.terms
+            )
+        parts.append(binding.bind(variables, al.guarded(guard, elements)))
+    return _largest((), frozenset(), al.join(parts)) if changed else None
+
+
+def _taken_apart(f: Factor) -> Poly | None:
+    """The maximum of a union is the larger of the maxima of its parts."""
+    terms = [t for t, _ in f.args[0].terms]
+    if not 1 < len(terms) <= 4 or not all(map(fn.occupied, terms)):
+        return None
+    parts = [_largest((), frozenset(), poly([(t, 1)])) for t in terms]
+    return functools.reduce(lambda a, b: al.add(b, fn.relu(al.sub(a, b))), parts)
+
+
+def _peeled(f: Factor) -> Poly | None:
+    """The maximum of an increasing function is that function of the maximum."""
+    match list(_sets(f.args[0])):
+        case [(variables, guard, value)] if variables:
+            inner, outer = core(value, variables, strict=False)
+            return None if inner is value else outer(_largest(variables, guard, fn.members(inner)))
+    return None
+
+
+def _attained(tag: object, f: Factor) -> Poly | None:
+    """The maximum of a vector is its entry at the position that a top-k puts first."""
+    assert isinstance(tag, tuple)
+    ((extent,),) = tag[3]
+    match list(_sets(f.args[0])):
+        case [((v,), guard, value)] if guard == tidy(frozenset([v.ix, extent - 1 - v.ix])):
+            (position,) = fresh(value.symbols, [((0,), (extent - 1,))])
+            vector, _ = core(al.substitute(value, {v: position.ix}), [position], strict=True)
+            first = datum(single(al.application(tag, (0,), [position], [vector])), (0,), (extent - 1,))
+            return al.substitute(value, {v: first})
+    return None
+
+
+def _units(angles: Iterator[Poly]) -> dict[str, Fraction]:
+    """For each kind of term in some angles, the largest number of which all its coefficients are multiples."""
+    units: dict[str, Fraction] = {}
+    for t, c in (pair for angle in angles for pair in angle.terms):
+        a, b = units.get(t.skeleton, Fraction(0)), Fraction(c)
+        units[t.skeleton] = Fraction(math.gcd(a.numerator, b.numerator), math.lcm(a.denominator, b.denominator))
+    return units
+
+
+def _angle_sum(units: Mapping[str, Fraction], f: Factor) -> Poly | None:
+    """The sine or cosine of a sum, in terms of those of its parts. Quarter turns are known exactly."""
+    cos, sin, count = ONE, ZERO, 0
+    for t, c in f.args[0].terms:
+        unit = units.get(t.skeleton, abs(c))
+        if poly([(t, 1)]) is single(fn.PI) and (2 * c) % 1 == 0:
+            steps, count = [(ZERO, ONE)] * int(2 * c % 4), count + 2
+        else:
+            times = Fraction(c) / unit
+            times = times if times.denominator == 1 and abs(times) <= _MAX_MULTIPLE else Fraction(1)
+            part = poly([(t, c / abs(times))])
+            steps = [(fn.unknown("cos", part), fn.unknown("sin", part))] * int(abs(times))
+            count += len(steps)
+        for a, b in steps:
+            cos, sin = al.sub(al.mul(cos, a), al.mul(sin, b)), al.add(al.mul(sin, a), al.mul(cos, b))
+    return None if count <= 1 else cos if f.name == "cos" else sin
+
+
+def _pythagoras(p: Poly) -> Poly:
+    """`p` with each squared sine of its own terms written as one less a squared cosine."""
+    parts = []
+    for t, c in p.terms:
+        part = poly([(t, 1)])
+        if any(f.name == "sin" and e >= 2 for f, e in t.powers) and t.bound:
+            variables, body = al.opened(t)
+            part = binding.bind(variables, _pythagoras(body))
+        elif sine := next((f for f, e in t.powers if f.name == "sin" and e >= 2 and e == int(e)), None):
+            rest = al.monomial(t.guard, [(f, e - 2 * (f is sine)) for f, e in t.powers])
+            part = _pythagoras(al.mul(rest, al.complement(single(factor("cos", *sine.args), 2))))
+        parts.append(al.scale(part, c))
+    return al.settle(al.join(parts))
+
+
+def by_sign(p: Poly, decided: Decided) -> Iterator[tuple[Poly, Guard, Decided]] | None:
+    """`p` in each case that the sign of one compared value leaves possible, or None if nothing is compared."""
+    settled = {q for q, _ in decided}
+    tests = [f for f in factors(p) if f.name in al.TESTS and f.symbols <= p.symbols and f.args[0] not in settled]
+    if not tests:
+        return None
+    q = min(tests, key=lambda f: (len(factors(f.args[0])), f.key)).args[0]
+    choices = [(*decided, (q, sign)) for sign in (1, -1, 0) if sign in fn.signs(q)]
+    return ((*_given(p, choice), choice) for choice in choices if _consistent(choice))
+
+
+def _given(p: Poly, decided: Decided) -> tuple[Poly, Guard]:
+    """`p` where the signs are as decided, and what the last of them means for guards."""
+    signs, (q, sign) = dict(decided), decided[-1]
+    avoid = p.symbols.union(*(value.symbols for value in signs))
+
+    def change(f: Factor) -> Poly | None:
+        known = signs.get(f.args[0])
+        if known is None or f.name in al.TESTS:
+            return None if known is None else number(known == (f.name == "pos"))
+        if f.name == "recip?":
+            return fn.power(f.args[0], -1, frozenset([known])) if known else None
+        return fn.power(f.args[0], Fraction(str(f.tag)), frozenset([known])) if known == 1 else None
+
+    p = replaced(p, (*al.TESTS, "recip?", "root?"), change, avoid)
+    for t, c in q.terms if sign == 0 else ():
+        rest = al.sub(q, poly([(t, c)]))
+        if len(t.powers) == 1 and poly([(t, 1)]) is single(unknown := t.powers[0][0]) and unknown not in factors(rest):
+            value = al.scale(rest, -1 / Fraction(c))
+            p = replaced(p, [unknown.name], {unknown: value}.get, avoid)
+            break
+    truths = {name: datum(single(factor(name, q)), (0,), (1,)) for name in al.TESTS}
+    return p, frozenset(x - 1 if sign == (name == "pos") else -x for name, x in truths.items())
+
+
+def _consistent(decided: Decided) -> bool:
+    """False only if no reals have these signs. Each term counts as an unknown of its own.
+
+    With the number one as a positive unknown the system is homogeneous, so if the reals solve it, integers do.
+    """
+    columns: dict[Term, int] = {UNIT: 1}
+    for q, _ in decided:
+        for t, _ in q.terms:
+            columns.setdefault(t, len(columns) + 1)
+    rows: list[Row] = []
+    claims = [(q, frozenset([sign])) for q, sign in decided] + [(u := poly([(t, 1)]), fn.signs(u)) for t in columns]
+    for q, signs in claims:
+        whole = al.scale(q, math.lcm(*(c.denominator for _, c in q.terms)))
+        for side in (1, -1):
+            if -side not in signs:
+                rows.append({0: -(0 not in signs), **{columns[t]: side * int(c) for t, c in whole.terms}})
+    return solvable(rows)
