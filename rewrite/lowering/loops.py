@@ -124,7 +124,7 @@ def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
     parts = [view(w, x, d, full=True) + settle for x, d in zip(values, dims, strict=True)]
     if w.compiled:
         parts = [w.bind(text, "part") for text in parts]
-    sources = tuple(name for x in (*firsts, *values[: op.carries]) if (name := variable(x)))
+    sources = tuple(filter(None, map(variable, (*firsts, *values[: op.carries]))))
     before = [Line((name,), text, shares=sources, host=True) for name, text in zip(names, texts, strict=True)]
     body = scope.lines
     if recompute:

@@ -136,7 +136,9 @@ def run_kernel(kernel: Callable[..., Any], with_grad: Callable[..., Any], *args:
             'Move them there, use backend="torch", or set TRITON_INTERPRET=1 before Triton is imported.'
         )
     with torch.cuda.device(device or -1):
-        return Recompute.apply(kernel, with_grad, *args) if needs_grad(*args) else kernel(*args)
+        if needs_grad(*args):
+            return Recompute.apply(kernel, with_grad, *args)  # type: ignore[no-untyped-call]
+        return kernel(*args)
 
 
 class Model(torch.nn.Module):

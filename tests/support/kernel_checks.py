@@ -113,9 +113,9 @@ def ragged_inner_scan():
 GRAPHS = {
     "attention": lambda: cases.flash_attention(2, 32, 8),
     "window": lambda: cases.flash_attention(2, 37, 20, window=21),
-    "symbolic": lambda: cases.flash_attention(1, N, 8),
-    "float16": lambda: cases.flash_attention(1, 37, 20, dtype="float16"),
-    "bfloat16": lambda: cases.flash_attention(1, 37, 20, dtype="bfloat16"),
+    "symbolic": lambda: cases.flash_attention(2, N, 8),
+    "float16": lambda: cases.flash_attention(2, 37, 20, dtype="float16"),
+    "bfloat16": lambda: cases.flash_attention(2, 37, 20, dtype="bfloat16"),
     "rows": lambda: cases.row_attention(21, 4),
     "pairwise": lambda: cases.kernel_sum(20, 35, 3),
     "loss": lambda: cases.chunked_loss(19, 4, 40),

@@ -54,7 +54,9 @@ def _configure(kernel: Kernel, target: Device | None) -> tuple[int, int]:
         raise Obstacle(
             f"its tiles need about {needs[1] >> 10} KiB of shared memory, and {target.name} has {room >> 10}"
         )
-    return 8 if usage.largest >= 1 << 15 else 4, next((stages for stages, size in needs.items() if size <= room), 1)
+    # Four warps share 64 rows of a product on the tensor cores. Otherwise, more warps only spread the registers.
+    many = usage.rows > 64 or usage.largest > 1 << 16 if usage.rows else usage.largest >= 1 << 14
+    return 8 if many else 4, next((stages for stages, size in needs.items() if size <= room), 1)
 
 
 def launch(w: Writer, wire: Wire, dims: Sequence[Dims], target: Device | None) -> Loop | None:

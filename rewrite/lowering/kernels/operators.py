@@ -170,6 +170,8 @@ def _dot(r: Registers, wire: Wire, xs: Sequence[Array], summed: list[int]) -> Ar
     if math.prod(r.block_shape(left[0], summed)) < 16:
         r.widened.add(left[0].shape[summed[-1]])
     dtype = _operand_type(r, wire, xs, inside)
+    if dtype in HALVES:
+        r.usage.rows = max(r.usage.rows, math.prod(r.block_shape(left[0], rows)))
     texts = []
     for side, groups in ((left, [batch, rows, summed]), (right, [batch, summed, columns])):
         axes = [k for group in groups for k in group]

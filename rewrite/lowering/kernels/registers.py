@@ -34,10 +34,12 @@ class Pointer:
 
 @dataclass
 class Usage:
-    """What a kernel needs of a multiprocessor, in bytes."""
+    """What a kernel needs of a multiprocessor."""
 
     largest: int = 0
-    """Its largest block, in float32."""
+    """The bytes of its largest block, in float32."""
+    rows: int = 0
+    """The most rows in a product on the tensor cores."""
     staged: dict[str, tuple[int, bool]] = field(default_factory=dict)
     """The operands of its matrix products: each one's size, and whether a loop loads it anew at every step."""
 

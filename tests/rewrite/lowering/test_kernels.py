@@ -38,12 +38,12 @@ def test_a_nest_that_is_no_kernel_stays_a_loop_and_says_why():
 
 
 def test_tiles_must_fit_in_shared_memory():
-    scan = cases.flash_attention(1, 1024, 256, 128, 128).outputs[0].wire
+    scan = cases.flash_attention(2, 1024, 256, 128, 128).outputs[0].wire
     assert "shared memory" in kernel_obstacle(scan, SimpleNamespace(name="a100", fast_bytes=163 << 10))
 
 
 def test_sixteen_bit_operands_are_not_widened_in_memory():
-    source = lower(cases.flash_attention(1, 64, 16, dtype="float16"), backend="triton").source
+    source = lower(cases.flash_attention(2, 64, 16, dtype="float16"), backend="triton").source
     assert "torch.float32" not in source[source.index("def tiles(") : source.index("def tiles_with_grad(")]
     assert "torch.float32" not in source[source.index("def forward(weights") :]
 
@@ -52,10 +52,10 @@ def test_sixteen_bit_operands_are_not_widened_in_memory():
 def test_tensors_on_the_cpu_are_refused(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(RewriteError, match="TRITON_INTERPRET"):
-        lower(cases.flash_attention(1, 16, 4), backend="triton").module(*torch.randn(3, 1, 16, 4))
+        lower(cases.flash_attention(2, 16, 4), backend="triton").module(*torch.randn(3, 2, 16, 4))
 
 
 def test_a_missing_triton_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(RewriteError, match="pip install"):
-        lower(cases.flash_attention(1, 17, 3), backend="triton").module(*torch.randn(3, 1, 17, 3))
+        lower(cases.flash_attention(2, 17, 3), backend="triton").module(*torch.randn(3, 2, 17, 3))
