@@ -14,7 +14,7 @@ def finished(w: Writer, lines: Sequence[Line], level: int) -> list[Line]:
     if w.compiled:
         lines = _compiled(w, lines, level)
     elif not w.differentiable:
-        lines = overwriting(lines)
+        lines = needed(overwriting(lines), ())
     return releasing(lines, w.large)
 
 

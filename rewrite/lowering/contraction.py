@@ -17,7 +17,7 @@ from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import Line, float_text, grouped, names_in, tupled
 from rewrite.lowering.elementwise import arithmetic, cheapest_first, elementwise, masked, multiply, spare
 from rewrite.lowering.positional import literal
-from rewrite.lowering.scopes import apart, nominal, used, variable, volume
+from rewrite.lowering.scopes import apart, nominal, used, volume
 from rewrite.lowering.views import is_plain, view
 from rewrite.lowering.writer import Writer, multiple
 
@@ -71,9 +71,8 @@ def _add_mask(w: Writer, x: Array, mask: Array) -> Array | None:
     condition, a, b = (mask.over(y) for y in mask.wire.operands)
     for zero, fill, flipped in ((a, b, False), (b, a, True)):
         value = value_of(fill)
-        if value_of(zero) == 0 and value is not None and variable(x):
-            term = f"torch.where({{1}}, {literal(value, x.dtype)}, {view(w, w.read(zero), [])})"
-            return masked(w, condition, flipped, x, "{0}.add{_}(" + term + ")")
+        if value_of(zero) == 0 and value is not None:
+            return masked(w, condition, flipped, x, literal(value, x.dtype), add=True)
     return None
 
 

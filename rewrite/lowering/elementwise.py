@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 from hypergraph import ops
-from hypergraph.build import value_of
+from hypergraph.build import constant, value_of
 from hypergraph.pointwise import POINTWISE
 from hypergraph.wire import Array, Wire
-from rewrite.lowering.code import Line, grouped, names_in
+from rewrite.lowering.code import Line, listed, names_in, tupled
 from rewrite.lowering.positional import Predicate, axis_symbols, literal
-from rewrite.lowering.scopes import apart, layout, used, variable, volume
+from rewrite.lowering.scopes import apart, layout, nominal, used, variable, volume
 from rewrite.lowering.views import is_plain, view
 from rewrite.lowering.writer import Writer
 
+_LOG2_E = math.log2(math.e)
 _METHODS = "abs sign floor round sqrt rsqrt exp expm1 log log1p sin cos erf tanh sigmoid relu"
 _IN_PLACE = {name: f"{{0}}.{name}_()" for name in _METHODS.split()} | {
     "recip": "{0}.reciprocal_()",
@@ -43,6 +45,10 @@ def elementwise(
 ) -> Array:
     """`numbers` are the operands that may be Python numbers. `in_place` has templates that overwrite an operand."""
     axes = layout(xs)
+    sizes = [nominal(xs[0].shape[k]) for k in axes]
+    # Pairwise work on short vectors is vectorised along the long axis, at the price of transposing small operands.
+    turn = w.depth and len(axes) > 2 and sizes[-1] <= 16 < sizes[-2] and 8 * max(map(volume, xs)) <= math.prod(sizes)
+    axes = [axes[-1], *axes[:-1]] if turn else axes
     texts: list[str] = []
     tensors = sum(value_of(x) is None or k not in numbers for k, x in enumerate(xs))
     for k, x in enumerate(xs):
@@ -50,7 +56,8 @@ def elementwise(
         if value is not None and k in numbers and (tensors or k):
             texts.append(literal(value, x.dtype))
         else:
-            texts.append(view(w, x, apart(axes), trim=True))
+            text = view(w, x, apart(axes), trim=True)
+            texts.append(w.bind(f"{text}.contiguous()", "turned", shares=names_in(text)[:1]) if turn else text)
     overwrites = [
         (name, text.format(*texts))
         for k, text in (in_place or {}).items()
@@ -110,6 +117,9 @@ def pointwise(w: Writer, wire: Wire, name: str) -> Array:
         whole = xs[0].wire
         line = Line((), f"{source}.detach()", shares=(source,))
         return xs[0].over(w.assign(line, whole.shape, apart(range(len(whole.shape))), whole.dtype, owned=False))
+    if name == "exp" and w.depth and not w.differentiable and not w.compiled and _is_large_float32(xs[0]):
+        # On a CPU, `exp` can be several times slower than `exp2`, above all on the −∞ of a mask.
+        return elementwise(w, f"({{0}} * {_LOG2_E}).exp2_()", xs, in_place={0: f"{{0}}.mul_({_LOG2_E}).exp2_()"})
     function = POINTWISE[name]
     if function.arity:
         numbers = (0, 1) if name in ("lt", "le", "eq") else (1,) if name in _TAKE_A_NUMBER else ()
@@ -121,13 +131,16 @@ def pointwise(w: Writer, wire: Wire, name: str) -> Array:
     return result
 
 
+def _is_large_float32(x: Array) -> bool:
+    return x.dtype == "float32" and volume(x) >= 1 << 13
+
+
 def _where(w: Writer, condition: Array, a: Array, b: Array) -> Array:
     a, b = w.read(a), w.read(b)
     for kept, fill, flipped in ((a, b, False), (b, a, True)):
         value = value_of(fill)
         if value is not None and variable(kept):
-            number = literal(value, fill.dtype)
-            if result := masked(w, condition, flipped, kept, "{0}.masked_fill{_}({1}, " + number + ")"):
+            if result := masked(w, condition, flipped, kept, literal(value, fill.dtype)):
                 return result
     while w.is_waiting(condition.wire) and condition.wire.op == ops.Map("not"):
         condition, a, b = condition.over(condition.wire.operands[0]), b, a
@@ -136,13 +149,10 @@ def _where(w: Writer, condition: Array, a: Array, b: Array) -> Array:
     return elementwise(w, "torch.where({0}, {1}, {2})", [w.read(condition), a, b], numbers=numbers, in_place=in_place)
 
 
-def masked(w: Writer, condition: Array, flipped: bool, x: Array, template: str) -> Array | None:
-    """Change `x` where a positional condition fails, and do nothing on a tile where it holds throughout.
-
-    The template is over `x` and the mask of failures; `{_}` marks where a method becomes its in-place form.
-    """
-    keep = Predicate.of(condition)
-    if keep is None or w.compiled or not any(s.kind == "loop" for s in keep.symbols):
+def masked(w: Writer, condition: Array, flipped: bool, x: Array, fill: str, add: bool = False) -> Array | None:
+    """Put or add `fill` where a positional condition fails, and do nothing on a tile where it holds throughout."""
+    keep, source = Predicate.of(condition), variable(x)
+    if keep is None or source is None or w.compiled or not any(s.kind == "loop" for s in keep.symbols):
         return None
     keep, axes = ~keep if flipped else keep, used(x)
     symbols = axis_symbols(x, axes)
@@ -150,8 +160,13 @@ def masked(w: Writer, condition: Array, flipped: bool, x: Array, template: str) 
     if inside is None or any(s.kind == "axis" and s not in symbols for s in keep.symbols):
         return None
     text, outside = view(w, x, apart(axes)), (~keep).tensor(w, symbols)
-    fresh, in_place = (f"{text} if {inside} else {template.format(grouped(text), outside, _=m)}" for m in ("", "_"))
-    name, source = spare(w, x, axes), variable(x)
-    assert source is not None
+    method, operands = "masked_fill", f"{outside}, {fill}"
+    if add:
+        method, operands = "add", f"torch.where({outside}, {fill}, {view(w, constant(0, x.dtype), [])})"
+    fresh, in_place = (f"{text} if {inside} else {text}.{method}{mark}({operands})" for mark in ("", "_"))
+    edges = keep.edges(symbols)
+    if not add and axes and edges and all(slopes[-1] for _, slopes in edges):
+        in_place = f"hide({text}, {fill}, {listed(tupled([w.spell(at), tupled(slopes)]) for at, slopes in edges)})"
+    name = spare(w, x, axes)
     line = Line((), fresh, shares=(source,), overwrites=((name, in_place),) if name else ())
     return w.assign(line, x.shape, apart(axes), x.dtype, owned=name is not None)

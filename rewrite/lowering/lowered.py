@@ -28,7 +28,7 @@ class Lowered:
 
     @cached_property
     def module(self) -> nn.Module:
-        """Shares the original's tensors. With no original it makes weights, on torch's default device, when first used."""
+        """Shares the original's tensors. With no original, it makes weights on torch's default device."""
         from rewrite.lowering.module import Rewritten
 
         return Rewritten(self._graph, self._program, self._original)

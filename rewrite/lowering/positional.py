@@ -80,6 +80,16 @@ class Predicate:
     def symbols(self) -> frozenset[Symbol]:
         return frozenset().union(*(p.symbols if isinstance(p, Predicate) else symbols_of(p) for p in self.parts))
 
+    def edges(self, axes: Sequence[Symbol]) -> list[tuple[Ix, list[int]]] | None:
+        """An offset and a slope for each axis, for each of the half-spaces that this is the meet of, if it is."""
+        found = []
+        for part in self.parts:
+            edges = part.edges(axes) if isinstance(part, Predicate) else _edge(part, axes)
+            if edges is None or (self.joint == "or" and len(self.parts) > 1):
+                return None
+            found += edges
+        return found
+
     def tensor(self, scopes: Scopes, axes: Sequence[Symbol]) -> str:
         texts = [
             p.tensor(scopes, axes) if isinstance(p, Predicate) else grid(scopes, p, axes, True) for p in self.parts
@@ -99,6 +109,17 @@ class Predicate:
         if not tests or (self.joint == "and" and len(tests) < len(found)):
             return None
         return tests[0] if len(tests) == 1 else f"({f' {self.joint} '.join(tests)})"
+
+
+def _edge(value: Ix, axes: Sequence[Symbol]) -> list[tuple[Ix, list[int]]] | None:
+    slopes = []
+    for s in axes:
+        line = linear_in(value, s)
+        if line is None or not isinstance(line[0], int):
+            return None
+        slopes.append(line[0])
+        value = line[1]
+    return [(value, slopes)]
 
 
 def lowest(value: Ix) -> Ix | None:

@@ -23,6 +23,7 @@ from rewrite.lowering.scopes import variable
 from rewrite.lowering.writer import Writer
 
 _HELPERS = [name for name, value in vars(runtime).items() if getattr(value, "__module__", "") == runtime.__name__]
+"""A helper may call only those before it."""
 _IMPORTS = {
     "base64": "import base64",
     "functools": "import functools",

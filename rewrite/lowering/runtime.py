@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 
 Refusal = ValueError
 WEIGHTS: dict[str, tuple[tuple[int, ...] | None, torch.dtype]] = {}
-forward: Callable[..., Any]
+forward: Callable[..., Any] = NotImplemented
 
 
 def expect(name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
@@ -63,6 +63,27 @@ def dispatch(x: torch.Tensor, choice: torch.Tensor, matrices: torch.Tensor) -> t
     groups = zip(order.split_with_sizes(counts), matrices.unbind(), strict=True)
     parts = [F.linear(x.index_select(0, rows), matrix) for rows, matrix in groups]
     return torch.cat(parts).index_select(0, order.argsort())
+
+
+@functools.lru_cache(16)
+def negative(offset: int, slopes: tuple[int, ...], shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Where `offset + slopes · position` is negative. Most tiles along an edge of a mask ask for the same."""
+    total = torch.full((), offset, device=device)
+    for slope, n in zip(slopes, shape, strict=True):
+        total = total[..., None] + slope * torch.arange(n if slope else 1, device=device)
+    return total < 0
+
+
+def hide(x: torch.Tensor, fill: float, *edges: tuple[int, tuple[int, ...]]) -> torch.Tensor:
+    """Fill `x` wherever some `offset + slopes · position` is negative. Only the columns where it may be are touched."""
+    for offset, slopes in edges:
+        *rows, width = x.shape
+        least, step = offset + sum(min(0, s * (n - 1)) for s, n in zip(slopes, rows, strict=False)), slopes[-1]
+        first, stop = (0, min(width, -(least // step))) if step > 0 else (max(0, least // -step + 1), width)
+        if first < stop:
+            mask = negative(offset + step * first, slopes, (*rows, stop - first), x.device)
+            x[..., first:stop].masked_fill_(mask, fill)
+    return x
 
 
 def needs_grad(*args: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Checks of Triton kernels. Triton either interprets or compiles, as chosen on import, so each runs in a process of its own.
+"""Checks of Triton kernels. Triton chooses on import whether to interpret, so each mode needs its own process.
 
     python kernel_checks.py interpreted | compiled
 
@@ -198,7 +198,7 @@ CHECKS = {
     "interpreted": {name: functools.partial(values, name) for name in GRAPHS} | {"gradients": gradients},
     "compiled": {
         **{"sm_{}-{}-{}".format(*row): functools.partial(attention_compiles, *row) for row in _CONFIGURATIONS},
-        **{name: lambda name=name: compiled(GRAPHS[name](), 90) for name in list(GRAPHS)[6:] + ["symbolic"]},
+        **{name: lambda name=name: compiled(GRAPHS[name](), 90) for name in ["symbolic", *list(GRAPHS)[6:]]},
         "wide_offsets": wide_offsets,
         "tf32": tf32_follows_torch,
     },

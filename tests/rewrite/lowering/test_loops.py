@@ -6,7 +6,7 @@ from lowering_cases import agrees, graph_of, over
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import size
+from hypergraph.index import positions, size
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
 
@@ -14,8 +14,10 @@ GRAPHS = {
     "even": lambda: cases.flash_attention(2, 32, 8),
     "ragged": lambda: cases.flash_attention(2, 37, 8, rows=8),
     "window": lambda: cases.flash_attention(1, 45, 8, columns=4, window=21),
+    "large": lambda: cases.flash_attention(2, 200, 4, rows=128, columns=64),
     "rows": lambda: cases.row_attention(21, 4),
     "kernel": lambda: cases.kernel_sum(20, 35, 3),
+    "turned": lambda: cases.kernel_sum(20, 70, 3, columns=32),
     "loss": lambda: cases.chunked_loss(19, 4, 40),
     "recurrence": lambda: cases.recurrence(6, 4),
 }
@@ -30,6 +32,20 @@ def test_values(name):
 def test_a_symbolic_length(length):
     n = size("n")
     agrees(cases.flash_attention(2, n, 4), {next(iter(n.symbols)): length})
+
+
+@pytest.mark.parametrize("slopes", [(1, -1), (-1, 1), (2, -3), (-3, 2), (0, 1), (1, 0)])
+def test_masks_of_any_slope(slopes):
+    x = b.argument(0, (14, 9))
+
+    def tile(i, length):
+        y = b.pointwise("sin", x.narrow(0, i, length))
+        r, c = positions(y.shape)
+        edge = slopes[0] * (i + r - 6) + slopes[1] * (c - 4)
+        band = b.pointwise("and", b.holds(y.shape, edge + 2), b.holds(y.shape, 3 - edge))
+        return b.where(band, b.pointwise("cos", b.where(b.holds(y.shape, edge - 1), 2, y)), -5)
+
+    agrees(graph_of([x], over("i", 14, 4, tile)))
 
 
 def test_an_empty_range_keeps_the_first_values():
