@@ -7,15 +7,24 @@ from collections.abc import Sequence
 from rewrite.lowering.code import Line, listed, needed, overwriting, releasing
 from rewrite.lowering.writer import Writer
 
+_WORTH_DELETING, _WORTH_REUSING = 1 << 9, 1 << 16
+"""The numbers of entries from which a dead value is deleted at once, and from which its memory is used again."""
 
-def finished(w: Writer, lines: Sequence[Line], level: int) -> list[Line]:
-    """`lines` must end with whatever uses their results."""
+
+def finished(w: Writer, lines: Sequence[Line], level: int, outermost: bool = False) -> list[Line]:
+    """`lines` must end with whatever uses their results. The `outermost` block serves with and without autograd."""
     lines = needed(lines, ())
     if w.compiled:
         lines = _compiled(w, lines, level)
     elif not w.differentiable:
-        lines = needed(overwriting(lines), ())
-    return releasing(lines, w.large)
+        lines = needed(overwriting(lines, w.owned), ())
+    elif outermost:
+        lines = overwriting(lines, _larger(w, lines, _WORTH_REUSING), "in_place")
+    return releasing(lines, _larger(w, lines, _WORTH_DELETING))
+
+
+def _larger(w: Writer, lines: Sequence[Line], count: int) -> set[str]:
+    return {name for line in lines for name in line.targets if w.counts.get(name, 0) >= count}
 
 
 def _compiled(w: Writer, lines: Sequence[Line], level: int) -> list[Line]:

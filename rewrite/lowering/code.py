@@ -6,7 +6,7 @@ import builtins
 import keyword
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from hypergraph.index import Atom, Floor, Ix, Symbol, nonnegative, terms_of
@@ -50,7 +50,10 @@ class Names:
         self._counts: dict[str, int] = {}
 
     def new(self, hint: str) -> str:
-        stem = "_".join(re.findall("[A-Za-z0-9]+", hint))[-40:].lstrip("_0123456789") or "t"
+        words = re.findall("[A-Za-z0-9]{1,40}", hint)
+        while len("_".join(words)) > 48:
+            del words[0]
+        stem = "_".join(words).lstrip("_0123456789") or "t"
         name = stem
         while name in self._taken:
             self._counts[stem] = self._counts.get(stem, 0) + 1
@@ -119,20 +122,29 @@ def needed(lines: Sequence[Line], results: Iterable[str], effects: bool = True) 
     return kept[::-1]
 
 
-def overwriting(lines: Sequence[Line]) -> list[Line]:
-    """The lines, each working in place where it can overwrite a value that was made here and is dead."""
+def overwriting(lines: Sequence[Line], victims: Container[str], condition: str = "") -> list[Line]:
+    """The lines, each working in place where it can overwrite one of `victims` that was made here and is dead.
+
+    With a `condition`, the choice is made when the code runs.
+    """
     last = {name: k for k, line in enumerate(lines) for name in line.uses}
     owners: dict[str, set[str]] = {}
+    needed_until: dict[str, dict[str, int]] = {}
     result = []
     for k, line in enumerate(lines):
         for victim, text in line.overwrites:
             memory = owners.get(victim, {victim})
-            others = (name for name, held in owners.items() if name != victim and held & memory)
-            if memory <= owners.keys() and last[victim] == k and all(last.get(name, -1) < k for name in others):
-                line = replace(line, text=text)
+            others = (
+                until for owner in memory for name, until in needed_until.get(owner, {}).items() if name != victim
+            )
+            if victim in victims and memory <= owners.keys() and last[victim] == k and all(n < k for n in others):
+                line = replace(line, text=f"{text} if {condition} else {line.text}" if condition else text)
                 break
         shared = set().union(*(owners.get(name, {name}) for name in line.shares))
-        owners |= {name: {name} | shared for name in line.targets}
+        for name in line.targets:
+            owners[name] = {name} | shared
+            for owner in owners[name]:
+                needed_until.setdefault(owner, {})[name] = last.get(name, -1)
         result.append(line)
     return result
 

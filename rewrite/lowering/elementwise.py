@@ -139,9 +139,8 @@ def _where(w: Writer, condition: Array, a: Array, b: Array) -> Array:
     a, b = w.read(a), w.read(b)
     for kept, fill, flipped in ((a, b, False), (b, a, True)):
         value = value_of(fill)
-        if value is not None and variable(kept):
-            if result := masked(w, condition, flipped, kept, literal(value, fill.dtype)):
-                return result
+        if value is not None and (result := masked(w, condition, flipped, kept, literal(value, fill.dtype))):
+            return result
     while w.is_waiting(condition.wire) and condition.wire.op == ops.Map("not"):
         condition, a, b = condition.over(condition.wire.operands[0]), b, a
     numbers = (2,) if value_of(b) is not None else (1,)

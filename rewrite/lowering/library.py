@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hypergraph import ops
+from hypergraph.build import HOLDS
 from hypergraph.definitions import define, unfold
 from hypergraph.dtypes import is_float
+from hypergraph.index import positions
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import Line, float_text, listed
 from rewrite.lowering.elementwise import arithmetic
@@ -56,6 +58,12 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
     if (mask and causal) or any(m.dtype not in ("bool", q.dtype) for m in mask):
         return None
     row, width = wire.degree, wire.degree + 1
+    if (
+        mask
+        and mask[0].wire is HOLDS
+        and mask[0].index == (positions(mask[0].shape)[-2] - positions(mask[0].shape)[-1],)
+    ):
+        mask, causal = [], True
     tiled = sorted(_tiled(wire, xs))
     shared = [n for n in tiled if k.uses(n) or v.uses(n)]
     repeats = [n for n in tiled if n not in shared]

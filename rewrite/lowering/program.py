@@ -36,20 +36,8 @@ _IMPORTS = {
     "recomputed": "import torch.utils.checkpoint",
     "triton": "import triton\nimport triton.language as tl",
 }
-_RESERVED = [
-    *_HELPERS,
-    *_IMPORTS,
-    "tl",
-    "BFLOAT16",
-    "Refusal",
-    "WEIGHTS",
-    "forward",
-    "fold",
-    "folded",
-    "weights",
-    "device",
-    "dtype",
-]
+_RESERVED = [*_HELPERS, *_IMPORTS, "tl", "BFLOAT16", "Refusal", "WEIGHTS", "forward", "fold", "folded"]
+_RESERVED += ["weights", "device", "dtype", "in_place"]
 _UPCAST_FOR = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "recip", "sin", "cos", "pow"}
 """Models work around these in float32, and a float32 graph no longer shows where."""
 _TINY = {"float16": 2.0**-14, "bfloat16": 2.0**-126, "float32": 2.0**-126, "float64": 0.0}
@@ -95,7 +83,8 @@ def write(graph: Hypergraph, *, compiled: bool, freeze: bool, launcher: Launcher
         head.body += _opening(own, floating, safe, fold) + finished(w, fold, 0)
         functions.append("\n".join(render([head])))
     head = Line((), f"def forward({listed(['weights', *parameters, *['*, folded=None'] * bool(fold)])}):")
-    head.body = _opening(texts, floating, safe, lines) + finished(w, lines, 0)
+    body = finished(w, lines, 0, outermost=True)
+    head.body = _opening(texts, floating, safe, body) + body
     functions.append("\n".join(render([head])))
     read = dict(graph.weights) | {
         t.op.digest: t for t in graph.wires if isinstance(t.op, ops.Table) and t.op.data is None
@@ -127,7 +116,8 @@ def _opening(texts: dict[Wire, str], floating: str | None, safe: Sequence[str], 
     # A tensor with no dimensions may be on the CPU beside others that are not.
     first = min(texts, key=lambda wire: not wire.shape, default=None)
     text = "torch.get_default_device()" if first is None else f'getattr({texts[first]}, "device", None)'
-    return needed([*lines, Line(("device",), text)], (name for line in body for name in line.uses))
+    lines += [Line(("device",), text), Line(("in_place",), "may_overwrite(device)")]
+    return needed(lines, (name for line in body for name in line.uses))
 
 
 def _safe_dtypes(graph: Hypergraph, floating: str | None, kernels: bool) -> list[str]:
@@ -205,7 +195,7 @@ def _split(w: Writer, lines: list[Line], inputs: Sequence[str]) -> tuple[list[Li
     if not kept:
         return [], lines
     fold = [*needed(lines, kept, effects=False), Line((), f"return {tupled(kept)}")]
-    unpack = Line(tuple(kept), "(folded or fold(weights))" + "[0]" * (len(kept) == 1), host=True)
+    unpack = Line(tuple(kept), "(folded or fold(weights))" + "[0]" * (len(kept) == 1), shares=("weights",), host=True)
     return fold, [unpack, *rest]
 
 

@@ -86,6 +86,15 @@ def hide(x: torch.Tensor, fill: float, *edges: tuple[int, tuple[int, ...]]) -> t
     return x
 
 
+def is_autocast(device: torch.device | None) -> bool:
+    return device is not None and device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def may_overwrite(device: torch.device | None) -> bool:
+    """Whether a dead intermediate can take the next result: nothing records it, and its datatype is as planned."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or is_autocast(device))
+
+
 def needs_grad(*args: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
 
@@ -98,8 +107,7 @@ def recomputed(tile: Callable[..., Any], *args: Any) -> Any:
 
 
 def run_loop(fast: Callable[..., Any], with_grad: Callable[..., Any], *args: Any) -> Any:
-    device = next((x.device.type for x in args if isinstance(x, torch.Tensor)), "cpu")
-    if device != "meta" and torch.is_autocast_enabled(device):
+    if is_autocast(next((x.device for x in args if isinstance(x, torch.Tensor)), None)):
         raise Refusal("a tiled loop cannot run under autocast. Convert the model to 16 bits, then optimise it.")
     return (with_grad if needs_grad(*args) or torch.compiler.is_exporting() else fast)(*args)
 

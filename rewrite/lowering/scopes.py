@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -13,9 +14,6 @@ from rewrite.lowering.code import Line, Names, names_in, spell, tupled
 
 Dims: TypeAlias = Sequence[Sequence[int]]
 """The dimensions of a tensor, each as the axes of an array that are merged into it."""
-
-LARGE = 1 << 9
-"""The number of entries from which a value is deleted as soon as it is dead."""
 
 
 @dataclass(eq=False)
@@ -39,7 +37,8 @@ class Scopes:
         """The datatype that is spelt `dtype`, and so follows the arguments."""
         self.stack = [Scope()]
         self.levels: dict[str, int] = {"device": 0, "dtype": 0}
-        self.large: set[str] = set()
+        self.counts: dict[str, float] = {}
+        """The number of entries that each variable keeps alive."""
         self.owned: set[str] = set()
         """Variables that hold a dense tensor which the program made itself."""
         self.starts: set[str] = set()
@@ -76,12 +75,11 @@ class Scopes:
     def level(self, text: str) -> int:
         return max((self.levels.get(name, 0) for name in names_in(text)), default=0)
 
-    def declare(self, hint: str, level: int, shape: Iterable[Ix] = ()) -> str:
-        name = self.names.new(hint)
+    def declare(self, hint: str, level: int, shape: Iterable[Ix] = (), shares: Iterable[str] = ()) -> str:
+        name, count = self.names.new(hint), product(shape)
+        unbounded = any(s.kind == "size" for s in symbols_of(count))
         self.levels[name] = level
-        count = product(shape)
-        if nominal(count) >= LARGE or any(s.kind == "size" for s in symbols_of(count)):
-            self.large.add(name)
+        self.counts[name] = max([math.inf if unbounded else nominal(count), *(self.counts.get(x, 0) for x in shares)])
         return name
 
     def bind(self, text: str, hint: str, shape: Iterable[Ix] = (), shares: Sequence[str] = ()) -> str:
@@ -91,23 +89,19 @@ class Scopes:
         level = self.level(text)
         scope = self.stack[level]
         if text not in scope.bound:
-            scope.bound[text] = self.declare(hint, level, shape)
+            scope.bound[text] = self.declare(hint, level, shape, shares)
             scope.lines.append(Line((scope.bound[text],), text, shares=tuple(shares)))
-            if not self.large.isdisjoint(shares):
-                self.large.add(scope.bound[text])
         return scope.bound[text]
 
     def assign(self, line: Line | str, shape: Shape, dims: Dims, dtype: str, owned: bool = True) -> Array:
         """Give a line a new variable as its target. The result is the array of `shape` that the variable holds."""
         line = Line((), line) if isinstance(line, str) else line
         level = self.level(line.text)
-        name = self.declare(self.hint, level, extents(shape, dims))
+        name = self.declare(self.hint, level, extents(shape, dims), line.shares)
         line.targets, line.comment, self.comment = (name,), self.comment, ""
         self.stack[level].lines.append(line)
         if owned:
             self.owned.add(name)
-        if not self.large.isdisjoint(line.shares):
-            self.large.add(name)
         return held(name, shape, dims, dtype)
 
 

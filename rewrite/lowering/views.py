@@ -261,7 +261,14 @@ class _Chain:
         for s, halves in self.splits.items():
             at = digits.index(s)
             digits[at : at + 1] = halves
-        self._permute([self.index.index(s.ix) for s in digits if s.ix in self.index])
+        order = [self.index.index(s.ix) for s in digits if s.ix in self.index]
+        # A split whose parts stay together was not needed.
+        firsts = sorted(j for k, j in enumerate(order) if not k or order[k - 1] != j - 1)
+        merged = [product(self.shape[a:b]) for a, b in itertools.pairwise([*firsts, len(order)])]
+        if len(order) == len(digits) and merged == self.written:
+            self.shape, self.index = merged, [self.index[j] for j in firsts]
+            order, digits = [firsts.index(j) for j in order if j in firsts], []
+        self._permute(order)
         if len(self.index) < len(digits):
             sizes = [_extent(s) for s in digits]
             if self.index:

@@ -76,13 +76,13 @@ def _create(root: nn.Module, graph: Hypergraph) -> None:
         if len(shapes[name]) < len(wire.shape):
             raise RewriteError(f"cannot create the weight {name} with shape {list(wire.shape)}. Fix its sizes first.")
     total = sum(torch.Size(shapes[name]).numel() * BITS[wire.dtype] // 8 for name, wire in graph.weights.items())
-    written = {target for target, _ in graph.updates}
+    parameters, written = graph.parameters, {target for target, _ in graph.updates}
     made: dict[str, Tensor] = {}
     for name, wire in graph.weights.items():
         value = torch.zeros(
             shapes[name], dtype=getattr(torch, wire.dtype), device="meta" if total > MOST_BYTES else None
         )
-        trained = is_float(wire.dtype) and wire not in written
+        trained = is_float(wire.dtype) and name in parameters and wire not in written
         _initialise(value, name, wire, graph.meta.get("initial", {}), trained)
         made[name] = nn.Parameter(value) if trained else value
     made |= {alias: made[name] for alias, name in graph.meta.get("aliases", {}).items() if name in made}

@@ -129,6 +129,11 @@ def values(name):
     assert "@triton.jit" in cases.agrees(graph, dict.fromkeys(N.symbols, 23), "triton", tolerance, grads=[False])
 
 
+def random_bodies():
+    for seed in range(20):
+        assert "@triton.jit" in cases.agrees(cases.random_nest(seed), backend="triton", grads=[False])
+
+
 def gradients():
     module = lower(cases.flash_attention(2, 21, 4), backend="triton").module
     q = torch.randn(2, 21, 4, requires_grad=True)
@@ -195,7 +200,8 @@ def tf32_follows_torch():
 _CONFIGURATIONS = [(80, "float16", 64), (80, "bfloat16", 128), (80, "float32", 80)]
 _CONFIGURATIONS += [(90, "float16", 128), (90, "bfloat16", 80), (90, "float32", 64)]
 CHECKS = {
-    "interpreted": {name: functools.partial(values, name) for name in GRAPHS} | {"gradients": gradients},
+    "interpreted": {name: functools.partial(values, name) for name in GRAPHS}
+    | {"gradients": gradients, "random": random_bodies},
     "compiled": {
         **{"sm_{}-{}-{}".format(*row): functools.partial(attention_compiles, *row) for row in _CONFIGURATIONS},
         **{name: lambda name=name: compiled(GRAPHS[name](), 90) for name in ["symbolic", *list(GRAPHS)[6:]]},

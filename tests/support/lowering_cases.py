@@ -1,6 +1,7 @@
 """Tiled graphs of the shape that the optimiser makes, and a comparison of lowered code with the evaluator."""
 
 import math
+import random
 
 import numpy as np
 import torch
@@ -40,7 +41,8 @@ def agrees(graph, sizes=None, backend="torch", tolerance=1e-4, grads=(False, Tru
     wanted = evaluate(graph, [as_numpy(x) for x in args], {name: as_numpy(x) for name, x in weights.items()})
     for grad in grads:
         given = [x.clone().requires_grad_(grad and x.is_floating_point()) for x in args]
-        found = load(source).forward(weights, *given)
+        with torch.set_grad_enabled(grad):
+            found = load(source).forward(weights, *given)
         for x, truth, output in zip(found if isinstance(found, tuple) else [found], wanted, graph.outputs, strict=True):
             assert x.dtype == getattr(torch, output.dtype) and x.shape == truth.shape and x.is_contiguous(), source
             np.testing.assert_allclose(as_numpy(x), truth, rtol=tolerance, atol=tolerance, err_msg=source)
@@ -142,3 +144,48 @@ def recurrence(n, width):
     h = b.pointwise("tanh", b.add(b.mul(b.matmul(b.carry(loop, 0, first), w), 0.3), x.select(1, loop.start.ix)))
     last, states = b.scan(loop, [first], [h], [h.insert(0)])
     return graph_of([x], states.move(0, 1), last)
+
+
+def random_nest(seed):
+    """Random work on tiles of rows and columns, with a sum and a maximum carried across the columns."""
+    rng = random.Random(seed)
+    n, m, width = rng.choice([16, 21]), rng.choice([32, 19]), rng.choice([3, 16])
+    x, y, z = b.argument(0, (n, width)), b.argument(1, (m, width)), b.argument(2, (n, m))
+
+    def step(pool, i, j):
+        u, v = rng.choice(pool[-3:]), rng.choice(pool)
+        r, c = positions(u.shape)
+        edge = b.holds(
+            u.shape, rng.choice([1, 2, -1]) * (i + r) + rng.choice([0, 1, -1]) * (j + c) + rng.randint(-9, 9)
+        )
+        other = b.holds(u.shape, (i + r - j - c) % 3 - 1)
+        return rng.choice(
+            [
+                lambda: b.pointwise(rng.choice(["tanh", "cos", "relu", "detach", "copy", "sigmoid"]), u),
+                lambda: rng.choice([b.add, b.sub, b.mul])(u, v),
+                lambda: b.div(u, b.add(b.mul(v, v), 1)),
+                lambda: b.sub(b.neg(u), b.mul(v, 0.5)),
+                lambda: b.where(rng.choice([edge, b.pointwise(rng.choice(["and", "or"]), edge, other)]), u, 0.5),
+                lambda: b.where(b.pointwise("not", b.pointwise("or", edge, other)), -1, u),
+                lambda: b.add(u, b.where(edge, b.constant(0, "float32"), b.constant(-2, "float32"))),
+                lambda: b.sub(u, b.reduce(rng.choice(["max", "mean"]), v, [rng.randrange(2)], keep=True)),
+                lambda: along("softmax", u, rng.randrange(2)),
+                lambda: b.add(b.mul(b.matmul(b.matmul(u, v.move(0, 1)), pool[1]), 0.01), v),
+                lambda: b.add(u, v.select(1, 0).insert(1)),
+            ]
+        )()
+
+    def tile(i, length):
+        loop = ops.Scan("j", (0,), rng.choice([(m,), (m, i + 5)]), 16, 2)
+        j, rows = loop.start.ix, x.narrow(0, i, length)
+        columns = y.narrow(0, j, loop.length)
+        pool = [b.mul(b.matmul(rows, columns.move(0, 1)), 0.25), z.narrow(0, i, length).narrow(1, j, loop.length)]
+        for _ in range(rng.randint(2, 7)):
+            pool.append(step(pool, i, j))
+        first = [b.pointwise("sin", rows), b.constant(-9, "float32", (length,))]
+        total = b.add(b.carry(loop, 0, first[0]), b.matmul(pool[-1], columns))
+        peak = b.pointwise("maximum", b.carry(loop, 1, first[1]), b.reduce("max", rng.choice(pool), [1]))
+        total, peak = b.scan(loop, first, [total, peak], [])
+        return b.add(total, peak.insert(1), first[0])
+
+    return graph_of([x, y, z], over("i", n, 16, tile))

@@ -28,6 +28,11 @@ def test_values(name):
     agrees(GRAPHS[name]())
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_bodies(seed):
+    agrees(cases.random_nest(seed))
+
+
 @pytest.mark.parametrize("length", [1, 16, 23])
 def test_a_symbolic_length(length):
     n = size("n")

@@ -147,6 +147,19 @@ def test_updates_are_written_back():
     assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
+def test_large_intermediates_are_overwritten_only_without_autograd():
+    def model(x):
+        y = x.exp()
+        return (y.sin() * y).tanh() + y.T.cos()
+
+    x = torch.randn(256, 256, requires_grad=True)
+    module = lowered(model, x)
+    assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (module, model)), atol=1e-3, rtol=1e-3)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        assert_close(module(x), model(x))
+    assert "aten::tanh_" in {event.name for event in profile.events()}
+
+
 def test_an_opaque_call_runs():
     x = torch.randn(3, 3)
     model = lambda x: torch.linalg.qr(x.sin())[1] + torch.linalg.matrix_exp(x)  # noqa: E731
