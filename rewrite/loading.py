@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hypergraph import AxisError, FormatError, Hypergraph, RewriteError, Term, term_from
+from hypergraph import FormatError, Hypergraph, RewriteError, Term, term_from
 from hypergraph.formats import cyb, files, native, pyncd
 from hypergraph.terms.axes import Size
 from rewrite import zoo
@@ -89,13 +89,9 @@ def save(model: Term | Hypergraph, path: str | os.PathLike[str], *, format: str 
 
 def build(term: Term, /, **sizes: Size) -> torch.nn.Module:
     """A trainable module with initialised weights. Sizes that no weight depends on may stay free."""
-    from rewrite.lowering import lower  # It imports torch, which reading a file does not need.
+    from rewrite.zoo.training import trainable  # It imports torch, which reading a file does not need.
 
-    graph = term.graph(**sizes)
-    if free := sorted({s.name for wire in graph.weights.values() for s in wire.free}):
-        raise AxisError(f"the weights' shapes need values for the settings {', '.join(free)}")
-    module: torch.nn.Module = lower(graph).module
-    return module
+    return trainable(term.graph(**sizes))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from hypergraph.graph import Hypergraph
 from hypergraph.terms.term import RECORDS, Term
 
 VERSION = 1
-FORMATS: dict[str, type] = {"hypergraph-rewrite term": Term, "hypergraph-rewrite hypergraph": Hypergraph}
+FORMATS: dict[str, type] = {"hypergraph-rewrite/term": Term, "hypergraph-rewrite/hypergraph": Hypergraph}
 
 
 def write(model: Term | Hypergraph) -> str:
@@ -20,7 +20,7 @@ def write(model: Term | Hypergraph) -> str:
     name = next(name for name, kind in FORMATS.items() if isinstance(model, kind))
     header = json.dumps({"format": name, "version": VERSION, "root": writer.add(model)})
     rows = ",\n".join(json.dumps(row, separators=(",", ":")) for row in writer.rows)
-    return f'{header[:-1]}, "table": [\n{rows}\n]}}\n'
+    return f'{header[:-1]}, "rows": [\n{rows}\n]}}\n'
 
 
 def read(document: dict[str, Any]) -> Term | Hypergraph:
@@ -29,5 +29,5 @@ def read(document: dict[str, Any]) -> Term | Hypergraph:
         raise FormatError(f"its format is {name[:60]!r}, which is not that of a term or a hypergraph")
     if type(version) is not int or version != VERSION:
         raise FormatError(f"it has version {str(version)[:20]}, but this release reads version {VERSION}")
-    model: Term | Hypergraph = Reader(document.get("table"), RECORDS).get(document.get("root"), FORMATS[name])
+    model: Term | Hypergraph = Reader(document.get("rows"), RECORDS).get(document.get("root"), FORMATS[name])
     return model

@@ -160,7 +160,7 @@ class Aligned:
         self.sizes.check()
 
     def finish(self) -> Aligned:
-        self.settings = self.sizes.finish()
+        self.settings = self.sizes.finish(_sizes_of([*self.inputs, *self.outputs]))
         floats = (d.best.name for d in self._datatypes if is_float(d.best.name))
         self.real = next(floats, self.real)
         aliases = [(name, s.ix) for s, name in self.sizes.names.items() if s.kind == "size"]
@@ -242,6 +242,9 @@ class Aligned:
         owner = f"{term}" + f" in {name!r}" * bool(name)
         scope, row = Scope(self.sizes, outer.given, outer.used), self._row()
         weaves = (*term.inputs, *term.outputs)
+        # Of the labels in a group such as "(h d)", the one that is written first stays free.
+        for axis in (a for w in weaves for a in w.axes if len(symbols_of(a.size)) == 1):
+            scope(axis.size)
         slots = {axis: self._slot(axis, owner, scope) for axis in dict.fromkeys(a for w in weaves for a in w.axes)}
         kinds = {key: self._datatype(key[0], owner) for key in dict.fromkeys((w.dtype, w.bound) for w in weaves)}
         for (_, bound), datatype in kinds.items():
@@ -310,7 +313,7 @@ class Aligned:
         outer.used.update(scope.used - given.keys())
         self.notes += term.notes
         if rest := [name for name in given if name not in scope.used]:
-            free, slots = self.sizes.free(marks[0]), self._slots[marks[1] :]
+            free, slots = self.sizes.free(_sizes_of([*inputs, *outputs]), marks[0]), self._slots[marks[1] :]
             found = {name: self._named(name, free, slots, scope) for name in rest}
             for name, size in found.items():
                 self._give(name, size, given[name])
@@ -385,6 +388,10 @@ class Aligned:
             self.sizes.equate(a.bound, b.bound, fault)
         kept, lost = (a, b) if _includes(b.name, a.name) else (b, a)
         lost.same, kept.bound = kept, kept.bound or lost.bound
+
+
+def _sizes_of(ports: Sequence[Port]) -> list[Ix]:
+    return [slot.size for port in ports for slot in port.slots]
 
 
 def _includes(family: str, name: str) -> bool:

@@ -38,7 +38,8 @@ def build(aligned: Aligned) -> Hypergraph:
         builder.values[port] = Value((x.select(-1, 0), x.select(-1, 1)) if dtype == "complex" else (x,))
         builder.note_axes(port)
         inputs.append(x.wire)
-    builder.run(aligned.steps, aligned.outputs, _Place("", set(_tied_names(aligned.steps))))
+    tied = {s.term.name for s in _within(aligned.steps) if isinstance(s.term, t.Block) and s.term.role == "tied"}
+    builder.run(aligned.steps, aligned.outputs, _Place("", tied))
     parts = [builder.values[port].dense() for port in aligned.outputs]
     outputs = tuple(p[0] if len(p) == 1 else b.concat([x.insert(-1) for x in p], -1) for p in parts)
     graph = Hypergraph(tuple(inputs), outputs, tuple(model.effects))
@@ -98,9 +99,14 @@ class _Builder:
     def __init__(self, aligned: Aligned, model: _Model) -> None:
         self.aligned, self.model = aligned, model
         self.values: dict[Port, Value] = {}
-        for size, fault in aligned.sizes.unmet[:1]:
-            names = ", ".join(sorted({s.name for s in symbols_of(size)}))
-            raise AxisError(f"give values for the settings {names} (--size NAME=N). Without them: {fault()}")
+        counts = (
+            step.scope.final(step.term.count) for step in _within(aligned.steps) if isinstance(step.term, t.Repeated)
+        )
+        if needed := aligned.sizes.needed | {s.name for count in counts for s in symbols_of(count)}:
+            raise AxisError(
+                f"give values for the settings {', '.join(sorted(needed))} (--size NAME=N). A size cannot stay free "
+                "if it counts layers, or if it must divide another."
+            )
 
     def shape(self, port: Port) -> Shape:
         return tuple(self.aligned.sizes.final(slot.size) for slot in port.slots)
@@ -110,9 +116,7 @@ class _Builder:
 
     def _repetitions(self, step: Step) -> int:
         count = step.scope.final(step.term.count) if isinstance(step.term, t.Repeated) else 1
-        if isinstance(count, Index):
-            names = ", ".join(sorted(s.name for s in count.symbols))
-            raise AxisError(f"give a value for the setting {names} (--size NAME=N): it says how often a block repeats")
+        assert isinstance(count, int)
         if count > MAX_STEPS:
             raise AxisError(f"the term is too large: a block repeats {count:,} times, and the limit is {MAX_STEPS:,}")
         return count
@@ -321,11 +325,10 @@ def _listed(made: Any, parts: bool = False) -> list[Any]:
     return list(made) if isinstance(made, tuple if parts else list) else [made]
 
 
-def _tied_names(steps: Sequence[Step]) -> Iterator[str]:
+def _within(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
-        if isinstance(step.term, t.Block) and step.term.role == "tied":
-            yield step.term.name
-        yield from _tied_names(step.body)
+        yield step
+        yield from _within(step.body)
 
 
 def _in_flow(steps: Sequence[Step], outputs: Sequence[Port]) -> list[Step]:

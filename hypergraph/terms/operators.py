@@ -199,7 +199,7 @@ def _norm(call: Call, x: Array, *explicit: Array, centred: bool, eps: Exact, gai
     return b.add(result, *affine[inside:])
 
 
-@operator()
+@operator(empty=0, keeps_empty=True)
 def _causal_mask(call: Call, x: Array, *, fill: Exact) -> Array:
     """The last query sees the last key, so queries may follow a cache of keys."""
     *_, query, key = positions(x.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from hypergraph.errors import AxisError
@@ -19,8 +19,8 @@ class Sizes:
     def __init__(self) -> None:
         self.names: dict[Symbol, str] = {}
         """Every unknown, oldest first."""
-        self.unmet: list[tuple[Ix, Fault]] = []
-        """After `finish`: constraints that only values for their settings can decide."""
+        self.needed: set[str] = set()
+        """After `finish`: the settings in constraints that only values can decide, such as that one divides another."""
         self._order: dict[Symbol, int] = {}
         self._settings: dict[str, Symbol] = {}
         self._values: dict[Symbol, Ix] = {}
@@ -69,24 +69,31 @@ class Sizes:
             if isinstance(value := self.resolve(x), int) and value < 0:
                 raise AxisError(fault())
 
-    def free(self, since: int = 0) -> dict[str, Symbol]:
-        """The unknowns that have no value, each with a name of its own. Labels count from number `since`."""
+    def free(self, ends: Iterable[Ix], since: int = 0) -> dict[str, Symbol]:
+        """The unknowns that have no value, each with a name of its own. Labels count from number `since`.
+
+        Those in `ends`, the sizes of the inputs and outputs, are named first: their order does not depend on
+        how the term is bracketed.
+        """
+        first = [s for x in ends for s in sorted(symbols_of(self.resolve(x))) if self._order.get(s, -1) >= since]
         named = {name: s for name, s in self._settings.items() if s not in self._values}
-        for unknown, name in list(self.names.items())[since:]:
+        for unknown in dict.fromkeys([*first, *list(self.names)[since:]]):
             if unknown.kind == "local" and unknown not in self._values:
+                name = self.names[unknown]
                 names = (f"{name}_{k}" if k > 1 else name for k in range(1, len(self.names) + 2))
                 self.names[unknown] = name = next(n for n in names if n not in named and n not in self._settings)
                 named[name] = unknown
         return dict(sorted(named.items(), key=lambda item: self._order[item[1]]))
 
-    def finish(self) -> tuple[str, ...]:
+    def finish(self, ends: Sequence[Ix]) -> tuple[str, ...]:
         """Settle what is left, and give the names of the free sizes."""
+        self.free(ends)  # So that the names are those by which `sized` finds the labels.
         self._solve(rounding=True)
         self.check()
-        free = self.free()
+        free = self.free(ends)
         self._final = {s: s.ix if s.kind == "size" else symbol(n, "size", (1,), ()).ix for n, s in free.items()}
-        unmet = [(x, fault) for x, fault in self._inequalities if not self._ensure(self.final(x))]
-        self.unmet = [(self.final(x), fault) for x, fault in [*self._equations, *unmet]]
+        unmet = [x for x, _ in self._inequalities if not self._ensure(self.final(x))]
+        self.needed = {s.name for s in _symbols(map(self.final, [*(x for x, _ in self._equations), *unmet]))}
         return tuple(free)
 
     def _solve(self, rounding: bool) -> None:

@@ -34,9 +34,9 @@ _PLAIN: dict[str, tuple[str, Json]] = {
 
 def write(term: t.Term) -> str:
     aligned = term.aligned().finish()
-    for size, _ in aligned.sizes.unmet[:1]:
+    if aligned.sizes.needed:
         raise FormatError(
-            f"pyncd cannot state a condition on {', '.join(sorted(map(str, symbols_of(size))))}; give sizes"
+            f"pyncd cannot state the conditions on {', '.join(sorted(aligned.sizes.needed))}; give them values"
         )
     writer = _Writer(aligned)
     data = writer.network(aligned.inputs, aligned.steps, aligned.outputs)
@@ -167,9 +167,8 @@ class _Writer:
         sources, maps = [], []
         for port, weave in zip(step.inputs, term.inputs, strict=True):
             record, tiled = self.weave(port, weave)
-            rows: list[tuple[dict[int, Ix], Ix]] = [({k: 1}, 0) for k in range(lead)] + [
-                _affine(step.scope.final(x), lead, term) for x in weave.reindexing
-            ]
+            rows: list[tuple[dict[int, Ix], Ix]] = [({k: 1}, 0) for k in range(lead)]
+            rows += [_affine(step.scope.final(x), lead, term) for x in weave.reindexing]
             sources.append(record)
             maps.append(self.reindexing(list(map(self.axis, degree)), list(map(self.axis, tiled)), rows))
         kind, fields = self.operator(step, term)
