@@ -65,6 +65,14 @@ class Recipe:
 
         return Recipe(run, tree_map(known, dict(arguments)))
 
+    @staticmethod
+    def filled(value: Any, like: Any) -> Recipe | None:
+        """The recipe of a constant array, such as `torch.ones_like` makes from a tensor that has none."""
+        number = b.value_of(value) if isinstance(value, Array) else None
+        if number not in (0, 1) or not isinstance(count := like.numel(), int) or count > MAX_FOLDED_ENTRIES:
+            return None
+        return Recipe(lambda _: torch.full(like.shape, int(number == 1), dtype=like.dtype))
+
     def pick(self, number: int) -> Recipe:
         return Recipe(lambda results: results[number], self)
 
@@ -103,13 +111,13 @@ class Recipe:
         return self.value
 
 
-def rounded(value: Any, recipe: Recipe | None) -> Any:
-    """A constant integer or truth value that has just come from floats, as torch finds it."""
-    if recipe is None or not isinstance(value, Array) or not (value.dtype == "bool" or is_integer(value.dtype)):
+def rounded(value: Any, recipe: Recipe | None, name: str, exact: Callable[[float, bool], Exact]) -> Any:
+    """A constant whole number or truth value that has just come from floats, as torch finds it."""
+    if recipe is None or not isinstance(value, Array) or not any(is_float(x.dtype) for x in value.wire.operands):
         return value
-    if not any(is_float(x.dtype) for x in value.wire.operands):
+    if is_float(value.dtype) and name not in ("floor", "ceil", "round", "trunc", "floor_divide"):
         return value
-    return _fitted(recipe.follow()) or _table(recipe.follow())
+    return constant_array(recipe.follow(), exact)
 
 
 def classified(value: Array, recipe: Recipe, exact: Callable[[float, bool], Exact]) -> Array:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
+import functools
 import io
 import logging
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,10 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from hypergraph.errors import RewriteError
-from rewrite.capturing.signature import Layout, Signature, parts_of, take_apart
+from hypergraph.index import size
+from rewrite.capturing.arguments import fixed_at_one, flat_specs, positional_names, size_names
+from rewrite.capturing.signature import Layout, Signature, take_apart
+from rewrite.capturing.sizes import Range, Sizes, read_symbols
 from rewrite.capturing.watching import Watcher, is_users, vet_backward
 
 
@@ -36,6 +39,24 @@ class Traced:
     """What the model's own code found to be true of the sizes."""
     rebound: tuple[str, ...] = ()
     """The buffers that the model replaces. Their new values are the program's last outputs."""
+    at_one: Callable[[Collection[str]], Traced] | None = None
+    """Traces the model again, with the sizes of these names fixed at 1."""
+
+    @functools.cached_property
+    def ranges(self) -> dict[Any, Range]:
+        nodes, specs = self.program.graph.find_nodes(op="placeholder"), self.program.graph_signature.input_specs
+        given = [node.meta.get("val") for node, s in zip(nodes, specs, strict=True) if s.kind.name == "USER_INPUT"]
+        return read_symbols(
+            [x for x in given if isinstance(x, Tensor)], self.program.range_constraints, self.size_names
+        )
+
+    def sizes(self, ones: Collection[str] = (), fixed: Collection[str] = ()) -> Sizes:
+        return Sizes(
+            {
+                s: 1 if name in fixed else size(name, low if name in ones else max(low, 2), high)
+                for s, (name, low, high) in self.ranges.items()
+            }
+        )
 
 
 class _Flat(nn.Module):
@@ -50,12 +71,14 @@ class _Flat(nn.Module):
 
 
 def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Traced:
-    owner = getattr(model, "__self__", model)
-    names = [*_positional_names(model, len(args)), *kwargs]
-    values = [*args, *kwargs.values()]
     tensors: list[Tensor] = []
-    signature = Signature(names, len(args), [take_apart(value, tensors) for value in values], [])
-    specs = _flat_specs(model, args, kwargs, dynamic_shapes)
+    layouts = [take_apart(value, tensors) for value in (*args, *kwargs.values())]
+    signature = Signature([*positional_names(model, len(args)), *kwargs], len(args), layouts, [])
+    return _trace(model, signature, tensors, flat_specs(model, args, kwargs, dynamic_shapes))
+
+
+def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: Sequence[dict[int, Any]]) -> Traced:
+    owner = getattr(model, "__self__", model)
     results: list[Layout] = []
     rebound: list[str] = []
     notes: list[str] = []
@@ -81,16 +104,24 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
         try:
             # Each input is an object of its own, or export would take `f(x, x)` for a function of one tensor.
             examples = tuple(x.clone() if x.is_inference() else x.detach() for x in tensors)
-            shapes = (tuple(specs),) if any(specs) else None
+            shapes = (tuple(spec or None for spec in specs),) if any(specs) else None
             program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
         except RewriteError:
             raise
         except Exception as error:
             raise RewriteError(_explain(error, model, signature.paths)) from error
         notes += [vet_backward(function, *call) for function, call in watcher.functions.items()]
-    signature = dataclasses.replace(signature, result=results[-1])
+    # Sizes that torch found to be equal are replaced by one of them.
+    conditions = tuple(node.shape_env.replace(test) for node, test in watcher.conditions)
     return Traced(
-        program, signature, "model.", _size_names(specs), tuple(notes), tuple(watcher.conditions), tuple(rebound)
+        program,
+        dataclasses.replace(signature, result=results[-1]),
+        "model.",
+        size_names(specs),
+        tuple(notes),
+        conditions,
+        tuple(rebound),
+        lambda names: _trace(model, signature, *fixed_at_one(tensors, specs, names)),
     )
 
 
@@ -155,70 +186,6 @@ def _isolated() -> Iterator[None]:
         finally:
             logging.disable(level)
             torch.fx.config.do_not_emit_stack_traces = bool(traces)
-
-
-def _parameters(model: Any) -> inspect.Signature | None:
-    try:
-        return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
-    except (TypeError, ValueError):
-        return None
-
-
-def _positional_names(model: Any, count: int) -> list[str | None]:
-    parameters = _parameters(model)
-    listed = parameters.parameters.values() if parameters else ()
-    names = [p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [*names, *[None] * count][:count]
-
-
-def _flat_specs(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], shapes: Any) -> list[Any]:
-    """The entry of `dynamic_shapes` for each tensor among the arguments."""
-    values = [*args, *kwargs.values()]
-    if isinstance(shapes, torch.export.ShapesCollection):
-        tensors: list[Tensor] = []
-        take_apart(values, tensors)
-        return [shapes[x] for x in tensors]
-    names = _positional_names(model, len(args))
-    fixed = sum(name is not None for name in names)
-    if isinstance(shapes, dict):
-        parameters = _parameters(model)
-        listed = parameters.parameters.values() if parameters else ()
-        star = {p.kind: p.name for p in listed}
-        rest, named = star.get(inspect.Parameter.VAR_POSITIONAL), star.get(inspect.Parameter.VAR_KEYWORD)
-        if unknown := shapes.keys() - {*names, *kwargs, rest, named}:
-            raise RewriteError(f"dynamic_shapes names {sorted(map(str, unknown))}, which the model was not given")
-        by_name = {**(shapes.get(named) or {}), **shapes}
-        extra = shapes.get(rest) or [None] * (len(args) - fixed)
-        shapes = [*map(by_name.get, names[:fixed]), *extra, *map(by_name.get, kwargs)]
-    elif isinstance(shapes, tuple | list) and fixed < len(args) and len(shapes) == fixed + 1 + len(kwargs):
-        # export wants the entries for `*args` in one tuple; one entry for each argument is accepted as well.
-        group = shapes[fixed]
-        if isinstance(group, tuple | list) and all(isinstance(s, dict | tuple | list | None) for s in group):
-            nested = len(group) == len(args) - fixed and (len(shapes) != len(values) or any(group))
-            shapes = [*shapes[:fixed], *group, *shapes[fixed + 1 :]] if nested else shapes
-    return _spread(values, shapes)
-
-
-def _spread(value: Any, spec: Any) -> list[Any]:
-    tensors: list[Tensor] = []
-    take_apart(value, tensors)
-    if isinstance(value, Tensor) or spec is None or not tensors:
-        return [spec] * len(tensors)
-    parts = parts_of(value)[1]
-    if isinstance(spec, tuple | list) and len(spec) == len(parts):
-        spec = dict(zip(parts, spec, strict=True))
-    if not isinstance(spec, dict) or not spec.keys() <= parts.keys():
-        raise RewriteError("dynamic_shapes must be nested as the arguments are, with an entry for each of them")
-    return [entry for key, part in parts.items() for entry in _spread(part, spec.get(key))]
-
-
-def _size_names(specs: Sequence[Any]) -> dict[tuple[int, int], str]:
-    names = {}
-    for number, spec in enumerate(specs):
-        for k, dim in spec.items() if isinstance(spec, dict) else enumerate(spec or ()):
-            if name := getattr(getattr(dim, "root", dim), "__name__", None):
-                names[number, k] = name
-    return names
 
 
 def _explain(error: BaseException, model: Any, inputs: Sequence[str]) -> str:

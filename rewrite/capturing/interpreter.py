@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -32,10 +33,15 @@ from rewrite.capturing.opaque import Scalar, opaque_edge
 from rewrite.capturing.operators import Call, Unsupported, bind, functional, operator_name, translate_call
 from rewrite.capturing.operators.complex import Complex, joined, parts
 from rewrite.capturing.operators.scalars import scalar_call
+from rewrite.capturing.positional import convert
+from rewrite.capturing.selections import selected
 from rewrite.capturing.sizes import SizeError, Sizes
 from rewrite.capturing.writing import written_through
 
 _IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
+_SELECTS = {"index": "indices", "masked_select": "mask", "where": "condition"}
+_SELECTS |= dict.fromkeys(("nonzero", "nonzero_numpy", "argwhere"), "self")
+"""The operators that select entries, each with the argument that holds its mask."""
 _CHECKS = frozenset({"_assert_async", "_assert_scalar", "_functional_assert_async"})
 
 
@@ -49,13 +55,13 @@ class Slot:
     """How torch computes the value, if no input or weight enters it."""
     seen: Array | None = None
     """The value, if its entries have been classified."""
-    is_constant: bool = False
+    role: Literal["result", "parameter", "constant", "variable"] = "result"
+    """A "variable" is an input, or a buffer whose value is not fixed."""
     base: Slot | None = None
     view: Step | None = None
     pick: int | None = None
     """Which of the results of `view` this is, if it has several."""
     stale: bool = False
-    is_leaf: bool = True
     views: list[Slot] = field(default_factory=list)
 
 
@@ -75,12 +81,16 @@ class Interpreter:
 
     def __init__(self, sizes: Sizes, trusts_storage: bool) -> None:
         self.sizes, self.trusts_storage = sizes, trusts_storage
+        self._given_sizes = set(sizes.symbols)
+        self.conditions: list[Any] = []
+        """What the program asserts about the sizes of its inputs."""
         self.effects: list[Wire] = []
         self.origins: dict[Wire, Origin] = {}
         self.assumptions: dict[str, None] = {}
         self._differentiable: dict[Wire, bool] = {}
+        self._fixed_selections: dict[Array, Array] = {}
         self._tracks_gradients = True
-        self._autocasts = False
+        self._autocasts = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         self._within: Origin | None = None
         """The call whose decomposition is being read."""
 
@@ -95,7 +105,9 @@ class Interpreter:
                 origin = self._within or _origin(node)
                 args, kwargs = map_arg((node.args, node.kwargs), slots.__getitem__)
                 try:
-                    slots[node] = self._node(node.target, args, kwargs, node.meta.get("val"), origin)
+                    infers = (node.meta.get("custom") or {}).get("mode") == "inference"
+                    with self._setting("_tracks_gradients", False) if infers else contextlib.nullcontext():
+                        slots[node] = self._node(node.target, args, kwargs, node.meta.get("val"), origin)
                 except RewriteError as error:
                     if self._within or str(error).startswith("cannot capture"):
                         raise
@@ -135,6 +147,15 @@ class Interpreter:
     def detach(self, x: Array) -> Array:
         return b.pointwise("detach", x) if self._has_gradient(x.wire) else x
 
+    def selected(self, mask: Array) -> Array:
+        return self._fixed_selections.get(mask) or selected(mask)
+
+    def _frozen(self, x: Any) -> Any:
+        """An operand as a `no_grad` region sees it. Stopping gradients at the border leaves the inside plain."""
+        if isinstance(x, list | Complex):
+            return x.map(self._frozen) if isinstance(x, Complex) else [self._frozen(part) for part in x]
+        return x.over(self.detach(x.wire.array)) if isinstance(x, Array) and self._has_gradient(x.wire) else x
+
     def attribute(self, value: Any, origin: Origin) -> None:
         for wire in walk([x.wire for x in _arrays(value)], self.origins.__contains__):
             self.origins.setdefault(wire, origin)
@@ -171,11 +192,11 @@ class Interpreter:
         return None
 
     def _check(self, condition: Any, origin: Origin) -> None:
-        example = getattr(condition, "example", True)
-        if isinstance(example, torch.SymBool) and example.node.expr.free_symbols <= self.sizes.symbols.keys():
-            if note := self.sizes.require(example.node.expr):
-                self.note(note)
-        elif example is not True:
+        example: Any = getattr(condition, "example", True)
+        symbols = example.node.expr.free_symbols if isinstance(example, torch.SymBool) else None
+        if symbols is not None and symbols <= self._given_sizes:
+            self.conditions.append(example.node.expr)
+        elif example is not True and (symbols is None or not symbols <= self.sizes.symbols.keys()):
             self.note(f"the model's own check passes: {origin}")
 
     @contextlib.contextmanager
@@ -215,7 +236,9 @@ class Interpreter:
             if self._within:
                 raise
             return self._opaque(step, written)
-        value = self._finished(step, rounded(value, recipe))
+        value = rounded(value, recipe, operator_name(step.op), self.exact)
+        recipe = recipe or Recipe.filled(value, step.example)
+        self.attribute(value, step.origin)
         if written and changes_only_the_view:
             return self._relaid(first, step, value, recipe)
         if written:
@@ -224,25 +247,38 @@ class Interpreter:
         return self._slots(step, value, recipe)
 
     def _understood(self, step: Step, values: dict[str, Any]) -> Any:
+        self._bind_count(step, values)
+        if not step.tracks_gradients:
+            values = {key: self._frozen(x) for key, x in values.items()}
         types = [self.sizes.type_of(x) for x in tree_leaves(step.example) if isinstance(x, Tensor)]
         examples = {key: _example_of(x) for key, x in step.arguments.items()}
         call = Call(self, step.op, types, examples, lambda key, x: self.write(step.arguments[key], x, step.origin))
         try:
             value = translate_call(call, values)
-        except AxisError as error:
+        except (AxisError, ValueError) as error:
             raise Unsupported from error
         found = [x.type for x in (value if isinstance(value, list) else [value]) if x is not None]
         if found != types:
             raise Unsupported
         return value
 
-    def _finished(self, step: Step, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._finished(step, part) for part in value]
-        if value is not None and not step.tracks_gradients:
-            value = value.map(self.detach) if isinstance(value, Complex) else self.detach(value)
-        self.attribute(value, step.origin)
-        return value
+    def _bind_count(self, step: Step, values: dict[str, Any]) -> None:
+        """Tell the sizes how many entries a mask selects, if that is one of the sizes of the call's result."""
+        shapes = (x.shape for x in tree_leaves(step.example) if isinstance(x, Tensor))
+        free = {s for shape in shapes for n in shape if not isinstance(n, int) for s in n.node.expr.free_symbols}
+        new, name = free - self.sizes.symbols.keys(), operator_name(step.op)
+        if len(new) != 1 or name not in _SELECTS:
+            return
+        slots = [x for x in tree_leaves(step.arguments[_SELECTS[name]]) if x is not None]
+        if len(slots) != 1 or not isinstance(slots[0].value, Array):
+            return
+        mask, recipe = convert(slots[0].value, "bool"), slots[0].recipe
+        if name == "masked_select":
+            mask = mask.expand(b.broadcast(mask, b.constant(0, "bool", values["self"].type.shape))[0].shape)
+        if recipe and mask.shape == slots[0].value.shape:
+            places = constant_array(recipe.follow().flatten().nonzero()[:, 0], self.exact)
+            self._fixed_selections[mask] = joined(places)
+        self.sizes.symbols[new.pop()] = self.selected(mask).shape[0]
 
     def _slots(self, step: Step, value: Any, recipe: Recipe | None = None) -> Any:
         many = isinstance(value, list)
@@ -251,7 +287,7 @@ class Interpreter:
         is_view = isinstance(first, Slot) and shares_memory(step.op, examples, step.example, self.trusts_storage)
         slots = []
         for k, (part, example) in enumerate(zip(value, step.example, strict=True) if many else [(value, step.example)]):
-            slots.append(Slot(part, example, recipe.pick(k) if recipe and many else recipe, is_leaf=False))
+            slots.append(Slot(part, example, recipe.pick(k) if recipe and many else recipe))
             if is_view and isinstance(first, Slot):
                 slots[-1].base, slots[-1].view, slots[-1].pick = first, step, k if many else None
                 first.views.append(slots[-1])
@@ -259,7 +295,7 @@ class Interpreter:
 
     def _relaid(self, slot: Any, step: Step, value: Any, recipe: Recipe | None) -> Slot:
         """After a call such as `t_` or `detach_`, the graph refers to the tensor only by the call's result."""
-        result = Slot(value, step.example, recipe, base=slot, view=step, is_leaf=False)
+        result = Slot(value, step.example, recipe, base=slot, view=step)
         slot.views.append(result)
         return result
 
@@ -269,29 +305,32 @@ class Interpreter:
         assert step is not None
         values = {key: self.read(x) if k else base for k, (key, x) in enumerate(step.arguments.items())}
         try:
-            value = self._finished(step, self._understood(step, values))
+            value = self._understood(step, values)
         except Unsupported:
             raise RewriteError(f"memory is written to while {step.op} views it. Clone that view.") from None
+        self.attribute(value, step.origin)
         return value if slot.pick is None else value[slot.pick]
 
     def write(self, slot: Slot, value: Any, origin: Origin, recipe: Recipe | None = None) -> None:
-        hidden, view = not self._tracks_gradients, slot
+        hidden, written, detached = not self._tracks_gradients, slot, None
         while slot.base is not None:
             assert slot.view is not None
-            base = self.read(slot.base)
             if operator_name(slot.view.op) in ("detach", "detach_") or not slot.view.tracks_gradients:
-                hidden = True
+                # A detached tensor shares its memory with its base, and not its history.
+                hidden, detached, value = True, detached or (slot, value), self._frozen(value)
+            base = self.read(slot.base)
             with self._setting("detach", lambda x: x):
-                value = written_through(base, lambda x, slot=slot: self._view(slot, x), value)  # type: ignore[misc]
+                value = written_through(base, functools.partial(self._view, slot), value)
             slot = slot.base
-        if hidden and not slot.is_leaf and any(self._has_gradient(x.wire) for x in _arrays(slot.value)):
+        if hidden and slot.role == "parameter":
+            # The new value takes the parameter's gradient.
+            value = b.add(self._frozen(value), b.sub(slot.value, self._frozen(slot.value)))
+        elif hidden and slot.role == "result" and any(self._has_gradient(x.wire) for x in _arrays(slot.value)):
             raise RewriteError("it changes a tensor behind autograd's back. Write to a detached clone instead.")
         self.attribute(value, origin)
-        if view is not slot:
-            known = self.trusts_storage and slot.example.storage_offset() == 0 and slot.example.is_contiguous()
-            recipe = (
-                slot.recipe.with_write(recipe, slot.example, view.example) if known and slot.recipe and recipe else None
-            )
+        if written is not slot:
+            whole = slot.recipe if self.trusts_storage and slot.example.is_contiguous() else None
+            recipe = whole.with_write(recipe, slot.example, written.example) if whole and recipe else None
         slot.value, slot.recipe = value, recipe
         pending = list(slot.views)
         while pending:
@@ -299,6 +338,9 @@ class Interpreter:
             if not view.stale:
                 view.stale, view.recipe = True, None
                 pending += view.views
+        if detached:
+            self.read(detached[0])
+            detached[0].value = detached[1]
 
     def _decomposed(self, step: Step) -> Any:
         """The call as torch itself spells it in other operators, if all of those are understood."""
@@ -319,13 +361,15 @@ class Interpreter:
 
     def _opaque(self, step: Step, written: list[str]) -> Any:
         op, schema = step.op, step.op._schema
+        if "strided" in operator_name(op) or operator_name(op) in ("_reshape_alias", "set_"):
+            raise RewriteError("it depends on how a tensor lies in memory. Apply it to a contiguous tensor.")
         if self._autocasts:
             raise RewriteError("it is not understood, and runs under autocast. Cast its operands explicitly.")
 
         def operand(x: Any) -> Any:
             if isinstance(x, list | tuple):
                 return [operand(part) for part in x]
-            value = self.read(x)
+            value = self.read(x) if step.tracks_gradients else self._frozen(self.read(x))
             if isinstance(value, Array | Complex):
                 return joined(value) if isinstance(x.example, Tensor) else Scalar(joined(value))
             return value
@@ -341,7 +385,8 @@ class Interpreter:
         types = [self.sizes.type_of(x) for x in examples]
         results = opaque_edge(str(op), args, kwargs, types, writes=writes, serial=serial, random=random)
         self.effects += [results[0].wire] * impure
-        supply = iter(self._finished(step, results))
+        self.attribute(results, step.origin)
+        supply = iter(results)
         returned = {id(x): next(supply) for x in examples}
         targets = [slot for key in written for slot in tree_leaves(step.arguments[key]) if isinstance(slot, Slot)]
         for slot, value in zip(targets, supply, strict=False):

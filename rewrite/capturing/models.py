@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from rewrite.capturing.exporting import adopt, trace
-from rewrite.capturing.program import translate
+from rewrite.capturing.ranges import widest_graph
 
 
 def capture(
@@ -29,7 +29,7 @@ def capture(
     if isinstance(model, Hypergraph):
         return model
     if isinstance(model, ExportedProgram):
-        return translate(adopt(model))
+        return widest_graph(adopt(model))
     if type(model).__module__.startswith("hypergraph.") and hasattr(model, "graph"):
         graph: Hypergraph = model.graph()
         return graph
@@ -42,7 +42,7 @@ def capture(
         )
     if not isinstance(args, tuple | list):
         raise RewriteError(f"args must be a tuple of example inputs, not a {type(args).__name__}: write (x,) for one")
-    return translate(trace(model, args, kwargs or {}, dynamic_shapes))
+    return widest_graph(trace(model, args, kwargs or {}, dynamic_shapes))
 
 
 def state_of(model: Any) -> dict[str, Tensor]:

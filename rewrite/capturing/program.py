@@ -15,61 +15,34 @@ from hypergraph import ops
 from hypergraph.dtypes import LOWEST
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, Origin
-from hypergraph.index import Index, size
+from hypergraph.index import Index
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
 from rewrite.capturing.exporting import Traced
 from rewrite.capturing.interpreter import Interpreter, Slot
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import joined
-from rewrite.capturing.sizes import Sizes, dtype_name, read_symbols
+from rewrite.capturing.selections import widen_selections
+from rewrite.capturing.sizes import dtype_name
 from rewrite.capturing.watching import check_size
 
 _PASSES_A_MASK_ON = frozenset(
-    """slice select narrow view reshape unsqueeze squeeze expand expand_as permute transpose t contiguous clone alias
-    detach to _to_copy type_as repeat eq ne gt lt ge le logical_not bitwise_not __invert__""".split()
+    ["slice", "select", "narrow", "view", "reshape", "unsqueeze", "squeeze", "expand", "expand_as", "permute", "transpose", "t", "contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", "repeat", "eq", "ne", "gt", "lt", "ge", "le", "logical_not", "bitwise_not", "__invert__"]
 )
-_COMBINES_MASKS = frozenset("logical_and logical_or bitwise_and bitwise_or __and__ __or__".split())
+_COMBINES_MASKS = frozenset(["logical_and", "logical_or", "bitwise_and", "bitwise_or", "__and__", "__or__"])
 _MASK_ARGUMENT = {"where": 0, "masked_fill": 1, "masked_fill_": 1, "scaled_dot_product_attention": 3}
 
 
-def translate(traced: Traced) -> Hypergraph:
+def translate(traced: Traced, ones: Collection[str] = (), fixed: Collection[str] = ()) -> Hypergraph:
+    """Free sizes are at least 2, as torch takes them to be. Those named in `ones` may be 1, and those in `fixed` are."""
     program = traced.program
     check_size(sum(len(m.graph.nodes) for m in program.graph_module.modules() if isinstance(m, GraphModule)))
-    nodes = program.graph.find_nodes(op="placeholder")
-    given = [n for n, s in zip(nodes, program.graph_signature.input_specs, strict=True) if s.kind.name == "USER_INPUT"]
-    inputs = [node.meta["val"] for node in given if isinstance(node.meta.get("val"), Tensor)]
-    ranges = read_symbols(inputs, program.range_constraints, traced.size_names)
-
-    def sizes(ones: Collection[Any]) -> Sizes:
-        return Sizes({s: size(r.name, r.low if s in ones else max(r.low, 2), r.high) for s, r in ranges.items()})
-
-    # torch traces as if each free size were at least 2. A size may also be 1 if the same graph holds there.
-    candidates = [s for s, r in ranges.items() if r.low == 1]
-    if candidates and (graph := _down_to_one(traced, sizes(candidates), sizes(()))):
-        return graph
-    graph, ones = _Translation(traced, sizes(())).run(), []
-    for s in candidates if len(candidates) > 1 else ():
-        if wider := _down_to_one(traced, sizes([*ones, s]), sizes(())):
-            graph, ones = wider, [*ones, s]
-    return graph
-
-
-def _down_to_one(traced: Traced, sizes: Sizes, usual: Sizes) -> Hypergraph | None:
-    if any(usual.certain(condition) and not sizes.certain(condition) for condition in traced.conditions):
-        return None
-    try:
-        graph = _Translation(traced, sizes, "a size of 1 takes the same path through the model as larger ones").run()
-    except RewriteError:
-        return None
-    arrays = {*graph.results, *(x for wire in graph.wires for x in wire.operands)}
-    return graph if not graph.opaque and all(x.in_bounds() for x in arrays) else None
+    return _Translation(traced, ones, fixed).run()
 
 
 class _Translation:
-    def __init__(self, traced: Traced, sizes: Sizes, *notes: str) -> None:
-        self.traced, self.program, self.sizes = traced, traced.program, sizes
-        self.notes = (*traced.assumptions, *notes)
+    def __init__(self, traced: Traced, ones: Collection[str], fixed: Collection[str]) -> None:
+        self.traced, self.program, self.free = traced, traced.program, (ones, fixed)
         self.mutable: set[str] = set()
         """Buffers that turned out to be written to, and so are not constants."""
         self.aliases: dict[str, str] = {}
@@ -80,6 +53,7 @@ class _Translation:
                 self.aliases[name] = first[id(tensor)]
 
     def run(self) -> Hypergraph:
+        self.sizes = self.traced.sizes(*self.free)
         self.interpreter = Interpreter(self.sizes, trusts_storage=bool(self.traced.prefix))
         self.inputs: list[Wire] = []
         self.leaves: dict[str, tuple[Slot, Any]] = {}
@@ -101,7 +75,9 @@ class _Translation:
                 outputs.append(b.position((), value) if isinstance(value, int | Index) else joined(value))
         for name in reversed(self.traced.rebound):
             self.leaves[self.aliases.get(name, name)][0].value = outputs.pop()
-        written = {name for name, (slot, start) in self.leaves.items() if slot.value != start and slot.is_constant}
+        written = {
+            name for name, (slot, start) in self.leaves.items() if slot.value != start and slot.role == "constant"
+        }
         if written - self.mutable:
             self.mutable |= written
             return self.run()
@@ -124,8 +100,9 @@ class _Translation:
         effects = tuple(interpreter.effects)
         roots = [*self.inputs, *effects, *(x.wire for x in outputs), *(w for t, x in updates for w in (t, x.wire))]
         origins = {w: interpreter.origins.get(w) or Origin(w.op.label) for w in walk(roots)}
-        notes = tuple(dict.fromkeys([*self.notes, *self._conditions(), *interpreter.assumptions]))
-        return Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
+        notes = tuple(dict.fromkeys([*self.traced.assumptions, *self._conditions(), *interpreter.assumptions]))
+        graph = Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
+        return widen_selections(graph)
 
     def _conditions(self) -> list[str]:
         """What the trace took for granted about the sizes, beyond their ranges."""
@@ -133,11 +110,12 @@ class _Translation:
         symbolic = [n for x in values if isinstance(x, Tensor) for n in x.shape if not isinstance(n, int)]
         environment = symbolic[0].node.shape_env if symbolic else None
         guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+        guards += self.interpreter.conditions
         if self.traced.prefix:
             # torch's own tests for inequality only choose strides, which a graph does not have.
-            guards = [guard for guard in guards if getattr(guard, "rel_op", "") != "!="]
-            guards += map(environment.replace, self.traced.conditions) if environment else ()
-        return [note for guard in guards if (note := self.sizes.require(guard))]
+            guards = [guard for guard in guards if getattr(guard, "rel_op", "") != "!="] + list(self.traced.conditions)
+        usual = self.traced.sizes()
+        return [note for guard in guards if (note := usual.require(guard))]
 
     def _name(self, spec: Any) -> str:
         name = str(spec.target).removeprefix(self.traced.prefix)
@@ -147,7 +125,7 @@ class _Translation:
         kind, example = spec.kind.name, node.meta.get("val")
         if kind == "USER_INPUT" and isinstance(example, Tensor):
             self.inputs.append(Wire(ops.Input(self.sizes.type_of(example), str(len(self.inputs)))))
-            return Slot(self.inputs[-1].array, example)
+            return Slot(self.inputs[-1].array, example, role="variable")
         if kind == "TOKEN" or (kind == "USER_INPUT" and hasattr(spec.arg, "value")):
             return Slot(getattr(spec.arg, "value", None), example)
         if kind not in ("PARAMETER", "BUFFER", "CONSTANT_TENSOR"):
@@ -169,26 +147,30 @@ class _Translation:
                 raise RewriteError(f"the model writes to the tensor {name}. Register it with register_buffer.")
             self.transient += [name] * (not saved)
         elif not saved:
-            literal = kind != "BUFFER" and "lifted_tensor" in name
-            if tensor.is_meta and literal:
+            nameless = kind != "BUFFER" and "lifted_tensor" in name
+            if tensor.is_meta and nameless:
                 raise RewriteError(
                     "the model uses a constant on the meta device, which has neither a value nor a name. "
                     "Register it as a buffer, or make it on the CPU."
                 )
             if tensor.is_meta:
-                notes[f"the buffer {name} has no values on the meta device, and is matched by name"] = None
+                if node.users:
+                    notes[f"the buffer {name} has no values on the meta device, and is matched by name"] = None
                 table = ops.Table(ops.Type(tuple(tensor.shape), dtype_name(tensor.dtype)), name)
-                return Slot(Wire(table).array, example, is_constant=True)
-            if not literal and node.users:
+                return Slot(Wire(table).array, example, role="constant")
+            if nameless and any(operator_name(user.target) != "lift_fresh_copy" for user in node.users):
+                notes["the tensors that the model closes over are constants, taken at their present values"] = None
+            elif node.users and not nameless:
                 notes[f"the buffer {name} is outside the state_dict, and is taken at its present value"] = None
             value = constant_array(tensor, self.interpreter.exact)
-            return Slot(value, example, Recipe.of(tensor), is_constant=True)
+            return Slot(value, example, Recipe.of(tensor), role="constant")
         elif kind == "BUFFER" and name not in self.aliases.values() and _only_masks(node, tensor):
             if (mask := as_mask(tensor, self.interpreter.exact)) is not None:
                 self.fixed[name] = table_of(tensor).digest
                 notes[f"the buffer {name} serves only as a mask, and is taken at its present value"] = None
-                return Slot(mask, example, Recipe.of(tensor), is_constant=True)
-        return Slot(b.weight(name, *self.sizes.type_of(example)), example)
+                return Slot(mask, example, Recipe.of(tensor), role="constant")
+        role: Any = "parameter" if kind == "PARAMETER" else "variable"
+        return Slot(b.weight(name, *self.sizes.type_of(example)), example, role=role)
 
 
 def _only_masks(buffer: Node, tensor: Tensor) -> bool:

@@ -33,7 +33,7 @@ class Sizes:
     """Translates the sizes of one exported program. `symbols` maps each of its sympy symbols to ours."""
 
     def __init__(self, symbols: Mapping[Any, Ix]) -> None:
-        self.symbols = symbols
+        self.symbols = dict(symbols)
 
     def type_of(self, tensor: torch.Tensor) -> Type:
         return Type(tuple(self.of(n) for n in tensor.shape), dtype_name(tensor.dtype))
@@ -47,8 +47,7 @@ class Sizes:
         if x.is_Symbol:
             if x not in self.symbols:
                 raise SizeError(
-                    "a size depends on the values in a tensor. Keep sizes fixed: for instance, "
-                    "use torch.where(mask, x, 0) in place of x[mask]."
+                    "a size depends on the values in a tensor. Keep sizes fixed: mask the entries that do not count."
                 )
             return self.symbols[x]
         kind = type(x).__name__

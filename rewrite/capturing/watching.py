@@ -57,6 +57,9 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = Tensor.detach
+        if func is Tensor.register_hook:
+            source = self._place(sys._getframe(1))["source"]
+            raise RewriteError(f"cannot capture the gradient hook at {source}. Write its effect with detach().")
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
         self.calls += 1
@@ -75,7 +78,7 @@ class Watcher(TorchFunctionMode):
         def noting(condition: torch.SymBool) -> bool:
             outcome = bool(decide(condition))
             if is_users(sys._getframe(1).f_code.co_filename):
-                self.conditions.append(condition.node.expr if outcome else ~condition.node.expr)
+                self.conditions.append((condition.node, condition.node.expr if outcome else ~condition.node.expr))
             return outcome
 
         with mock.patch.object(torch.SymBool, "__bool__", noting):
@@ -94,7 +97,7 @@ class Watcher(TorchFunctionMode):
             elif "source" not in place and is_users(code.co_filename):
                 place["source"] = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
-        return {"module": "", "source": ""} | place
+        return {"module": "", "source": "", "mode": "inference" * torch.is_inference_mode_enabled()} | place
 
 
 def _is_view_property(func: Any) -> bool:

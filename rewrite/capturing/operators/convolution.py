@@ -143,12 +143,12 @@ def _bins(x: Array, k: int, count: Ix) -> list[Array]:
 
 @handles("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_avg_pool(call: Call, x: Array, sizes: Any) -> Array:
-    axes = range(-int(call.name[-2]), 0)
+    axes, x = range(-int(call.name[-2]), 0), widened(x)
     if all(call.shape[k] == 1 for k in axes):
-        return b.reduce("mean", x, axes, keep=True)
+        return call.array(b.reduce("mean", x, axes, keep=True))
     for k in axes:
         x = b.concat([b.reduce("mean", run, [-1]) for run in _bins(x, k, call.shape[k])], k)
-    return x
+    return call.array(x)
 
 
 @handles("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")

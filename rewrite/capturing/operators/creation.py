@@ -94,7 +94,8 @@ def _native_dropout(call: Call, x: Array, p: float, train: bool | None) -> list[
 
 @handles("bernoulli.p bernoulli_.float")
 def _bernoulli(call: Call, x: Array, p: float) -> Array:
-    return draw_like(call, call.examples["self"], x.type, "bernoulli", p=call.exact(p))
+    like = call.examples["self"] if call.op._schema.is_mutable else None
+    return draw_like(call, like, x.type, "bernoulli", p=call.exact(p))
 
 
 @handles("rand randn rand_like randn_like")

@@ -145,7 +145,7 @@ def _not(call: Call, x: Array) -> Array:
     return call.array(negate(convert(x, "bool")))
 
 
-@handles("where")
+@handles("where.self where.ScalarSelf where.ScalarOther where.Scalar")
 def _where(call: Call, condition: Array, yes: Any, no: Any) -> Array:
     return select(convert(condition, "bool"), call.array(yes), call.array(no))
 

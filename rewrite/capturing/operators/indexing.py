@@ -40,9 +40,37 @@ def _advanced(x: Array, indices: Sequence[Array | None]) -> tuple[list[int], lis
     return axes, b.broadcast(*(wrapped(index, x.shape[k]) for k, index in given.items())), axes[0] if adjacent else 0
 
 
+def _unmasked(call: Call, x: Array, indices: Sequence[Array | None]) -> tuple[Array, Sequence[Array | None]]:
+    """Indexing by one mask, as indexing the axes that it covers, flattened, by the positions that it selects."""
+    given = [(k, index) for k, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype != "bool":
+        return x, indices
+    ((k, mask),) = given
+    flat = x.reshape((*x.shape[:k], product(mask.shape), *x.shape[k + mask.rank :]))
+    return flat, [*[None] * k, call.context.selected(mask)]
+
+
 @handles("index _unsafe_index")
-def _index(call: Call, x: Array, indices: list[Array | None]) -> Array:
+def _index(call: Call, x: Array, indices: Sequence[Array | None]) -> Array:
+    x, indices = _unmasked(call, x, indices)
     return _looked_up(x, *_advanced(x, indices))
+
+
+@handles("masked_select")
+def _masked_select(call: Call, x: Array, mask: Array) -> Array:
+    x, mask = b.broadcast(x, mask)
+    return _index(call, x, [mask])
+
+
+@handles("nonzero argwhere nonzero_numpy where.default")
+def _nonzero(call: Call, x: Array) -> Array | list[Array]:
+    require(x.rank)
+    flat = call.context.selected(convert(x, "bool"))
+    rows = [
+        flat if k == x.rank - 1 else b.pointwise("floordiv", flat, product(x.shape[k + 1 :])) for k in range(x.rank)
+    ]
+    rows[1:] = [b.pointwise("mod", row, extent) for row, extent in zip(rows[1:], x.shape[1:], strict=True)]
+    return b.concat([row.insert(1) for row in rows], 1) if call.name in ("nonzero", "argwhere") else rows
 
 
 @handles("index_select")
@@ -125,15 +153,16 @@ def _index_write(call: Call, x: Array, dim: int, index: Array, source: Any, *, a
 
 
 @handles("index_put _unsafe_index_put")
-def _index_put(call: Call, x: Array, indices: list[Array | None], values: Array, add: bool) -> Array:
+def _index_put(call: Call, x: Array, indices: Sequence[Array | None], values: Array, add: bool) -> Array:
     values = call.array(values)
     given = [(k, index) for k, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype == "bool":
         ((k, mask),) = given
         rest = x.rank - k - mask.rank
-        require(all(n == 1 for n in values.shape[: max(values.rank - rest, 0)]))
-        values = values.reshape(values.shape[max(values.rank - rest, 0) :])
-        return select(mask.reshape((*mask.shape, *[1] * rest)), b.add(x, values) if add else values, x)
+        if all(n == 1 for n in values.shape[: max(values.rank - rest, 0)]):
+            values = values.reshape(values.shape[max(values.rank - rest, 0) :])
+            return select(mask.reshape((*mask.shape, *[1] * rest)), b.add(x, values) if add else values, x)
+    x, indices = _unmasked(call, x, indices)
     axes, places, at = _advanced(x, indices)
     base, others, inner = b.to_back(x, axes), x.rank - len(axes), places[0].shape
     flat = places[0]
@@ -146,7 +175,7 @@ def _index_put(call: Call, x: Array, indices: list[Array | None], values: Array,
     line = base.reshape((*lead, product(base.shape[others:])))
     result = _scattered(call, line, flat.reshape(rows[-1:]).expand(rows), values, -1, add).reshape(base.shape)
     order = [*(k for k in range(x.rank) if k not in axes), *axes]
-    return result.permute([order.index(k) for k in range(x.rank)])
+    return result.permute([order.index(k) for k in range(x.rank)]).reshape(call.shape)
 
 
 @handles("slice_scatter")

@@ -44,6 +44,7 @@ def _attention(
     operands = [x.expand(lead + x.shape[-2:]) for x in (q, k, v)]
     if mask is not None and b.value_of(mask) != int(mask.dtype == "bool"):
         operands.append(mask.expand((*lead, q.shape[-2], k.shape[-2])))
+    causal = causal and k.shape[-2] != 1
     if dropout == 0:
         return definitions.define("attention", operands, len(lead), scale=factor, causal=causal)
     scores = widened(b.mul(b.matmul(operands[0], operands[1].move(-1, -2)), factor))
@@ -141,7 +142,9 @@ def _frozen_batch_norm(call: Call, x: Array, gain: Any, bias: Any, mean: Any, va
 
 def _reduced(losses: Array, reduction: int) -> Array:
     """torch numbers its reductions: none, mean, sum."""
-    return b.reduce("mean" if reduction == 1 else "sum", losses, range(losses.rank)) if reduction else losses
+    if not reduction:
+        return losses
+    return convert(b.reduce("mean" if reduction == 1 else "sum", widened(losses), range(losses.rank)), losses.dtype)
 
 
 @handles("nll_loss nll_loss_nd nll_loss2d")

@@ -19,7 +19,10 @@ from rewrite.capturing.positional import combine, convert, join, negate
 @handles("sum mean", "linear")
 def _sum(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
     require(call.dtype != "bool")
-    return b.reduce(call.name, call.array(x), axes_of(x, dim), keep)
+    if call.name == "mean":
+        # The sum could overflow 16 bits where the mean does not.
+        return call.array(b.reduce("mean", widened(call.array(x)), axes_of(x, dim), keep))
+    return b.reduce("sum", call.array(x), axes_of(x, dim), keep)
 
 
 @handles("prod")

@@ -9,8 +9,8 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import Index, Ix, feasible, nonnegative, positions, product
 from hypergraph.wire import Array, unflatten
-from rewrite.capturing.operators.registry import Call, Unsupported, axes_of, handles, require
-from rewrite.capturing.positional import join, select
+from rewrite.capturing.operators.registry import Call, axes_of, handles, require
+from rewrite.capturing.positional import join, select, wrapped
 from rewrite.capturing.sizes import SizeError
 
 
@@ -131,7 +131,7 @@ def _move(call: Call, x: Array, source: int, destination: int) -> Array:
 @handles("select", "linear")
 def _select(call: Call, x: Array, dim: int, position: Any) -> Array:
     if isinstance(position, Array):
-        raise Unsupported
+        return b.gather(x.move(dim, -1), [wrapped(position, x.shape[dim])])
     return x.select(dim, from_front(position, x.shape[dim]))
 
 

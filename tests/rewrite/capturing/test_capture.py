@@ -140,6 +140,11 @@ def test_a_branch_on_size_one_takes_one_out_of_the_range():
     assert [s.least for s in graph.sizes] == [2]
 
 
+def test_a_harmless_branch_on_size_one_keeps_it_in_the_range():
+    graph = capture(lambda x: x * 2 if x.shape[0] == 1 else x.expand_as(x) * 2, (X,), dynamic_shapes=({0: Dim("n")},))
+    assert [s.least for s in graph.sizes] == [1]
+
+
 def test_a_condition_on_sizes_is_never_dropped():
     def function(x):
         return x if x.shape[1] % 2 == 0 else -x
@@ -182,11 +187,27 @@ def test_gradients_stop_where_torch_stops_them():
             frozen = x.sin()
             with torch.enable_grad():
                 live = x.cos()
-        return (frozen * x + live + x.detach() * x + x.data * x).sum()
+        total = torch.tensor(0.0, dtype=x.dtype)
+        total += x.sum()
+        with torch.inference_mode():
+            signs = x.exp() > 1
+        return total + (frozen * x * signs.clone() + live + x.detach() * x + x.data * x).sum()
 
     x = X.clone().requires_grad_()
     found, expected = (torch.autograd.grad(f(x), x) for f in (lower(captured_whole(function, X)).module, function))
     torch.testing.assert_close(found, expected)
+
+
+def test_a_parameter_that_is_clamped_in_place_keeps_its_gradient():
+    def function(m, x):
+        with torch.no_grad():
+            m.gain.clamp_(-0.5, 0.5)
+        return (m.gain * x).sum()
+
+    model = Holder(function, gain=nn.Parameter(X[0].clone()))
+    graph = captured_whole(model, X)
+    lower(graph, original=model).module(X).backward()
+    torch.testing.assert_close((model.gain.detach(), model.gain.grad), (X[0].clamp(-0.5, 0.5), X.sum(0)))
 
 
 class Cube(torch.autograd.Function):
@@ -278,6 +299,11 @@ def test_control_flow_on_values_is_refused_with_its_line():
         (nn.Linear(4, 2), X, "must be a tuple"),
         ("model.py", (X,), "not a model"),
         (lambda x: {x}, (X,), "a set cannot be"),
+        (lambda x: x[x > 0], (X,), "has a size that depends on the values"),
+        (lambda x: x[x > 0].cumsum(0).sum(), (X,), "works along an axis"),
+        (lambda x: x[x > 0].flip(0).dot(x[x > 0]), (X,), "the order or the number"),
+        (lambda x: (x[x > 0] * x[x < 0]).sum(), (X,), "cannot capture"),
+        (lambda x: x.T.as_strided((2,), (1,)), (X,), "lies in memory"),
         (lambda x: x.unique(), (X,), "a size depends on the values"),
     ],
 )

@@ -147,6 +147,16 @@ INDEXING = {
     "index_put": lambda x, y, i: (x.index_put((i[0] % 2, i[1]), y[0, 0], True), x.index_put((y > 0,), x.new_ones(()))),
     "take": lambda x, i: x.take(i * 7 - 3),
 }
+SELECTING = {
+    "masked_mean": lambda x, y: (x[y > 0].mean(), x[y[..., 0] > 0].square().mean(0), x.masked_select(y[0] > 0).sum()),
+    "masked_extremes": lambda x, y: (y[x > 0].max(), y[x > 0].min(), y[x > 0].prod(), (y[x > 0] > 0).all()),
+    "masked_domain": lambda x, y: ((x[x > 0] * y[0, 0, 0] ** 2).log().sum(), x[x > 99].sum(), x[x > 99].sum() + 1),
+    "masked_loss": lambda x, i: F.cross_entropy(x[i[..., 0] > 0], (i[..., 0] - 1)[i[..., 0] > 0]),
+    "masked_write": lambda x, y: x.index_put((y > 0,), y[y > 0].sqrt()),
+    "routed": lambda x, y, i: routed(x[0], y[0], i[0]),
+    "constant_mask": lambda x: x[:, torch.ones(4, 6).tril() > 0],
+    "scalar_index": lambda x, i: x[:, i[0, 0, 0] - 2],
+}
 LAYERS = {
     "layer_norm": lambda x, y: (F.layer_norm(x, (4, 6), y[0], y[1]), F.layer_norm(x, (6,), None, y[0, 0], 0.1)),
     "rms_norm": lambda x, y: (F.rms_norm(x, (6,), y[0, 0], 1e-3), F.rms_norm(x, (4, 6))),
@@ -191,6 +201,11 @@ LAYERS = {
 REDUCE = ("none", "mean", "sum")
 
 
+def routed(x, matrix, choices):
+    token, slot = torch.where(choices == 1)
+    return torch.zeros_like(x).index_add(0, token, (x[token] @ matrix.T).relu() @ matrix * x[token, slot, None])
+
+
 def pairs(x):
     return torch.view_as_complex(x.unflatten(-1, (3, 2)))
 
@@ -201,7 +216,16 @@ COMPLEX = {
     "parts": lambda x, y: (pairs(y).abs(), torch.complex(x, y).exp().real, (1j * x).exp().imag),
     "linear": lambda x, y: torch.view_as_real(torch.cat([pairs(x) @ pairs(y).mT, -pairs(x)], -1)[:, 1:].sum(0)),
 }
-GROUPS = (VIEWS, ELEMENTWISE, REDUCTIONS, PRODUCTS, INDEXING, LAYERS, {f"complex_{k}": f for k, f in COMPLEX.items()})
+GROUPS = (
+    VIEWS,
+    ELEMENTWISE,
+    REDUCTIONS,
+    PRODUCTS,
+    INDEXING,
+    SELECTING,
+    LAYERS,
+    {f"complex_{k}": f for k, f in COMPLEX.items()},
+)
 CASES = {name: function for group in GROUPS for name, function in group.items()}
 
 

@@ -41,8 +41,10 @@ def test_a_model_is_captured_whole(name):
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_the_mask_is_a_predicate_at_every_length(attention):
     model = build("MistralModel", attention)
-    graph = capture(model, (TOKENS,), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    graph = capture(model, (TOKENS,), dynamic_shapes=({0: Dim("batch"), 1: Dim("length", max=99)},))
     assert_agrees(graph, model, (TOKENS.repeat(2, 3),), tolerance=TOLERANCE)
+    assert_agrees(graph, model, (TOKENS[:1, :1],), tolerance=TOLERANCE)
+    assert [size.least for size in graph.sizes] == [1, 1]
     masks = [wire.op for wire in graph.wires if wire.dtype == "bool" and wire.shape and len(wire.shape) > 1]
     assert b.HOLDS in graph.wires
     assert {op for op in masks if op != ops.Map("eq")} == {ops.Map("and")}
