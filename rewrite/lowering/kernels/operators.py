@@ -172,6 +172,9 @@ def _dot(r: Registers, wire: Wire, xs: Sequence[Array], summed: list[int]) -> Ar
     dtype = _operand_type(r, wire, xs, inside)
     if dtype in HALVES:
         r.usage.rows = max(r.usage.rows, math.prod(r.block_shape(left[0], rows)))
+    else:
+        count = math.prod(r.padded(left[0].shape[k]) for k in (*batch, *rows, *columns, *summed))
+        r.usage.multiplications = max(r.usage.multiplications, count)
     texts = []
     for side, groups in ((left, [batch, rows, summed]), (right, [batch, summed, columns])):
         axes = [k for group in groups for k in group]

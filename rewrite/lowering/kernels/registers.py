@@ -40,6 +40,8 @@ class Usage:
     """The bytes of its largest block, in float32."""
     rows: int = 0
     """The most rows in a product on the tensor cores."""
+    multiplications: int = 0
+    """The most multiplications in a float32 product, which is unrolled in registers."""
     staged: dict[str, tuple[int, bool]] = field(default_factory=dict)
     """The operands of its matrix products: each one's size, and whether a loop loads it anew at every step."""
 
