@@ -47,6 +47,14 @@ def reapply(wire: Wire, operands: Sequence[Array]) -> Array:
     return apply(wire.op, operands, operands[0].rank - (wire.operands[0].rank - wire.degree))
 
 
+def finest(x: Array) -> Array:
+    """The same entries in the same order, with each axis split as far as that removes a division."""
+    k = 0
+    while k < x.rank:
+        x, k = (_split(x, k, *parts), 0) if (parts := _factors([x], k)) else (x, k + 1)
+    return x
+
+
 def _factors(operands: Sequence[Array], number: int) -> tuple[Ix, Ix] | None:
     """A way to split an axis that takes it out of a division, or brings that nearer."""
     extent = operands[0].shape[number]

@@ -262,6 +262,18 @@ def walk(roots: Iterable[Wire], stop: Callable[[Wire], bool] = lambda _: False) 
                 stack += [(x.wire, False) for x in reversed(wire.operands)]
 
 
+def children(wire: Wire) -> tuple[Wire, ...]:
+    """The inputs of a wire, if a scan counts as one edge that reads what its body takes from outside."""
+    if not isinstance(wire.op, Scan):
+        return wire.inputs
+    outside = frozenset(s for s in wire.free if s.kind == "loop")
+
+    def is_outer(w: Wire) -> bool:
+        return all(s.kind != "loop" or s in outside for s in w.free)
+
+    return tuple(w for w in walk(wire.inputs, is_outer) if is_outer(w))
+
+
 def replace(roots: Sequence[Wire], change: Mapping[Wire, Wire]) -> dict[Wire, Wire]:
     """The image of every wire under the roots, when some are swapped for others of their type."""
     image: dict[Wire, Wire] = {}

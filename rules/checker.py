@@ -101,8 +101,10 @@ class Checker:
             self.left, self._notes = conventions.read(self.left)
             self.right, notes = conventions.read(matched(proof))
             self._notes += notes
-        elif proof.weights or proof.draws or self.left.effects != self.right.effects:
+        elif proof.weights or proof.draws or [w.op for w in self.left.effects] != [w.op for w in self.right.effects]:
             raise ProofError("a form must keep the weights, the draws and the impure calls of its original")
+        elif proof.masks:
+            self.left, self._notes = conventions.read_masks(self.left, exactly=True)
         if self.left.inputs != self.right.inputs:
             raise ProofError("the two graphs take different inputs")
         if [target for target, _ in self.left.updates] != [target for target, _ in self.right.updates]:
@@ -111,6 +113,7 @@ class Checker:
             raise ProofError("the two graphs give results of different shapes or datatypes")
         pairs = zip(self.left.results, self.right.results, strict=True)
         self.goals = [(materialise(a), materialise(b)) for a, b in pairs]
+        self.goals += [] if proof.conventions else zip(self.left.effects, self.right.effects, strict=True)
 
     def _leaf(self, wire: Wire) -> Wire:
         if not isinstance(wire.op, ops.Input | ops.Weight):

@@ -27,7 +27,7 @@ _NORMALISES = {"softmax", "log_softmax", "logsumexp", "attention"}
 
 def read(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
     """The graph as a function over the extended reals, and the conventions that this took."""
-    graph, notes = _read_masks(graph)
+    graph, notes = read_masks(graph)
     if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.wires):
         notes.append("an opaque call is a function of its arguments, with finite results")
     if len({w.dtype for w in graph.wires if w.dtype in LOWEST}) > 1:
@@ -85,8 +85,11 @@ def _is_mask_value(wire: Wire) -> bool:
     return wire.dtype == "float16" or op.value != LOWEST["float16"]
 
 
-def _read_masks(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
-    """Read `finfo.min` as −∞, if it is only ever used as a mask and no row is known to be fully masked."""
+def read_masks(graph: Hypergraph, exactly: bool = False) -> tuple[Hypergraph, list[str]]:
+    """Read `finfo.min` as −∞, if it is only ever used as a mask and no row is known to be fully masked.
+
+    With `exactly`, only if no result can change: no row can be fully masked, and the value ends in exponentials.
+    """
     masked = {w for w in graph.wires if _is_mask_value(w)}
     rows: list[Wire] = []
     if not masked:
@@ -104,6 +107,11 @@ def _read_masks(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
             return graph, []
         rows += [wire] * (normalises or isinstance(op, ops.Reduce))
         masked |= {wire} if passes or op.label == "log_softmax" else set()
+    ranked = any(isinstance(w.op, ops.TopK) and w.inputs[0] in masked for w in graph.wires)
+    if exactly and (
+        ranked or any(x.wire in masked for x in graph.results) or any(w.dtype == "float16" for w in masked)
+    ):
+        return graph, []
     images: dict[Wire, Array] = {}
 
     def change(wire: Wire, operands: list[Array]) -> Array | None:
@@ -119,7 +127,7 @@ def _read_masks(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
         if wire.op.label == "attention" and dict(getattr(wire.op, "params", ())).get("causal"):
             return graph, []
         empty = _can_be_empty(b.reduce("max", row, range(row.rank - targets, row.rank)), analysis)
-        if empty == "by position":
+        if empty == "by position" or (exactly and empty):
             return graph, []
         notes += ["no row is fully masked"] * (empty == "by data" and len(notes) == 1)
     return result, notes

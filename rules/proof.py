@@ -94,6 +94,8 @@ class Proof:
     """Random draws of the right graph, each as a one-to-one reindexing of a draw of the left."""
     facts: tuple[Fact, ...] = ()
     axioms: tuple[Axiom, ...] = ()
+    masks: bool = False
+    """For a form: whether `finfo.min` in the left graph is read as −∞, where that changes no float result."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, which `rewrite check` replays."""

@@ -1,0 +1,295 @@
+"""The cost model: a kernel takes the longer of its arithmetic and its transfers, plus a launch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hypergraph import ops
+from hypergraph.definitions import unfold
+from hypergraph.dtypes import BITS
+from hypergraph.graph import Hypergraph
+from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
+from hypergraph.pointwise import POINTWISE
+from hypergraph.wire import Array, Wire, children, walk
+from rewrite.optimising.targets import Target
+from rules.laws.axes import axes_of, used
+
+_USUAL_SIZE = 1024
+_SAMPLES = 6
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Predictions for one call: arithmetic, bytes moved, the most held beyond inputs and weights, and time."""
+
+    flops: float = 0
+    bytes: float = 0
+    peak_bytes: float = 0
+    seconds: float = 0
+    kernels: float = 0
+
+    def __add__(self, other: Cost) -> Cost:
+        peak = max(self.peak_bytes, other.peak_bytes)
+        sums = (self.flops + other.flops, self.bytes + other.bytes)
+        return Cost(*sums, peak, self.seconds + other.seconds, self.kernels + other.kernels)
+
+    def repeated(self, times: float) -> Cost:
+        return Cost(self.flops * times, self.bytes * times, self.peak_bytes, self.seconds * times, self.kernels * times)
+
+    def rows(self) -> dict[str, str]:
+        return {
+            "time": amount(self.seconds * 1e6, ("µs", "ms", "s"), 1000),
+            "peak memory": amount(self.peak_bytes),
+            "arithmetic": amount(self.flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"), 1000),
+            "bytes moved": amount(self.bytes),
+            "kernels": f"{self.kernels:,.0f}",
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return "predicted: " + ", ".join(f"{name} {value}" for name, value in self.rows().items())
+
+
+def amount(value: float, units: Sequence[str] = ("B", "KiB", "MiB", "GiB", "TiB"), step: int = 1024) -> str:
+    k = 0
+    while value >= 999.5 and k < len(units) - 1:
+        value, k = value / step, k + 1
+    return f"{value:.3g} {units[k]}"
+
+
+@dataclass
+class Model:
+    """Prices wires on a target. With `fused`, a nest of tile loops is one kernel and not a loop of calls."""
+
+    target: Target
+    sizes: Mapping[Symbol, int] = field(default_factory=dict)
+    fused: bool = False
+    freeze: bool = False
+    _costs: dict[Wire, Cost] = field(default_factory=dict)
+    _fixed: dict[Wire, bool] = field(default_factory=dict)
+
+    def value(self, x: Ix) -> int:
+        """A size in the example. A loop symbol that has no value here is taken at its largest."""
+        if isinstance(x, int):
+            return x
+        return int(compute(x, {s: self.sizes[s] if s in self.sizes else self._usual(s) for s in x.symbols}))
+
+    def _usual(self, symbol: Symbol) -> int:
+        if symbol.kind == "loop":
+            return min(self.value(x) for x in symbol.highs if not any(s.kind == "loop" for s in symbols_of(x)))
+        low, high = interval(symbol.ix)
+        return int(max(low, min(high, _USUAL_SIZE)))
+
+    def count(self, shape: Iterable[Ix]) -> int:
+        return math.prod(map(self.value, shape))
+
+    def size(self, wire: Wire) -> int:
+        """The bytes that a wire's value takes."""
+        return self.count(wire.shape) * BITS[wire.dtype] // 8
+
+    def read(self, x: Array) -> int:
+        """The bytes that reading an array touches."""
+        if isinstance(x.wire.op, ops.Position):
+            return self.count(x.shape[k] for k in used(x)) * BITS[x.dtype] // 8
+        return min(self.count(x.shape[k] for k in used(x)) * BITS[x.dtype] // 8, self.size(x.wire))
+
+    def is_fixed(self, root: Wire) -> bool:
+        if root not in self._fixed:
+            for wire in walk([root], self._fixed.__contains__):
+                varies = isinstance(wire.op, ops.Input | ops.Draw | ops.Opaque | ops.Carry) or bool(wire.free)
+                self._fixed.setdefault(wire, not varies and all(self._fixed.get(w, True) for w in wire.inputs))
+        return self._fixed[root]
+
+    def seconds(self, wire: Wire) -> float:
+        return self.edge(wire).seconds
+
+    def edge(self, wire: Wire) -> Cost:
+        """What a wire's own edge costs. For a scan that is the whole loop."""
+        if wire not in self._costs:
+            ahead = self.freeze and self.is_fixed(wire)
+            cost = Cost() if ahead else self._scan(wire) if isinstance(wire.op, ops.Scan) else self._call(wire)
+            self._costs[wire] = cost
+        return self._costs[wire]
+
+    def graph(self, graph: Hypergraph) -> Cost:
+        return self.total([*(x.wire for x in graph.results), *graph.effects])
+
+    def total(self, roots: Sequence[Wire], outside: Iterable[Wire] = ()) -> Cost:
+        """The cost of computing some wires from those `outside`, each value being freed after its last use."""
+        order = schedule(roots, set(outside))
+        holder = {w: w for w in order}
+        for wire in order:
+            holder[wire] = holder.get(wire.inputs[0], wire) if is_view(wire) else wire
+        last = {holder[w]: k for k, wire in enumerate(order) for w in (wire, *children(wire)) if w in holder}
+        last |= {holder[w]: len(order) for w in roots if w in holder}
+        total, held, edges = Cost(), 0.0, set()
+        freed: dict[int, float] = {}
+        for k, wire in enumerate(order):
+            cost = self.edge(wire)
+            own = self.size(wire) if cost.kernels and not is_view(wire) else 0
+            held, freed[last.get(wire, k)] = held + own, freed.get(last.get(wire, k), 0) + own
+            if (key := (wire.op, wire.operands)) not in edges:
+                total += Cost(cost.flops, cost.bytes, held + cost.peak_bytes, cost.seconds, cost.kernels)
+                edges.add(key)
+            held -= freed.pop(k, 0)
+        return total
+
+    def arithmetic(self, wire: Wire) -> tuple[float, float]:
+        """The operations of an edge, and the time that they alone take."""
+        op, target = wire.op, self.target
+        if not wire.operands or is_view(wire):
+            return 0, 0
+        domain = self.count(wire.operands[0].shape)
+        if (sides := self.matmul_sides(wire)) is not None:
+            rate = target.matmul_flops.get(wire.dtype, target.vector_flops)
+            # Thin matrices leave the vector units or tensor cores partly idle.
+            share = math.prod(n / (n + half) for n, half in zip(sorted(sides), (6, 12, 12), strict=True))
+            return 2 * domain, 2 * domain / (rate * max(share, 0.1))
+        if isinstance(op, ops.Defined):
+            return self._library(wire, op)
+        if isinstance(op, ops.Map):
+            flops = domain * POINTWISE[op.name].flops * max(1, len(wire.operands) - 1 if op.name == "add" else 1)
+        elif isinstance(op, ops.Contract | ops.Reduce):
+            flops = domain * max(1, len(wire.operands) - (wire.operands[0].rank == wire.degree))
+        else:
+            flops = domain * 8 if isinstance(op, ops.TopK) else self.count(wire.shape)
+        return flops, flops / target.vector_flops
+
+    def matmul_sides(self, wire: Wire) -> tuple[int, int, int] | None:
+        """The rows, columns and depth of a contraction that is a batch of matrix products."""
+        if not isinstance(wire.op, ops.Contract) or len(wire.operands) != 2 or wire.operands[0].rank == wire.degree:
+            return None
+        shape, (a, b) = wire.operands[0].shape, map(used, wire.operands)
+        groups = (a - b, b - a, {k for k in a & b if k >= wire.degree})
+        rows, columns, depth = (self.count(shape[k] for k in group) for group in groups)
+        return (rows, columns, depth) if groups[2] and rows * columns > 1 else None
+
+    def _library(self, wire: Wire, op: ops.Defined) -> tuple[float, float]:
+        if op.name == "cumsum":
+            return self.count(wire.shape), 4 * self.count(wire.shape) / self.target.vector_flops
+        inner = schedule([unfold(wire).wire], set(wire.inputs))
+        parts = [self.arithmetic(w) for w in inner if not isinstance(w.op, ops.Gather | ops.Concat)]
+        flops, seconds = sum(part[0] for part in parts), sum(part[1] for part in parts)
+        if op.name == "dispatch":
+            rate = self.target.matmul_flops.get(wire.dtype, self.target.vector_flops)
+            rows = self.count(wire.shape[:-1]) / self.value(wire.operands[2].shape[-3])
+            flops = 2 * self.count(wire.shape) * self.value(wire.operands[0].shape[-1])
+            seconds = flops / rate * (1 + 12 / max(rows, 1))
+        if dict(op.params).get("causal") and (length := self.value(wire.operands[0].shape[-2])) > 512:
+            return flops * (0.5 + 256 / length), seconds * (0.5 + 256 / length)
+        return flops, seconds
+
+    def _call(self, wire: Wire) -> Cost:
+        op = wire.op
+        if is_view(wire) or (not wire.operands and not isinstance(op, ops.Draw | ops.Opaque)):
+            return Cost()
+        reads = [self.read(x) for x in dict.fromkeys(wire.operands)]
+        calls, scratch = 1, 0
+        if isinstance(op, ops.Gather):
+            reads[0] = self.size(wire)
+        elif op.label == "dispatch":
+            calls = 3 * min(self.value(wire.operands[2].shape[-3]), self.count(wire.shape[:-1])) + 6
+            reads += [reads[0], self.size(wire)] * 2
+        elif isinstance(op, ops.Contract) and self.matmul_sides(wire) is None:
+            # Without a matrix product to call, each multiplication writes its whole result.
+            calls = max(1, len(wire.operands) - (wire.operands[0].rank == wire.degree))
+            scratch = (calls > 1) * self.count(wire.operands[0].shape) * BITS[wire.dtype] // 8
+        elif isinstance(op, ops.Contract):
+            calls, scratch = 2, sum(self.read(x) for x in wire.operands if _needs_copy(x, wire))
+        elif isinstance(op, ops.Map) and not POINTWISE[op.name].arity:
+            calls = len(wire.operands) - 1
+        moved = sum(reads) + self.size(wire) + 2 * scratch
+        flops, seconds = self.arithmetic(wire)
+        largest = max([self.size(wire), scratch, *reads])
+        transfer = moved / self.target.bandwidth(max(largest, moved / 2))
+        # A CPU overlaps the two only in part.
+        busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
+        return Cost(flops, moved, scratch, busy + calls * self.target.launch_seconds, 1 if calls < 3 else calls)
+
+    def _steps(self, op: ops.Scan) -> list[tuple[Model, float]]:
+        """Some steps of a loop, each with the number of steps that it stands for."""
+        low, high = max(map(self.value, op.lows)), min(map(self.value, op.highs))
+        starts = range(low, high, op.step)
+        inner = starts[:-1]
+        count = min(len(inner), _SAMPLES if op.step > 1 and not op.carries else 1)
+        picks = [(inner[(2 * k + 1) * len(inner) // (2 * count)], len(inner) / count) for k in range(count)]
+        steps = []
+        for start, weight in picks + [(start, 1.0) for start in starts[-1:]]:
+            own = {op.start: start, **dict.fromkeys(symbols_of(op.length), min(op.step, high - start))}
+            steps.append((Model(self.target, {**self.sizes, **own}, self.fused), weight))
+        return steps
+
+    def _scan(self, wire: Wire) -> Cost:
+        op, outside = wire.op, set(children(wire))
+        assert isinstance(op, ops.Scan)
+        if self.fused and not op.carries:
+            return self._kernel(wire)
+        total = Cost()
+        roots = [x.wire for x in wire.operands[op.carries :]]
+        for step, weight in self._steps(op):
+            written = sum(step.read(x) for x in wire.operands[2 * op.carries :])
+            # Slicing the tiles out and writing the results back cost the interpreter about as much as calls do.
+            calls = (len(outside) + len(wire.operands) - op.carries) * self.target.launch_seconds
+            overhead = Cost(0, 2 * written, 0, calls + 2 * written / self.target.bandwidth(self.size(wire)))
+            total += (step.total(roots, outside) + overhead).repeated(weight)
+        return total
+
+    def _kernel(self, wire: Wire) -> Cost:
+        target = self.target
+        flops, seconds, loads, programs = self._inside(wire)
+        moved = sum(map(self.size, {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}))
+        transfer = max(moved / target.bandwidth(moved), loads / target.memory[0][1])
+        occupancy = programs / (math.ceil(programs / target.units) * target.units) if programs else 1
+        return Cost(flops, moved, 0, max(seconds, transfer) / occupancy + target.launch_seconds, 1)
+
+    def _inside(self, wire: Wire) -> tuple[float, float, float, float]:
+        """For a loop in a kernel: its operations, their time, the bytes that it loads, and its parallel programs."""
+        op = wire.op
+        assert isinstance(op, ops.Scan)
+        body = schedule([x.wire for x in wire.operands[op.carries :]], set(children(wire)))
+        edges = list({(w.op, w.operands): w for w in body}.values())
+        plain = [w for w in edges if not isinstance(w.op, ops.Scan)]
+        loaded = {
+            x
+            for w in plain
+            for x in w.operands
+            if op.start in x.free and not any(s.kind == "loop" for s in x.wire.free)
+        }
+        totals = [0.0] * 4
+        for step, weight in self._steps(op):
+            parts = [step._inside(w) for w in edges if isinstance(w.op, ops.Scan)]
+            programs = 0 if op.carries else max([1, *(part[3] for part in parts)])
+            parts += [(*step.arithmetic(w), 0, 0) for w in plain]
+            parts += [(0, 0, step.read(x), 0) for x in loaded if not isinstance(x.wire.op, ops.Position)]
+            for k, value in enumerate([*(sum(part[k] for part in parts) for k in range(3)), programs]):
+                totals[k] += weight * value
+        return totals[0], totals[1], totals[2], totals[3]
+
+
+def is_view(wire: Wire) -> bool:
+    return isinstance(wire.op, ops.Map) and wire.op.name in ("copy", "detach")
+
+
+def schedule(roots: Iterable[Wire], outside: set[Wire]) -> list[Wire]:
+    """The wires between `outside` and the roots, inputs first. A scan counts as one."""
+    order: dict[Wire, None] = {}
+    stack = [(w, False) for w in reversed(list(roots))]
+    while stack:
+        wire, ready = stack.pop()
+        if ready:
+            order[wire] = None
+        elif wire not in order and wire not in outside:
+            stack += [(wire, True), *((w, False) for w in reversed(children(wire)))]
+    return list(order)
+
+
+def _needs_copy(x: Array, wire: Wire) -> bool:
+    """Whether a matrix product's summed axes are scattered among an operand's others."""
+    summed = [k >= wire.degree for k in axes_of(x.index, x.shape)]
+    return sum(a != b for a, b in itertools.pairwise(summed)) > 2

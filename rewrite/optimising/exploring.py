@@ -1,0 +1,169 @@
+"""One search of one graph: saturate, add tiled forms, and extract a few candidates with their proofs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from hypergraph import ops
+from hypergraph.definitions import DEFINITIONS
+from hypergraph.graph import Hypergraph
+from hypergraph.wire import Wire
+from rewrite.egraph.extraction import Extractor
+from rewrite.egraph.saturation import Budget, Search
+from rewrite.optimising.cost import Model, is_view
+from rewrite.optimising.tiling.plans import best_tiling
+from rewrite.optimising.tiling.regions import Region, regions
+from rules.declare import Context, Rule
+from rules.laws import RULES
+from rules.proof import Step
+from rules.signs import SignAnalysis
+
+Price = Callable[[Wire], float]
+_NOVELTY = 1.03
+"""An edge that the original lacks is priced this much higher, so that noise in the model changes nothing."""
+_NEVER = 1e6
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Wires equal to some roots, and the steps that show it."""
+
+    roots: tuple[Wire, ...]
+    steps: tuple[Step, ...]
+
+
+@dataclass
+class Findings:
+    """What a search has to report, beside its candidates."""
+
+    stops: dict[str, None] = field(default_factory=dict)
+    rounds: int = 0
+    nodes: int = 0
+    blocked: dict[Wire, None] = field(default_factory=dict)
+    untiled: dict[Wire, str] = field(default_factory=dict)
+
+    def include(self, other: Findings) -> None:
+        self.stops |= other.stops
+        self.rounds, self.nodes = max(self.rounds, other.rounds), self.nodes + other.nodes
+
+    def lines(self, graph: Hypergraph) -> list[str]:
+        stops = [stop for stop in self.stops if stop != "saturated"] or ["saturated"]
+        lines = [f"search: {' and '.join(stops)}, after {self.rounds} rounds and {self.nodes:,} nodes"]
+        lines += [f"sliding is blocked at the random edge {graph.origin(w)}" for w in self.blocked]
+        lines += [f"not tiled: {graph.origin(w)}, as {why}" for w, why in self.untiled.items()]
+        return lines + [f"not looked into: the opaque call {name}" for name in dict.fromkeys(graph.opaque)]
+
+
+@dataclass
+class Explorer:
+    """`kernels` asks for a generated kernel wherever a region can be streamed."""
+
+    model: Model
+    budget: Budget
+    kernels: bool = False
+    banned: set[tuple[Wire, Wire]] = field(default_factory=set)
+    findings: Findings = field(default_factory=Findings)
+    progress: Callable[[str], None] = lambda _: None
+
+    def explore(
+        self, roots: Sequence[Wire], variety: bool = False, rules: Sequence[Rule] = RULES, tile: bool = True
+    ) -> list[Candidate]:
+        """The best candidate. With `variety`, it is followed by the best under each of some other prices."""
+        model, signs = self.model, SignAnalysis()
+        search = Search(rules, Context(signs, model.value, model.is_fixed, model.freeze), model.seconds, self.banned)
+        search.add(roots)
+        original = set(search.engine.terms)
+        self.progress("applying the laws")
+        search.run(self.budget)
+
+        def time_of(wire: Wire) -> float:
+            return self._seconds(wire) * (1 if wire in original else _NOVELTY) + 1e-9 * (wire not in original)
+
+        def extract(price: Price) -> tuple[Wire, ...]:
+            chosen = Extractor(search.engine.terms, search.engine.classes(), price, model.value).best(roots)
+            return tuple(chosen[root] for root in roots)
+
+        best = extract(time_of)
+        if tile and (needless := self._tile(search, [best, extract(self._streamed)], signs)) is not None:
+            best = extract(lambda w: _NEVER if w in needless else time_of(w))
+        found = [best, *map(extract, self._other_prices(original, time_of) if variety else ())]
+        self.findings.stops[search.stop] = None
+        self.findings.rounds = max(self.findings.rounds, search.rounds)
+        self.findings.nodes += len(search.engine.terms)
+        self.findings.blocked |= search.blocked
+        steps = {new: search.explain(list(zip(roots, new, strict=True))) for new in dict.fromkeys(found)}
+        return [Candidate(new, tuple(steps[new])) for new in found]
+
+    def _seconds(self, wire: Wire) -> float:
+        # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.
+        slow = self.model.fused and (self.kernels or wire.dtype == "float32")
+        return _NEVER if slow and wire.op.label == "attention" else self.model.seconds(wire)
+
+    def _streamed(self, wire: Wire) -> float:
+        """The price if intermediates stayed in fast memory, and nothing could be left to a fused call."""
+        model = self.model
+        if isinstance(wire.op, ops.Defined) and wire.op.name in ("softmax", "log_softmax", "logsumexp", "attention"):
+            return _NEVER * DEFINITIONS[wire.op.name].safe(wire) * (1 + (wire.op.name == "attention"))
+        if model.freeze and model.is_fixed(wire):
+            return 0
+        whole = [x for x in wire.operands if x.wire.operands and isinstance(wire.op, ops.Gather | ops.Concat)]
+        moved = sum(model.size(x.wire) for x in whole) + (not is_view(wire)) * model.size(wire) / 16
+        return (model.arithmetic(wire)[0] + 100 * moved) / model.target.vector_flops + 1e-9
+
+    def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> set[Wire] | None:
+        """Add tiled forms to the e-graph. Returns the wires that must not be stored, or None if nothing was added."""
+        found = dict.fromkeys(region for roots in graphs for region in regions(roots, self.model))
+        search.add(region.root for region in found)
+        tiled: dict[Region, bool] = {}
+        refused: dict[Wire, str] = {}
+        for number, region in enumerate(found, 1):
+            if time.monotonic() > self.budget.deadline:
+                self.findings.stops["time limit reached"] = None
+                break
+            self.progress(f"tiling region {number} of {len(found)}")
+            must = self.kernels and _is_streamed(region, self.model)
+            outcome = best_tiling(region, self.model, signs, must)
+            if isinstance(outcome, str):
+                refused[region.root] = outcome
+            elif outcome is not None:
+                search.include(outcome.steps, [(region.root, outcome.wire)])
+                self.findings.blocked |= dict.fromkeys(outcome.blocked)
+                tiled[region] = must
+        classes = search.engine.classes()
+        covered = {classes[w] for region in tiled for w in region.wires}
+        self.findings.untiled |= {
+            search.engine.terms[classes[w]]: why for w, why in refused.items() if classes[w] not in covered
+        }
+        peaks = {classes[w] for region, must in tiled.items() if must for w in _largest(region, self.model)}
+        return {w for w, c in classes.items() if c in peaks} if tiled else None
+
+    def _other_prices(self, original: set[Wire], time_of: Price) -> list[Price]:
+        model = self.model
+
+        def without(unwanted: Callable[[Wire], bool]) -> Price:
+            return lambda w: _NEVER if w not in original and unwanted(w) else time_of(w)
+
+        return [
+            without(lambda w: isinstance(w.op, ops.Defined)),
+            without(_is_loop),
+            without(lambda w: isinstance(w.op, ops.Defined) or _is_loop(w)),
+            lambda w: model.size(w) * bool(model.edge(w).kernels) + model.edge(w).peak_bytes + time_of(w),
+            lambda w: model.edge(w).flops + time_of(w),
+            lambda w: (model.matmul_sides(w) is not None) + model.edge(w).kernels / 100 * (not model.is_fixed(w)),
+        ]
+
+
+def _is_loop(wire: Wire) -> bool:
+    return isinstance(wire.op, ops.Scan)
+
+
+def _largest(region: Region, model: Model) -> list[Wire]:
+    return [w for w in region.wires if model.count(w.shape) == model.count(region.peak.shape)]
+
+
+def _is_streamed(region: Region, model: Model) -> bool:
+    """Whether an intermediate is so much larger than all around it that it should never be stored."""
+    around = [region.root, *(w for v in _largest(region, model) for w in v.inputs if w not in region.wires)]
+    return 2 * max(model.count(w.shape) for w in around) <= model.count(region.peak.shape)

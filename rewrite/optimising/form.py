@@ -1,0 +1,120 @@
+"""One form of a model: its graph, its proof, its predicted cost and its code."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hypergraph import ops
+from hypergraph.graph import Hypergraph
+from hypergraph.index import Shape
+from hypergraph.wire import Wire
+from rewrite.lowering import Lowered
+from rewrite.optimising.cost import Cost
+from rules.proof import Proof
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Form:
+    """A graph that is proved equal to a model. Its code is written when it is first asked for."""
+
+    graph: Hypergraph
+    proof: Proof
+    cost: Cost
+    original_cost: Cost
+    target: str
+    backend: str
+    label: str
+    """What sets this form apart from the original."""
+    _notes: tuple[str, ...]
+    _lower: Callable[[bool], Lowered] = field(repr=False)
+
+    @cached_property
+    def _lowered(self) -> Lowered:
+        return self._lower(False)
+
+    @property
+    def source(self) -> str:
+        """A Python file that needs only torch, and Triton if it has kernels."""
+        return self._lowered.source
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """A drop-in for the model, which shares its parameters and buffers."""
+        return self._lower(True).module
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The laws that lead here, in order of first use. `print(form.proof)` spells each step out."""
+        uses = Counter(step.law for step in self.proof.steps)
+        return tuple(law + f" (×{count})" * (count > 1) for law, count in uses.items())
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Why the search stopped, what was left unoptimised and why, and how the form was tried."""
+        return (*self._notes, *self._lowered.notes)
+
+    def to_json(self) -> dict[str, Any]:
+        facts = {"label": self.label, "target": self.target, "backend": self.backend}
+        costs = {"cost": self.cost.to_json(), "original_cost": self.original_cost.to_json()}
+        return facts | costs | {"steps": list(self.steps), "loops": _loops(self.graph), "notes": list(self.notes)}
+
+    def __str__(self) -> str:
+        before, after = self.original_cost.rows(), self.cost.rows()
+        lines = [
+            f"{self.label}, for {self.target} with {self.backend}",
+            "",
+            f"{'predicted':14}{'original':>14}{'this form':>14}",
+        ]
+        lines += [f"{name:14}{before[name]:>14}{after[name]:>14}" for name in after]
+        for title, items in (("steps", self.steps), ("loops", _loops(self.graph)), ("notes", self.notes)):
+            lines += ["", title, *(f"  {item}" for item in items)] if items else []
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Form: {self.label}; {self.cost}>"
+
+
+def _loops(graph: Hypergraph) -> list[str]:
+    def limit(choose: str, values: Shape) -> str:
+        return str(values[0]) if len(values) == 1 else f"{choose}({', '.join(map(str, values))})"
+
+    scans = Counter(
+        op for op, _ in {(w.op, w.operands): None for w in reversed(graph.wires)} if isinstance(op, ops.Scan)
+    )
+    return [
+        f"{op.name} in range({limit('max', op.lows)}, {limit('min', op.highs)}, {op.step})"
+        + f", carrying {op.carries}" * bool(op.carries)
+        + f" (×{count})" * (count > 1)
+        for op, count in scans.items()
+    ]
+
+
+def label_of(graph: Hypergraph, original: Hypergraph, cost: Cost, before: Cost) -> str:
+    """What a form has that its original lacks, and what it trades. Forms alike in substance get one label."""
+    if graph.results == original.results:
+        return "the original"
+
+    def count(test: Callable[[Wire], bool]) -> int:
+        return sum(map(test, graph.wires)) - sum(map(test, original.wires))
+
+    made = ["tiled"] * (count(lambda w: isinstance(w.op, ops.Scan)) > 0)
+    made += ["streamed"] * (count(lambda w: isinstance(w.op, ops.Scan) and w.op.carries > 0) > 0)
+    made += ["library attention"] * (count(lambda w: w.op.label == "attention") > 0)
+    made += ["dispatched"] * (count(lambda w: w.op.label == "dispatch") > 0)
+    joined = count(lambda w: isinstance(w.op, ops.Concat)) > 0
+    made += ["merged products"] * (
+        joined and count(lambda w: w.op.label == "contract" and w.operands[0].rank > w.degree) < 0
+    )
+    trades = []
+    for name, now, then in (("arithmetic", cost.flops, before.flops), ("memory", cost.peak_bytes, before.peak_bytes)):
+        if 0 < 1.1 * min(now, then) < max(now, then):
+            ratio = max(now, then) / min(now, then)
+            trades.append(f"{ratio:,.{int(ratio < 10)}f}× {'less' if now < then else 'more'} {name}")
+    return ", ".join(made or ["rearranged"]) + (": " + ", ".join(trades) if trades else "")

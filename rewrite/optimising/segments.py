@@ -1,0 +1,125 @@
+"""Searching a large graph piece by piece, and identical pieces once."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from hypergraph import ops
+from hypergraph.dtypes import is_float
+from hypergraph.wire import Array, Wire, replace, walk
+from rewrite.optimising.exploring import Candidate, Explorer, Findings
+from rules.laws import sliding, symmetry
+from rules.proof import Induction, Lemma, Step
+
+_LARGE = 150
+"""Graphs with more edges than this are cut into pieces."""
+_SMALLEST_PIECE = 8
+_SLIDING = (sliding.slide_slice, sliding.select_part, symmetry.compose_reindexings)
+
+
+def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Candidate]:
+    """As `Explorer.explore`. A large graph has its slices slid as a whole, as they can cross any number of pieces."""
+    edges = sum(bool(w.operands) for w in walk(roots))
+    if edges <= _LARGE:
+        return explorer.explore(roots, variety)
+    roomy = dataclasses.replace(explorer, budget=dataclasses.replace(explorer.budget, nodes=8 * edges + 4000))
+    (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
+    known: dict[tuple[Wire, ...], tuple[list[Candidate], Findings]] = {}
+    changes: list[dict[Wire, Wire]] = []
+    steps: list[list[Step]] = []
+    pieces = list(_pieces(slid.roots))
+    for number, (ends, given) in enumerate(pieces, 1):
+        explorer.progress(f"searching piece {number} of {len(pieces)}")
+        blank = _blanks(ends, given)
+        key = tuple(map(replace(ends, blank).__getitem__, ends))
+        if key not in known:
+            own = dataclasses.replace(explorer, findings=Findings(), progress=lambda _: None)
+            known[key] = own.explore(key, variety), own.findings
+            explorer.findings.include(own.findings)
+        candidates, findings = known[key]
+        real = {placeholder: wire for wire, placeholder in blank.items()}
+        changes, steps = changes or [{} for _ in candidates], steps or [list(slid.steps) for _ in candidates]
+        for candidate, change, so_far in zip(candidates, changes, steps, strict=True):
+            image = replace(candidate.roots, {p: change.get(w, w) for p, w in real.items()})
+            change |= {old: image[new] for old, new in zip(ends, candidate.roots, strict=True)}
+            so_far += _instances(candidate.steps, real)
+        image = replace([*findings.blocked, *findings.untiled], real)
+        explorer.findings.blocked |= dict.fromkeys(image[w] for w in findings.blocked)
+        explorer.findings.untiled |= {image[w]: why for w, why in findings.untiled.items()}
+    found = zip(changes, steps, strict=True)
+    return [Candidate(tuple(change.get(w, w) for w in slid.roots), tuple(own)) for change, own in found] or [slid]
+
+
+def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
+    """The results of each piece, and what it takes from earlier ones.
+
+    The cuts are at wires that everything passes through and that several edges read, as a residual stream is.
+    Masks and other work that mixes no weights with inputs belong to each piece that needs them.
+    """
+    wires = list(walk(roots))
+    on_weights: set[Wire] = set()
+    on_inputs: set[Wire] = set()
+    for wire in wires:
+        is_input = isinstance(wire.op, ops.Input)
+        if (
+            isinstance(wire.op, ops.Weight)
+            or (is_input and is_float(wire.dtype))
+            or on_weights.intersection(wire.inputs)
+        ):
+            on_weights.add(wire)
+        if is_input or on_inputs.intersection(wire.inputs):
+            on_inputs.add(wire)
+    active = dict.fromkeys(w for w in wires if w in on_weights and w in on_inputs and w.operands)
+    reads = [(w, v) for v in active for w in dict.fromkeys(v.inputs) if w in active]
+    passing: Counter[int] = Counter()
+    for wire, reader in reads:
+        passing.update({wire.depth + 1: 1, reader.depth: -1})
+    crossing = list(itertools.accumulate(passing[depth] for depth in range(max(w.depth for w in wires) + 1)))
+    readers, at_depth = Counter(w for w, _ in reads), Counter(w.depth for w in active)
+    groups: list[list[Wire]] = [[]]
+    for wire in sorted(active, key=lambda w: w.depth):
+        groups[-1].append(wire)
+        alone = at_depth[wire.depth] == 1 and not crossing[wire.depth]
+        if alone and readers[wire] > 1 and len(groups[-1]) >= _SMALLEST_PIECE and wire.op.label == "add":
+            groups.append([])
+    piece = {w: k for k, group in enumerate(groups) for w in group}
+    needed = {*roots, *(w for w, v in reads if piece[w] != piece[v])}
+    for k, group in enumerate(groups):
+        if ends := [w for w in group if w in needed]:
+            yield ends, {w for v in group for w in v.inputs if piece.get(w, k) != k}
+
+
+def _blanks(ends: Sequence[Wire], given: set[Wire]) -> dict[Wire, Wire]:
+    """Leaves that stand for a piece's inputs, weights and draws, numbered as they are met."""
+    blanks: dict[Wire, Wire] = {}
+    for wire in walk(ends, given.__contains__):
+        if wire in given:
+            blanks[wire] = Wire(ops.Input(wire.type, f"_{len(blanks)}"))
+        elif isinstance(wire.op, ops.Weight):
+            blanks[wire] = Wire(ops.Weight(wire.type, f"_{len(blanks)}"))
+        elif isinstance(wire.op, ops.Draw):
+            blanks[wire] = Wire(dataclasses.replace(wire.op, serial=len(blanks)))
+    return blanks
+
+
+def _instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Step]:
+    mentioned: list[Wire] = []
+    for step in steps:
+        if isinstance(step, Lemma):
+            mentioned += [step.left, step.right, *step.cuts]
+        elif isinstance(step, Induction):
+            mentioned += [step.scan, *(x.wire for x in step.invariants if x), *filter(None, step.claims), *step.cuts]
+    image = replace(mentioned, real)
+    inputs = frozenset(w for w in real.values() if w.operands)
+    for step in steps:
+        assert isinstance(step, Lemma | Induction)
+        cuts = inputs | {image[w] for w in step.cuts}
+        if isinstance(step, Lemma):
+            yield dataclasses.replace(step, left=image[step.left], right=image[step.right], cuts=cuts)
+        else:
+            invariants = tuple(x and Array(image[x.wire], x.index, x.shape) for x in step.invariants)
+            claims = tuple(w and image[w] for w in step.claims)
+            yield dataclasses.replace(step, scan=image[step.scan], invariants=invariants, claims=claims, cuts=cuts)

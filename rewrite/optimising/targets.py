@@ -1,0 +1,71 @@
+"""Machines, as data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from hypergraph.errors import RewriteError
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the cost model knows of a machine. Rates are per second, for the whole machine."""
+
+    name: str
+    matmul_flops: Mapping[str, float]
+    """By datatype. One that is not listed runs at `vector_flops`."""
+    vector_flops: float
+    memory: tuple[tuple[float, float], ...]
+    """The size and the bandwidth of each level in bytes, from the fastest to main memory."""
+    fast_bytes: int
+    """What one parallel unit can hold a tile in: shared memory on a GPU, its own cache on a CPU."""
+    launch_seconds: float
+    units: int
+    gpu: bool = True
+
+    def __post_init__(self) -> None:
+        rates = [*self.matmul_flops.values(), self.vector_flops, *(x for level in self.memory for x in level)]
+        if not self.memory or min([*rates, self.fast_bytes, self.units]) <= 0 or self.launch_seconds < 0:
+            raise RewriteError(f"the target {self.name} needs a memory level, and rates and sizes above zero")
+
+    def bandwidth(self, working_set: float) -> float:
+        """Of the fastest level that holds this many bytes."""
+        return next((rate for size, rate in self.memory if working_set <= size), self.memory[-1][1])
+
+
+def _cpu() -> Target:
+    cores = torch.get_num_threads()
+    matmul = {"float32": 60e9 * cores, "float64": 30e9 * cores, "bfloat16": 60e9 * cores, "float16": 15e9 * cores}
+    # The last rate includes the page faults of a fresh allocation, which is what a large intermediate is.
+    memory = ((MIB * cores, 30e9 * cores), (24 * MIB, 15e9 * cores), (math.inf, 4e9 * cores**0.7))
+    return Target("cpu", matmul, 30e9 * cores, memory, MIB, 4e-6, cores, gpu=False)
+
+
+def _gpu(name: str, half: float, single: float, l2: tuple[int, float], hbm: float, shared: int, units: int) -> Target:
+    matmul = {"float16": half, "bfloat16": half, "float32": single, "float64": single}
+    return Target(name, matmul, single, (l2, (math.inf, hbm)), shared, 5e-6, units)
+
+
+TARGETS: dict[str, Callable[[], Target]] = {
+    "cpu": _cpu,
+    "a100": lambda: _gpu("a100", 312e12, 19.5e12, (40 * MIB, 4.0e12), 1.9e12, 163 * KIB, 108),
+    "h100": lambda: _gpu("h100", 798e12, 67e12, (50 * MIB, 5.5e12), 3.0e12, 227 * KIB, 132),
+}
+
+
+def resolve(target: str | Target | None, device: torch.device | None = None) -> Target:
+    """With no target named, the one that is nearest to `device`."""
+    if isinstance(target, Target):
+        return target
+    if target is None:
+        on_gpu = device is not None and device.type == "cuda"
+        target = "cpu" if not on_gpu else "h100" if torch.cuda.get_device_capability(device)[0] >= 9 else "a100"
+    if not isinstance(target, str) or target.lower() not in TARGETS:
+        raise RewriteError(f"there is no target {target!r}. Use {', '.join(TARGETS)}, or a rewrite.Target.")
+    return TARGETS[target.lower()]()

@@ -1,0 +1,84 @@
+"""Sliding a tile back through the edges that produce it, which pulls them into the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from hypergraph import ops
+from hypergraph.broadcast import apply
+from hypergraph.build import materialise
+from hypergraph.graph import is_random
+from hypergraph.index import Symbol, positions, symbols_of
+from hypergraph.wire import Array, Wire, walk
+from rewrite.egraph.saturation import Use
+from rules.laws.axes import axes_of, inlined, keep
+from rules.proof import Step
+
+
+@dataclass
+class Derivation:
+    """The steps so far, the wires that tiles may slide through, and the random edges that stopped one."""
+
+    inside: set[Wire]
+    steps: list[Use | Step] = field(default_factory=list)
+    blocked: dict[Wire, None] = field(default_factory=dict)
+
+    def slides(self, wire: Wire) -> bool:
+        return wire in self.inside or isinstance(wire.op, ops.Cast)
+
+    def replaced(self, roots: list[Wire], change: Mapping[Wire, Wire]) -> dict[Wire, Wire]:
+        """The roots and the wires between, with some swapped for others. What slid before still does."""
+        floor = min((w.depth for w in change), default=0)
+        image = dict(change)
+        for wire in walk(roots, lambda w: w in change or w.depth <= floor):
+            if wire not in image:
+                inputs = tuple(image.get(w, w) for w in wire.inputs)
+                image[wire] = wire if inputs == wire.inputs else wire.with_inputs(inputs)
+                self.inside.update([image[wire]] if wire in self.inside else ())
+        return image
+
+
+class Puller:
+    """Slides the reads that depend on `starts`.
+
+    `tile` answers with a copy of the tile, which is what an induction can reason about. `resolved` then
+    swaps each copy for the edge that computes just that tile, which is equal by the logged steps.
+    """
+
+    def __init__(self, derivation: Derivation, starts: set[Symbol], also: Callable[[Array], bool] = lambda _: False):
+        self._derivation, self._starts, self._also = derivation, starts, also
+        self._edges: dict[Wire, Wire] = {}
+        self._resolved: dict[Wire, Wire] = {}
+        self.sources: set[Wire] = set()
+        """The wires that have been slid through."""
+
+    def tile(self, x: Array) -> Array:
+        wire, degree = x.wire, x.wire.degree
+        moves = [not self._starts.isdisjoint(symbols_of(part)) for part in x.index]
+        if is_random(wire) and any(moves):
+            self._derivation.blocked[wire] = None
+        if not any(moves[:degree]) or not (self._derivation.slides(wire) or self._also(x)):
+            return x
+        axes = axes_of(x.index[:degree], x.shape)
+        tiled = keep(Array(wire, x.index[:degree], x.shape), axes)
+        shape = tiled.shape + wire.shape[degree:]
+        copy = materialise(Array(wire, tiled.index + positions(shape)[len(axes) :], shape))
+        if copy not in self._edges:
+            edge = materialise(apply(wire.op, [self.tile(y) for y in inlined(tiled)], len(axes)))
+            self._edges[copy] = edge
+            self.sources.add(wire)
+            self._derivation.steps += [Use("Yoneda sliding: slide tile", copy, edge)] * (edge is not copy)
+        return copy.array.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
+
+    def resolved(self, wire: Wire) -> Wire:
+        if wire not in self._resolved:
+            edge = self._edges.get(wire, wire)
+            if not self._starts.isdisjoint(edge.free) and edge.operands:
+                edge = edge.with_inputs(map(self.resolved, edge.inputs))
+                self._derivation.inside.update([edge] if edge.op.broadcasts else ())
+            self._resolved[wire] = edge
+        return self._resolved[wire]
+
+    def read(self, x: Array) -> Array:
+        return Array(self.resolved(x.wire), x.index, x.shape)

@@ -1,0 +1,103 @@
+"""Where tiling can pay: large intermediates that end in something much smaller."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import networkx as nx
+
+from hypergraph import ops
+from hypergraph.wire import Wire, walk
+from rewrite.optimising.cost import Model, schedule
+
+_MAX_WIRES = 60
+_SMALLEST = 1 << 14
+"""Entries. Anything smaller fits in every fast memory."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """`root`, and the wires that a tile of it may be slid through. `peak` is the largest of those."""
+
+    root: Wire
+    wires: frozenset[Wire]
+    peak: Wire
+    feeders: frozenset[Wire]
+    """Pointwise producers that nothing else reads. They join a loop if it would not repeat their work."""
+
+
+def is_pointwise(wire: Wire) -> bool:
+    return isinstance(wire.op, ops.Map | ops.Cast | ops.Contract) and wire.operands[0].rank == wire.degree
+
+
+def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
+    wires = [w for w in schedule(roots, set()) if w.operands and w.op.broadcasts]
+    entries = {w: model.count(w.shape) for w in wires}
+    readers: dict[Wire, list[Wire]] = defaultdict(list)
+    for wire in schedule(roots, set()):
+        for source in dict.fromkeys(wire.inputs):
+            readers[source].append(wire)
+    # An outer product or a mask is cheaper to make again than to keep, so it ties no readers together.
+    cheap: set[Wire] = set()
+    for wire in filter(is_pointwise, wires):
+        if all(w in cheap or 2 * model.count(w.shape) <= entries[wire] for w in wire.inputs):
+            cheap.add(wire)
+    found: dict[tuple[Wire, Wire], Region] = {}
+    levels = {n for w, n in entries.items() if n >= _SMALLEST and any(2 * entries.get(r, n) <= n for r in readers[w])}
+    for level in sorted(levels):
+        large = {w for w in wires if entries[w] >= level}
+        links: nx.Graph[Wire] = nx.Graph()
+        for wire in wires:
+            if wire not in large or wire not in cheap:
+                links.add_edges_from((wire, w if w not in cheap else wire) for w in wire.inputs if w in large)
+        for group in nx.connected_components(links):
+            if len(group) <= _MAX_WIRES:
+                for region in _closed(group, large, cheap, readers, set(roots), entries.__getitem__):
+                    found.setdefault((region.root, region.peak), region)
+    return sorted(found.values(), key=lambda region: (region.root.depth, region.root.digest, region.peak.digest))
+
+
+def _closed(
+    group: set[Wire],
+    large: set[Wire],
+    cheap: set[Wire],
+    readers: dict[Wire, list[Wire]],
+    results: set[Wire],
+    entries: Callable[[Wire], int],
+) -> Iterator[Region]:
+    """Add what lies between the wires of a group, and pointwise readers until one result is left."""
+    floor = min(w.depth for w in group)
+    inside = _between(group, floor)
+    if len(inside) > _MAX_WIRES or not all(w.op.broadcasts for w in inside):
+        return
+
+    def outputs(wires: set[Wire]) -> list[Wire]:
+        return [w for w in wires if w in results or any(r not in wires for r in readers[w])]
+
+    grown = set(inside)
+    for _ in range(12):
+        ends = outputs(grown)
+        nearby = [r for w in ends for r in readers[w] if r not in grown and is_pointwise(r) and r not in large]
+        if len(ends) == 1:
+            inside = set(grown)
+            nearby = [r for r in nearby if isinstance(r.op, ops.Cast) and len(readers[ends[0]]) == 1]
+        if not nearby:
+            break
+        grown.add(min(nearby, key=lambda w: (w.depth, w.digest)))
+    inside |= {w for w in walk(inside, lambda w: w not in inside and w not in cheap) if w in cheap}
+    for root in outputs(inside):
+        cone = frozenset(w for w in walk([root], lambda w: w not in inside) if w in inside)
+        peak = max(cone, key=lambda w: (entries(w), -w.depth, w.digest))
+        if root not in cheap and 2 * entries(root) <= entries(peak):
+            feeders = {w for v in cone for w in v.inputs if is_pointwise(w) and cone.issuperset(readers[w])}
+            yield Region(root, cone, peak, frozenset(feeders - cone - results))
+
+
+def _between(group: set[Wire], floor: int) -> set[Wire]:
+    inside = set(group)
+    for wire in walk(group, lambda w: w.depth <= floor):
+        if not inside.isdisjoint(wire.inputs):
+            inside.add(wire)
+    return inside

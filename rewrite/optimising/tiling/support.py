@@ -1,0 +1,121 @@
+"""What a tiled reduction needs to know about its summand: where it is empty, and how it uses a maximum."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.index import Floor, Ix, Shape, Symbol, key_of, linear_in, nonnegative, substitute, symbols_of, terms_of
+from hypergraph.wire import Array, Wire
+from rewrite.optimising.tiling.regions import is_pointwise
+from rules.laws.axes import inlined
+from rules.normal import algebra, functions
+from rules.normal.guards import implies
+from rules.normal.meaning import Meaning, extreme
+from rules.normal.terms import Guard, TooHard, data_of
+from rules.signs import SignAnalysis
+
+
+class Dependence(NamedTuple):
+    """A value is `rate · r + rest`, or `exp(rate · r) · rest` if `exponential`, with `rest` free of `r`."""
+
+    exponential: bool
+    rate: Fraction
+    r: Array
+
+
+def separate(factors: Sequence[Array], names: set[Wire], users: set[Wire]) -> Dependence | None:
+    """How a product depends on a wire that goes by any of `names`, if it separates as `exp(rate · r) · rest`.
+
+    `users` holds all the wires that depend on it.
+    """
+
+    def of(x: Array) -> Dependence | None:
+        if x.wire in names:
+            return Dependence(False, Fraction(1), x)
+        if not is_pointwise(x.wire):
+            return None
+        name, operands = x.wire.op.label, inlined(x)
+        if name == "contract":
+            return product(operands)
+        parts = [of(y) for y in operands if y.wire in users]
+        if not (known := [p for p in parts if p]) or len(known) < len(parts) or len({p.r for p in known}) > 1:
+            return None
+        first, others = known[0], [y for y in operands[name == "where" :] if y.wire not in users]
+        if name in ("copy", "detach") or (name == "cast" and "float" in x.dtype):
+            return first
+        if name == "exp" and not first.exponential:
+            return first._replace(exponential=True)
+        if name == "add" and not any(p.exponential for p in known):
+            return first._replace(rate=sum((p.rate for p in known), Fraction(0)))
+        neutral = 0 if first.exponential else float("-inf")
+        if name in ("add", "where") and len(set(known)) == 1 and all(b.value_of(y) == neutral for y in others):
+            return first if operands[0].wire not in users or name == "add" else None
+        return None
+
+    def product(operands: Sequence[Array]) -> Dependence | None:
+        parts = [of(y) for y in operands if y.wire in users]
+        if not (known := [p for p in parts if p]) or len(known) < len(parts) or len({p.r for p in known}) > 1:
+            return None
+        if all(p.exponential for p in known):
+            return known[0]._replace(rate=sum((p.rate for p in known), Fraction(0)))
+        rate = known[0].rate
+        for value in (b.value_of(y) for y in operands if y.wire not in users):
+            if not isinstance(value, Fraction):
+                return None
+            rate *= value
+        return known[0]._replace(rate=rate) if len(known) == 1 else None
+
+    found = product(factors)
+    return found if found and found.exponential and found.rate < 0 else None
+
+
+def occupied_range(
+    reductions: Iterable[tuple[Wire, int]], extent: Ix, cuts: frozenset[Wire], signs: SignAnalysis
+) -> tuple[Shape, Shape]:
+    """Lower and upper limits on an axis, outside which every reduction meets only its neutral element."""
+    meaning = Meaning(cuts, lambda w: w, signs)
+    regions: list[tuple[Guard, Symbol]] = []
+    try:
+        for wire, k in reductions:
+            ((point, _),) = meaning.points(wire.operands[0].shape)
+            value = algebra.mul(*(meaning.read(x, point, False) for x in wire.operands))
+            value = functions.members(algebra.scale(value, extreme(wire))) if extreme(wire) else value
+            (position,) = symbols_of(point[k])
+            regions += [(frozenset(algebra.free_constraints(t)), position) for t, _ in value.terms]
+    except TooHard:
+        return (0,), (extent,)
+    limits: list[list[Ix]] = [[0], [extent - 1]]
+    for guard, position in regions:
+        for sign, limit in (found for x in sorted(guard, key=key_of) for found in _limits(x, position)):
+            known = limits[sign < 0]
+            if all(implies(g, sign * (j.ix - limit)) for g, j in regions) and not _dominated(limit, known, sign):
+                known[:] = [old for old in known if not _dominated(old, [limit], sign)] + [limit]
+    return tuple(limits[0]), tuple(high + 1 for high in limits[1])
+
+
+def _dominated(limit: Ix, others: Sequence[Ix], sign: int) -> bool:
+    return any(nonnegative(sign * (other - limit)) for other in others)
+
+
+def _limits(x: Ix, position: Symbol) -> Iterator[tuple[int, Ix]]:
+    """Guesses at bounds on a position that follow from `x >= 0` throughout a tile: 1 for a lower, −1 for an upper."""
+    for monomial, c in terms_of(x):
+        if len(monomial) == 1 and abs(c) == 1 and isinstance(a := monomial[0], Floor) and position in a.symbols:
+            x = (x - c * a.ix) * a.bottom + (a.top if c == 1 else a.bottom - 1 - a.top)
+            break
+    line = linear_in(x, position)
+    if line is None or not isinstance(slope := line[0], int) or not slope or data_of([x]):
+        return
+    limit = (slope - 1 - line[1]) // slope if slope > 0 else line[1] // -slope
+    others = sorted(s for s in symbols_of(limit) if s.kind == "local")
+    for corner in itertools.product(*([s.lows[0], s.highs[0]] for s in others)):
+        yield (1 if slope > 0 else -1), substitute(limit, dict(zip(others, corner, strict=True)))
+
+
+def is_maximum(wire: Wire) -> bool:
+    return wire.op == ops.Reduce("max") and "float" in wire.dtype

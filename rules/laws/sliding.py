@@ -1,0 +1,115 @@
+"""Yoneda sliding: a reindexing of tiled axes passes through an edge, in either direction, unless it is random."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.broadcast import apply, reapply
+from hypergraph.graph import is_random
+from hypergraph.index import Ix, nonnegative, positions
+from hypergraph.wire import Array, Wire
+from rules.declare import Blocked, Context, Match, Pattern, rule
+from rules.laws.axes import axes_of, inlined, keep, plain_axis, spread
+
+
+def slid(x: Array) -> Array:
+    """The same array, from an edge that computes only the tiled positions that `x` reads."""
+    wire, degree = x.wire, x.wire.degree
+    axes = axes_of(x.index[:degree], x.shape)
+    result = apply(wire.op, inlined(keep(Array(wire, x.index[:degree], x.shape), axes)), len(axes))
+    return result.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
+
+
+def is_narrowed(x: Array, context: Context) -> bool:
+    """Whether an array needs fewer tiled positions than its edge computes."""
+    degree = len(x.index) if is_random(x.wire) else x.wire.degree
+    if x.is_whole or not degree:
+        return False
+    read = context.count(x.shape[k] for k in axes_of(x.index[:degree], x.shape))
+    return read < context.count(x.wire.shape[:degree])
+
+
+@rule(
+    "Yoneda sliding",
+    Pattern("edge", (Pattern("slides", narrowed=True),)),
+    lambda i, j, k, n: b.pointwise("exp", b.matmul(b.argument(0, (i + 2, j)), b.argument(1, (j, k))).narrow(0, 1, i)),
+    terminates=True,
+)
+def slide_slice(m: Match) -> Iterator[Array | Blocked]:
+    """`f(x)[η] = f(x[η])`, where `η` reindexes only axes along which `f` is repeated."""
+    if is_random(m.read.wire):
+        yield Blocked(m.read.wire)
+    else:
+        yield Wire(m.root.op, [slid(x) if x == m.read else x for x in m.root.operands], m.root.degree).array
+
+
+@rule(
+    "Yoneda sliding",
+    Pattern("map"),
+    lambda i, j, k, n: b.pointwise("tanh", b.argument(0, (i + j + 4,)).reindex((i + 2, j + 2), lambda p, q: [p + q])),
+    terminates=True,
+)
+def slide_window(m: Match) -> Iterator[Array]:
+    """`f(x[η]) = f(x)[η]`, where `η` reads entries more than once."""
+    x, *rest = m.root.operands
+    repeats = m.context.count(x.shape) > m.context.count(x.wire.shape) and not isinstance(x.wire.op, ops.Position)
+    # The entries that the windows skip must not bring an infinity or a NaN into the gradient.
+    if (
+        repeats
+        and not rest
+        and m.root.op.label not in ("copy", "recip", "log", "log1p", "sqrt", "rsqrt", "exp", "expm1")
+    ):
+        yield x.over(reapply(m.root, [x.wire.array]))
+
+
+def _picked_rows(i: int, j: int, k: int, n: int) -> Array:
+    rows = b.pointwise("tanh", b.matmul(b.argument(0, (i + 2, j)), b.argument(1, (j, k))))
+    return b.take_along(rows, b.top_positions(b.argument(2, (i + 2, 1)), 2, 0), 0)
+
+
+@rule("Yoneda sliding", Pattern("gather", (Pattern("slides"),)), _picked_rows, terminates=True)
+def slide_gather(m: Match) -> Iterator[Array | Blocked]:
+    """`f(x)[index] = f(x[index])`, where the data picks among positions along which `f` is repeated."""
+    source, indices, degree = m.root.operands[0], m.root.operands[1:], m.root.degree
+    wire = source.wire
+    if m.slot or m.context.count(m.root.shape) >= m.context.count(wire.shape):
+        return
+    if is_random(wire):
+        yield Blocked(wire)
+        return
+    if any(k >= degree for k in axes_of(source.index[wire.degree :], source.shape)):
+        return
+    tiled = axes_of(source.index[: wire.degree], source.shape)
+    axes = sorted({k for k in tiled if k < degree} | {k for x in indices for k in axes_of(x.index, x.shape)})
+    picked = list(range(degree, source.rank))
+    operands = []
+    for y in inlined(keep(Array(wire, source.index[: wire.degree], source.shape), axes + picked)):
+        y = b.to_back(y, range(len(axes), len(axes) + len(picked)))
+        lead = y.shape[: y.rank - len(picked)]
+        if any(y.uses(k) for k in range(len(lead), y.rank)):
+            operands.append(b.gather(y, [spread(keep(x, axes), range(len(axes)), lead) for x in indices]))
+        else:
+            operands.append(keep(y, range(len(lead))))
+    inner = source.index[wire.degree :]
+    yield apply(wire.op, operands, len(axes)).reindex(
+        m.root.shape, [*(positions(m.root.shape)[k] for k in axes), *inner]
+    )
+
+
+@rule(
+    "Yoneda sliding",
+    Pattern("edge", (Pattern("concat"),)),
+    lambda i, j, k, n: b.pointwise("exp", b.concat([b.argument(0, (i, j)), b.argument(1, (i, k))], 1).narrow(1, j, k)),
+    terminates=True,
+)
+def select_part(m: Match) -> Iterator[Array]:
+    """`[a b][η] = b[η′]`, where `η` stays within one part."""
+    x = m.read
+    position: Ix = x.index[-1]
+    for part in x.wire.operands if plain_axis(x, -1) is None else ():
+        if nonnegative(position) and nonnegative(part.shape[-1] - 1 - position):
+            inside = part.reindex(x.shape, (*x.index[:-1], position))
+            yield Wire(m.root.op, m.with_read(inside), m.root.degree).array
+        position = position - part.shape[-1]
