@@ -170,7 +170,7 @@ def adopt(program: ExportedProgram) -> Traced:
 def _isolated() -> Iterator[None]:
     """The same trace whatever the caller's gradient mode, with the generators left alone and torch kept quiet."""
     level = logging.root.manager.disable
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     traces = getattr(torch.fx.config, "do_not_emit_stack_traces", None)
     with (
         torch.random.fork_rng(devices),

@@ -211,7 +211,7 @@ class Interpreter:
     def _step(self, step: Step) -> Any:
         schema = step.op._schema
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-        first = next(iter(step.arguments.values()), None)
+        first: Any = next(iter(step.arguments.values()), None)
         changes_only_the_view = torch.Tag.inplace_view in step.op.tags
         self.read(list(step.arguments.values()))
         recipe = Recipe.after(step.op, step.arguments, step.example, _recipe_of)
@@ -264,7 +264,7 @@ class Interpreter:
 
     def _bind_count(self, step: Step, values: dict[str, Any]) -> None:
         """Tell the sizes how many entries a mask selects, if that is one of the sizes of the call's result."""
-        shapes = (x.shape for x in tree_leaves(step.example) if isinstance(x, Tensor))
+        shapes: Any = (x.shape for x in tree_leaves(step.example) if isinstance(x, Tensor))
         free = {s for shape in shapes for n in shape if not isinstance(n, int) for s in n.node.expr.free_symbols}
         new, name = free - self.sizes.symbols.keys(), operator_name(step.op)
         if len(new) != 1 or name not in _SELECTS:

@@ -66,7 +66,8 @@ def opaque_edge(
         raise RewriteError(f"{name} takes a {type(value).__name__}, which cannot be stored in a graph")
 
     encoded: dict[int | str, Any] = {}
-    for key, value in (*enumerate(args), *sorted(kwargs.items())):
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *sorted(kwargs.items())]
+    for key, value in given:
         first, encoded[key] = len(operands), encode(value)
         written += range(first, len(operands)) if key in writes else ()
     call = {

@@ -96,17 +96,25 @@ def combine(name: str, *operands: Array) -> Array:
 def join(pieces: Sequence[Array], number: int) -> Array:
     """As `torch.cat`. Pieces of one index expression stay that expression."""
     whole = b.concat(pieces, number)
+    pieces = [x for x in pieces if x.shape[number] != 0] or pieces
     if all(b.value_of(x) is not None and x.wire is pieces[0].wire for x in pieces):
         return Array(pieces[0].wire, (), whole.shape)
     k = number % whole.rank
     starts = [sum((x.shape[k] for x in pieces[:n]), 0) for n in range(len(pieces))]
-    if all(b.expression_of(x) is not None for x in pieces):
-        p = positions(whole.shape)
-        for piece, start in zip(pieces, starts, strict=True):
-            guess = piece.reindex(whole.shape, (*p[:k], p[k] - start, *p[k + 1 :]))
-            cuts = (guess.narrow(k, s, x.shape[k]) for x, s in zip(pieces, starts, strict=True))
-            if all(b.expression_of(cut) == b.expression_of(x) for cut, x in zip(cuts, pieces, strict=True)):
-                return guess
+    if any(b.expression_of(x) is None for x in pieces):
+        return whole
+    p = positions(whole.shape)
+    guesses = [
+        x.reindex(whole.shape, (*p[:k], p[k] - s, *p[k + 1 :])) for x, s in zip(pieces[:2], starts, strict=False)
+    ]
+    first, second = (b.expression_of(x) or 0 for x in (guesses[0], guesses[-1]))
+    if isinstance(slope := second - first, int):
+        # Pieces of length one do not show how they would go on.
+        guesses.append(b.position(whole.shape, first + slope * p[k]))
+    for guess in guesses:
+        cuts = (guess.narrow(k, s, x.shape[k]) for x, s in zip(pieces, starts, strict=True))
+        if all(b.expression_of(cut) == b.expression_of(x) for cut, x in zip(cuts, pieces, strict=True)):
+            return guess
     return whole
 
 
@@ -178,7 +186,7 @@ def _compared(name: str, left: Array, right: Array, depth: int) -> Array | None:
     larger = op.name in ("abs", "maximum", "clamp_min")
     if condition is None and name != "eq":
         return b.pointwise("and" if larger == (first is None) else "or", results[0], results[1])
-    condition = condition or _compared("le", *(pieces[::-1] if larger else pieces), depth - 1)
+    condition = condition or _compared("le", pieces[larger], pieces[not larger], depth - 1)
     return None if condition is None else select(condition, results[0], results[1])
 
 

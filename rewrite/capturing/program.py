@@ -27,14 +27,15 @@ from rewrite.capturing.sizes import dtype_name
 from rewrite.capturing.watching import check_size
 
 _PASSES_A_MASK_ON = frozenset(
-    ["slice", "select", "narrow", "view", "reshape", "unsqueeze", "squeeze", "expand", "expand_as", "permute", "transpose", "t", "contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", "repeat", "eq", "ne", "gt", "lt", "ge", "le", "logical_not", "bitwise_not", "__invert__"]
+    """slice select narrow view reshape unsqueeze squeeze expand expand_as permute transpose t contiguous clone
+    alias detach to _to_copy type_as repeat eq ne gt lt ge le logical_not bitwise_not __invert__""".split()
 )
 _COMBINES_MASKS = frozenset(["logical_and", "logical_or", "bitwise_and", "bitwise_or", "__and__", "__or__"])
 _MASK_ARGUMENT = {"where": 0, "masked_fill": 1, "masked_fill_": 1, "scaled_dot_product_attention": 3}
 
 
 def translate(traced: Traced, ones: Collection[str] = (), fixed: Collection[str] = ()) -> Hypergraph:
-    """Free sizes are at least 2, as torch takes them to be. Those named in `ones` may be 1, and those in `fixed` are."""
+    """Free sizes are at least 2, as torch takes them to be. Those in `ones` may be 1, and those in `fixed` are."""
     program = traced.program
     check_size(sum(len(m.graph.nodes) for m in program.graph_module.modules() if isinstance(m, GraphModule)))
     return _Translation(traced, ones, fixed).run()
@@ -107,7 +108,7 @@ class _Translation:
     def _conditions(self) -> list[str]:
         """What the trace took for granted about the sizes, beyond their ranges."""
         values = (node.meta.get("val") for node in self.program.graph.find_nodes(op="placeholder"))
-        symbolic = [n for x in values if isinstance(x, Tensor) for n in x.shape if not isinstance(n, int)]
+        symbolic: list[Any] = [n for x in values if isinstance(x, Tensor) for n in x.shape if not isinstance(n, int)]
         environment = symbolic[0].node.shape_env if symbolic else None
         guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
         guards += self.interpreter.conditions
@@ -165,7 +166,8 @@ class _Translation:
             value = constant_array(tensor, self.interpreter.exact)
             return Slot(value, example, Recipe.of(tensor), role="constant")
         elif kind == "BUFFER" and name not in self.aliases.values() and _only_masks(node, tensor):
-            if (mask := as_mask(tensor, self.interpreter.exact)) is not None:
+            mask = as_mask(tensor, self.interpreter.exact)
+            if mask is not None:
                 self.fixed[name] = table_of(tensor).digest
                 notes[f"the buffer {name} serves only as a mask, and is taken at its present value"] = None
                 return Slot(mask, example, Recipe.of(tensor), role="constant")

@@ -33,7 +33,7 @@ class Sizes:
     """Translates the sizes of one exported program. `symbols` maps each of its sympy symbols to ours."""
 
     def __init__(self, symbols: Mapping[Any, Ix]) -> None:
-        self.symbols = dict(symbols)
+        self.symbols: dict[Any, Ix] = dict(symbols)
 
     def type_of(self, tensor: torch.Tensor) -> Type:
         return Type(tuple(self.of(n) for n in tensor.shape), dtype_name(tensor.dtype))

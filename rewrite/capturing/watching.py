@@ -73,7 +73,7 @@ class Watcher(TorchFunctionMode):
     @contextlib.contextmanager
     def branches(self) -> Iterator[None]:
         """Note each test on sizes. torch records none that it can settle by taking sizes to be at least 2."""
-        decide = torch.SymBool.__bool__
+        decide: Any = torch.SymBool.__bool__
 
         def noting(condition: torch.SymBool) -> bool:
             outcome = bool(decide(condition))

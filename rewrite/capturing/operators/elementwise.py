@@ -28,15 +28,9 @@ def _promoted(call: Call, *operands: Any) -> list[Array]:
         1 if isinstance(x, torch.SymInt) else 1.0 if isinstance(x, torch.SymFloat) else x
         for x in list(call.examples.values())[:2]
     ]
-    dtypes = {x.dtype for x in operands if isinstance(x, Array)}
-    if (
-        len(dtypes) == 1
-        and is_float(dtype := dtypes.pop())
-        and all(isinstance(x, Array | int | float) for x in operands)
-    ):
-        if all(isinstance(e, torch.Tensor) for e, x in zip(examples, operands, strict=True) if isinstance(x, Array)):
-            return [call.array(x, dtype) for x in operands]
-    plain = [torch.empty([1] * x.dim(), dtype=x.dtype, device="meta") if torch.is_tensor(x) else x for x in examples]
+    plain: list[Any] = [
+        torch.empty([1] * x.dim(), dtype=x.dtype, device="meta") if torch.is_tensor(x) else x for x in examples
+    ]
     return [call.array(x, dtype_name(torch.result_type(*plain))) for x in operands]
 
 

@@ -1,0 +1,244 @@
+"""The commands. Each imports what it needs when it runs, as torch alone takes seconds."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from hypergraph import Hypergraph, RewriteError, Term
+from hypergraph.formats.files import write_text
+from rewrite import loading
+from rewrite.cli.inputs import Example, Input, settings_of, sizes_of
+from rewrite.cli.models import Request, open_models
+from rewrite.cli.python_code import find
+from rewrite.cli.summary import Summary
+from rewrite.cli.terminal import Commands, Exit, check_output, report, working, wrote
+
+Command = Callable[..., None]
+
+
+def _finite(ctx: click.Context, parameter: click.Parameter, seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise click.BadParameter("give a positive number of seconds")
+    return seconds
+
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_target = click.option("--target", metavar="NAME", help="cpu, a100 or h100. The default is the inputs' device.")
+_timeout = click.option(
+    "--timeout", default=60.0, callback=_finite, metavar="SECONDS", help="The search's budget (60)."
+)
+_freeze = click.option("--freeze", is_flag=True, help="Allow work on the weights ahead of time.")
+
+
+def _output(text: str, required: bool = False) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", metavar="FILE", required=required, help=text)
+
+
+def _model_options(command: Command) -> Command:
+    """The options that say how to make a model, gathered into one `request`."""
+
+    @click.option("--input", "inputs", multiple=True, metavar="TYPE", help="An input, as 'f32[2,128,64]'. One each.")
+    @click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A setting, or a name in --input.")
+    @click.option("--graph", metavar="FILE", help="A graph with typed edges, for the sizes of a .cyb file.")
+    @click.option("--option", "options", multiple=True, metavar="NAME=VALUE", help="A reading of a pyncd or .cyb file.")
+    @click.option("--device", metavar="NAME", help="cpu, cuda, or meta to allocate nothing.")
+    @functools.wraps(command)
+    def gathered(inputs: list[str], sizes: list[str], graph: str, options: list[str], device: str, **rest: Any) -> None:
+        parsed = [Input.parse(text) for text in inputs]
+        command(request=Request(parsed, sizes_of(sizes), graph, settings_of(options, "--option"), device), **rest)
+
+    return gathered
+
+
+def _graph_of(model: Any, example: Example) -> Hypergraph:
+    if isinstance(model, Term | Hypergraph):
+        return model.graph() if isinstance(model, Term) else model
+    from rewrite.capturing import capture
+
+    return capture(model, example.args, **example.options)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="hypergraph-rewrite")
+def main() -> None:
+    """Prove deep-learning blocks equal and find their fastest form.
+
+    \b
+    MODEL is file.py:Name, package.module:Name, zoo:NAME, hf:ID, x.json, x.cyb or x.pt2.
+    The exit code is 0 for done or equal, 1 for different or a rejected proof,
+    2 for bad input and 3 for unknown.
+
+    \b
+    rewrite optimize model.py:Block --input 'f32[2,128,64]' -o fast.py
+    rewrite prove zoo:standard_block zoo:parallel_block
+    """
+
+
+@main.command()
+@click.argument("model")
+@_model_options
+@_target
+@_output("Write the report here.")
+@_json
+def show(model: str, request: Request, target: str | None, output: str | None, as_json: bool) -> None:
+    """Describe a model: its inputs, weights, operators and predicted cost."""
+    check_output(output, [model])
+    with working(f"loading {model}") as progress:
+        (opened,), example = open_models([model], dataclasses.replace(request, weights=False))
+        progress(f"capturing {model}")
+        graph = _graph_of(opened, example)
+        from rewrite.optimising import describe
+
+        cost = "give the free sizes values with --size" if graph.sizes else describe(graph, target or "cpu")
+    summary = Summary(model, opened, graph, cost)
+    report(str(summary), summary.to_json(), as_json, output)
+
+
+@main.command()
+@click.argument("model")
+@_model_options
+@_target
+@click.option("--limit", default=10, type=click.IntRange(1), metavar="N", help="The most forms to list (10).")
+@_timeout
+@_output("Write the report here.")
+@_json
+def forms(model: str, request: Request, output: str | None, as_json: bool, **options: Any) -> None:
+    """List a model's forms, cheapest first, with the steps that lead to each."""
+    check_output(output, [model])
+    with working(f"loading {model}") as progress:
+        (opened,), example = open_models([model], dataclasses.replace(request, weights=False))
+        from rewrite import optimising
+
+        found = optimising.forms(opened, example.args, **example.options, **options, progress=progress)
+        text = "\n\n".join(f"Form {number} of {len(found)}\n{form}" for number, form in enumerate(found, 1))
+        facts = {"model": model, "forms": [form.to_json() for form in found]}
+    report(text, facts, as_json, output)
+
+
+@main.command()
+@click.argument("model")
+@_model_options
+@_target
+@click.option("--backend", type=click.Choice(["torch", "inductor", "triton"]), help="What the source runs on.")
+@_freeze
+@_timeout
+@_output("Write the form's Python source here.")
+@click.option("--proof", metavar="FILE", help="Write the proof that the form equals the model here.")
+@_json
+def optimize(
+    model: str, request: Request, output: str | None, proof: str | None, as_json: bool, **options: Any
+) -> None:
+    """Find a model's fastest form, and write it as Python."""
+    for path in (output, proof):
+        check_output(path, [model])
+    with working(f"loading {model}") as progress:
+        (opened,), example = open_models([model], request)
+        from rewrite import optimising
+
+        form = optimising.optimize(opened, example.args, **example.options, **options, progress=progress)
+        text, facts, source = str(form), form.to_json(), form.source if output else ""
+    if output:
+        write_text(output, source)
+        wrote(output, "the source")
+    if proof:
+        form.proof.save(proof)
+        wrote(proof, "the proof")
+    report(text, facts, as_json)
+
+
+@main.command()
+@click.argument("left")
+@click.argument("right")
+@_model_options
+@click.option("--weights", metavar="FILE.py:NAME", help="A function from the left state_dict to the right one.")
+@click.option("--assume", multiple=True, metavar="FACT", help="A sign to take for granted, as 'scale >= 0'.")
+@_timeout
+@_output("Write the proof here, or a script that reproduces the difference.")
+@_json
+def prove(
+    left: str, right: str, request: Request, weights: str | None, output: str | None, as_json: bool, **options: Any
+) -> None:
+    """Prove two models equal, or show where they differ."""
+    check_output(output, [left, right, weights or ""])
+    with working("loading the two sides") as progress:
+        (first, second), example = open_models([left, right], request)
+        conversion = find(weights) if weights else None
+        from rewrite import proving
+
+        verdict = proving.prove(
+            first, second, example.args, **example.options, weights=conversion, **options, progress=progress
+        )
+    report(str(verdict), verdict.to_json(), as_json)
+    if output and verdict.status != "unknown":
+        verdict.save(output)
+        wrote(output, "the proof" if verdict.proof else "a script that reproduces the difference")
+    raise click.exceptions.Exit({"equal": Exit.DONE, "different": Exit.DIFFERENT}.get(verdict.status, Exit.UNKNOWN))
+
+
+@main.command()
+@click.argument("proof")
+@click.argument("models", nargs=-1, metavar="[LEFT [RIGHT]]")
+@_model_options
+@_json
+def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) -> None:
+    """Replay a saved proof, and print what it proves. With models, it must be about those."""
+    from rules import checker, proof_file
+    from rules.proof import ProofError
+
+    if len(models) > 2:
+        raise click.UsageError("a proof has two sides, so give at most two models")
+    if not Path(proof).exists() or Path(proof).is_dir():
+        raise RewriteError(f"there is no file {proof}. Save a proof with: rewrite prove LEFT RIGHT -o FILE")
+    try:
+        with working(f"checking {proof}"):
+            opened, example = open_models(models, request) if models else ([], Example())
+            graphs = [_graph_of(model, example) for model in opened]
+            loaded = proof_file.load(proof)
+            for name, graph, side in zip(models, graphs, (loaded.left, loaded.right), strict=False):
+                if graph.digest != side.digest:
+                    raise ProofError(f"the proof is about {_named(side)}, and {name} is {_named(graph)}")
+            assumptions = checker.check(loaded)
+    except ProofError as error:
+        report(f"rejected: {error}", {"status": "rejected", "reason": str(error)}, as_json)
+        raise click.exceptions.Exit(Exit.DIFFERENT) from None
+    lines = ["accepted: these are equal", f"  left:  {_named(loaded.left)}", f"  right: {_named(loaded.right)}"]
+    lines += [loaded.calculation(most=6)] * bool(loaded.steps)
+    lines += ["It rests on:"] * bool(assumptions) + [f"  {line}" for line in assumptions]
+    facts = {
+        "status": "accepted",
+        "left": loaded.left.digest,
+        "right": loaded.right.digest,
+        "steps": [step.law for step in loaded.steps],
+        "assumptions": list(assumptions),
+    }
+    report("\n".join(lines), facts, as_json)
+
+
+def _named(graph: Hypergraph) -> str:
+    return f"{graph!r} with digest {graph.digest[:12]}"
+
+
+@main.command()
+@click.argument("model")
+@_model_options
+@click.option("--format", "kind", type=click.Choice(loading.FORMATS), default="native", help="The JSON to write.")
+@_output("The file to write.", required=True)
+@_json
+def convert(model: str, request: Request, kind: str, output: str, as_json: bool) -> None:
+    """Save a model's structure, without its weights' values, as JSON."""
+    check_output(output, [model])
+    if Path(output).suffix.lower() in (".py", ".cyb", ".pt2"):
+        raise RewriteError(
+            f"convert writes JSON, so name a .json file. For Python, use: rewrite optimize {model} -o FILE"
+        )
+    with working(f"loading {model}"):
+        (opened,), example = open_models([model], request)
+        loading.save(opened if isinstance(opened, Term) else _graph_of(opened, example), output, format=kind)
+    report(f"wrote {model} to {output}", {"model": model, "output": output, "format": kind}, as_json)

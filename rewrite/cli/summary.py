@@ -1,0 +1,90 @@
+"""What `rewrite show` reports."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from hypergraph import Hypergraph, Term, ops
+from hypergraph.index import Ix, product
+from hypergraph.wire import Array, Wire
+
+_MAX_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`cost` is what `optimising.describe` predicts, or why it cannot."""
+
+    name: str
+    model: Any
+    graph: Hypergraph
+    cost: Any
+
+    @property
+    def parameters(self) -> Ix:
+        """A tied weight counts once. A module's buffers do not count."""
+        if hasattr(self.model, "named_parameters"):
+            return sum(p.numel() for p in {id(p): p for _, p in self.model.named_parameters()}.values())
+        return sum((product(wire.shape) for wire in self.graph.weights.values()), 0)
+
+    @property
+    def operators(self) -> dict[str, int]:
+        edges = (wire for wire in self.graph.wires if wire.operands and wire.port == 0)
+        return dict(Counter(map(_kind, edges)).most_common())
+
+    def to_json(self) -> dict[str, Any]:
+        graph = self.graph
+        return {
+            "model": self.name,
+            "inputs": [_type(wire) for wire in graph.inputs],
+            "outputs": [_type(x) for x in graph.outputs],
+            "parameters": _number(self.parameters),
+            "weights": {name: _type(wire) for name, wire in graph.weights.items()},
+            "updates": [target.op.label for target, _ in graph.updates],
+            "settings": [s.name for s in graph.sizes],
+            "sizes": {k: _number(n) for k, n in self.model.sizes.items()} if isinstance(self.model, Term) else {},
+            "edges": sum(self.operators.values()),
+            "operators": self.operators,
+            "opaque": list(graph.opaque),
+            "assumptions": list(graph.assumptions),
+            "cost": None if isinstance(self.cost, str) else self.cost.to_json(),
+            "digest": graph.digest,
+        }
+
+    def __str__(self) -> str:
+        facts, count = self.to_json(), self.parameters
+        rows = {
+            "inputs": [", ".join(facts["inputs"])],
+            "outputs": [", ".join(facts["outputs"])],
+            "parameters": [f"{count:,}" if isinstance(count, int) else str(count)],
+            "weights": [f"{name}: {kind}" for name, kind in facts["weights"].items()],
+            "updates": facts["updates"],
+            "sizes": [", ".join(f"{name}={size}" for name, size in facts["sizes"].items())],
+            "free sizes": [", ".join(facts["settings"])],
+            "edges": [f"{facts['edges']:,}: " + ", ".join(f"{n} {kind}" for kind, n in self.operators.items())],
+            "opaque": list(dict.fromkeys(facts["opaque"])),
+            "assumes": facts["assumptions"],
+            "predicted": str(self.cost).splitlines(),
+        }
+        lines = [self.name]
+        for title, entries in rows.items():
+            more = len(entries) - _MAX_LISTED
+            entries = [*filter(None, entries[:_MAX_LISTED]), *[f"and {more:,} more"] * (more > 0)]
+            lines += [f"  {'' if k else title:<12}{entry}" for k, entry in enumerate(entries)]
+        return "\n".join(lines)
+
+
+def _kind(wire: Wire) -> str:
+    if isinstance(wire.op, ops.Contract):
+        return "multiply" if wire.degree == wire.operands[0].rank else "sum" if len(wire.operands) == 1 else "contract"
+    return wire.op.label
+
+
+def _type(x: Wire | Array) -> str:
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def _number(n: Ix) -> int | str:
+    return n if isinstance(n, int) else str(n)
