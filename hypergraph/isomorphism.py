@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hypergraph import ops
 from hypergraph.graph import Hypergraph
-from hypergraph.wire import Array, Wire, replace, walk
+from hypergraph.wire import Array, Wire, walk
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -83,27 +83,32 @@ def drawing(graph: Hypergraph, unnamed: Collection[str] = ()) -> nx.DiGraph[Any]
     return result
 
 
-def match_weights(left: Hypergraph, right: Hypergraph) -> tuple[Hypergraph, bool]:
-    """`right`, with the names of `left` for weights that one side has not named, and whether that is a guess.
+def match_weights(left: Hypergraph, right: Hypergraph) -> tuple[tuple[tuple[Wire, Array], ...], tuple[str, ...]]:
+    """For weights that one side has not named: each of `right`'s with its counterpart, as `Proof.weights`
+    lists them, and a note for the verdict.
 
     Isomorphic graphs match exactly. Otherwise weights of one type are paired in the order of the flow of data.
     """
     loose = _loose(left, right)
     if not all(loose):
-        return right, False
+        return (), ()
     image = isomorphism(left, right)
-    if image is not None:
-        names = {name: image[right.weights[name]].op.label for name in loose[1]}
-    else:
-        waiting: defaultdict[ops.Type, deque[str]] = defaultdict(deque)
-        for name, wire in _in_flow(left, loose[0]):
-            waiting[wire.type].append(name)
-        names = {}
-        for name, wire in _in_flow(right, loose[1]):
-            while not waiting[wire.type] and name in (*left.weights, *names.values()):
+    note = "unnamed weights were matched by structure"
+    if image is None:
+        note = "unnamed weights were matched by their shapes and their order, as the graphs are not isomorphic"
+        waiting: defaultdict[ops.Type, deque[Wire]] = defaultdict(deque)
+        for wire in _in_flow(left, loose[0]):
+            waiting[wire.type].append(wire)
+        image, taken = {}, {*left.weights, *right.weights}
+        for wire in _in_flow(right, loose[1]):
+            # One with no counterpart must not share a made-up name with a weight of the other side.
+            name = wire.op.label
+            while wire.op.label in left.weights and name in taken:
                 name += "′"
-            names[wire.op.label] = waiting[wire.type].popleft() if waiting[wire.type] else name
-    return _renamed(right, names), image is None
+            taken.add(name)
+            image[wire] = waiting[wire.type].popleft() if waiting[wire.type] else Wire(ops.Weight(wire.type, name))
+    pairs = ((wire, image[wire]) for name, wire in right.weights.items() if name in loose[1])
+    return tuple((wire, other.array) for wire, other in pairs if other is not wire), (note,)
 
 
 def _loose(left: Hypergraph, right: Hypergraph) -> tuple[set[str], set[str]]:
@@ -114,30 +119,10 @@ def _loose(left: Hypergraph, right: Hypergraph) -> tuple[set[str], set[str]]:
     return (sides[0] - settled, sides[1] - settled) if unnamed else (set(), set())
 
 
-def _in_flow(graph: Hypergraph, names: Collection[str]) -> Iterator[tuple[str, Wire]]:
+def _in_flow(graph: Hypergraph, names: Collection[str]) -> Iterator[Wire]:
     for wire in walk([*(x.wire for x in graph.results), *graph.wires]):
         if isinstance(wire.op, ops.Weight) and wire.op.name in names:
-            yield wire.op.name, wire
-
-
-def _renamed(graph: Hypergraph, names: dict[str, str]) -> Hypergraph:
-    weights = graph.weights
-    image = replace(graph.wires, {weights[old]: Wire(ops.Weight(weights[old].type, new)) for old, new in names.items()})
-    meta = {key: value for key, value in graph.meta.items() if key not in ("unnamed", "axes")}
-    meta["initial"] = {names.get(name, name): start for name, start in meta.get("initial", {}).items()}
-    meta["buffers"] = [names.get(name, name) for name in meta.get("buffers", ())]
-
-    def moved(x: Array) -> Array:
-        return Array(image[x.wire], x.index, x.shape)
-
-    return dataclasses.replace(
-        graph,
-        outputs=tuple(map(moved, graph.outputs)),
-        effects=tuple(image[wire] for wire in graph.effects),
-        updates=tuple((image[target], moved(value)) for target, value in graph.updates),
-        origins={image[wire]: origin for wire, origin in graph.origins.items() if wire in image},
-        meta=meta,
-    )
+            yield wire
 
 
 def _refine(*graphs: nx.DiGraph[Any]) -> bool:

@@ -43,7 +43,8 @@ def load(
 
     `sizes` give values to settings. `graph`, a networkx graph or its file, supplies those of a `.cyb` file.
     `options` choose where a pyncd file is ambiguous, and replace entries of a `.cyb` file. `preset` is for
-    a zoo model that names none.
+    a zoo model that names none: commands that only describe a model ask for "published", and those that
+    search or run take "small". A count of parameters is that of the graph's `parameters`, without buffers.
     """
     sizes, options = dict(sizes or {}), {name.lower(): value for name, value in (options or {}).items()}
     if Path(path).suffix.lower() == ".cyb":

@@ -28,6 +28,6 @@ def read(document: dict[str, Any]) -> Term | Hypergraph:
     if name not in FORMATS:
         raise FormatError(f"its format is {name[:60]!r}, which is not that of a term or a hypergraph")
     if type(version) is not int or version != VERSION:
-        raise FormatError(f"it has version {str(version)[:20]}, but this release reads version {VERSION}")
+        raise FormatError(f"it has version {version!r:.20}, but this release reads version {VERSION}")
     model: Term | Hypergraph = Reader(document.get("rows"), RECORDS).get(document.get("root"), FORMATS[name])
     return model

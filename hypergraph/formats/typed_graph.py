@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import math
 import os
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ def _attributes(u: Any, v: Any, key: Any, data: Mapping[Any, Any]) -> tuple[str,
         weight = math.nan
     if not 0 < weight < 1e100:
         raise FormatError(f"the edge from {u!r} to {v!r} has the weight {folded['weight']!r}, not a positive number")
-    return str(kinds[0] if kinds else key), weight
+    return str(kinds[0] if kinds else key).strip().casefold(), weight
 
 
 def read(path: str | os.PathLike[str]) -> nx.Graph[Any]:
@@ -113,19 +114,19 @@ def _typed(edge: Mapping[str, Any]) -> bool:
 
 def _edge_list(text: str) -> nx.Graph[Any]:
     """Rows of source, target, type and perhaps weight, or of the columns that a header names."""
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip() and not line.startswith("#")]
-    sample = [line for _, line in lines[:50]]
+    lines = ["" if line.startswith("#") else line for line in unicodedata.normalize("NFKC", text).split("\n")]
+    sample = [line for line in lines if line.strip()][:50]
     # The separator is the one that cuts the most lines into three or more.
     separator = max("\t;,| ", key=lambda mark: sum(line.count(mark) >= 2 for line in sample))
-    rows = []
-    for number, line in lines:
-        line = " ".join(line.split()) if separator == " " else line
-        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-        rows += [(number, cells)] * any(cells)
+    lines = [" ".join(line.split()) for line in lines] if separator == " " else lines
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     columns = dict(zip(_COLUMNS, range(4), strict=True))
     for k, (_, cells) in enumerate(rows[:20]):
         found = {_ROLES.get(cell.lower().replace(" ", "_")): n for n, cell in reversed(list(enumerate(cells)))}
-        if {"source", "target"} <= found.keys():
+        if len(found.keys() - {None}) >= 2 and found.keys() & {"source", "target"}:
+            if missing := [role for role in ("source", "target", "type") if role not in found]:
+                raise FormatError(f"its header has no column {missing[0]!r}")
             columns = {role: n for role, n in found.items() if role}
             rows = [row for row in rows[k + 1 :] if row[1] != cells]
             break

@@ -70,11 +70,15 @@ def test_symmetric_graphs_are_searched():
 def test_unnamed_weights_are_matched_by_structure():
     f, g = linear(3, 3) @ elementwise("exp"), linear(3, 3)
     left, right = (fork(f, g) @ h.add()).graph(), (fork(g, f) @ h.add()).graph()
-    matched, guessed = match_weights(left, right)
-    named = [dataclasses.replace(graph, meta={}) for graph in (left, right, matched)]
-    assert not guessed and isomorphic(named[0], named[2]) and not isomorphic(named[0], named[1])
-    other, guessed = match_weights(left, (linear(3, 3).named("x") @ linear(3, 2)).graph())
-    assert guessed and list(other.weights) == ["linear.weight", "linear.weight′"]
+    assert renaming(left, right) == {"linear.weight": "linear_1.weight", "linear_1.weight": "linear.weight"}
+    longer = (linear(3, 3).named("x") @ linear(3, 2)).graph()
+    assert renaming(left, longer) == {"x.weight": "linear.weight", "linear.weight": "linear.weight′"}
+    assert "not isomorphic" in match_weights(left, longer)[1][0]
+    assert match_weights(linear(3, 3, name="a").graph(), linear(3, 3, name="b").graph()) == ((), ())
+
+
+def renaming(left, right):
+    return {wire.op.name: x.wire.op.name for wire, x in match_weights(left, right)[0]}
 
 
 def scanned(n):

@@ -325,5 +325,8 @@ def test_graph_files_load_alike(loaded, tmp_path):
     for name, text in texts.items():
         (tmp_path / name).write_text(text, "utf-16")
         assert loaded(CYB, "m.cyb", graph=tmp_path / name).notes == expected
+    (tmp_path / "g.csv").write_text("source,type,weight\na,b,1\n")
+    with pytest.raises(FormatError, match="no column 'target'"):
+        loaded(CYB, "m.cyb", graph=tmp_path / "g.csv")
     with pytest.raises(FormatError, match="has no type"):
         loaded(CYB, "m.cyb", graph=nx.path_graph(3))
