@@ -28,6 +28,8 @@ class _Extras:
 
     scale: Fraction | float = Fraction(1)
     addend: Array | None = None
+    order: Sequence[int] = ()
+    """The axes of the result, in the order in which an output of the graph wants them."""
 
 
 def add(w: Writer, wire: Wire) -> Array:
@@ -107,6 +109,7 @@ def _contract(w: Writer, wire: Wire, extras: _Extras) -> Array:
     if 0 in shape:
         zero = build.constant(0, wire.dtype, wire.shape)
         return extras.addend or zero
+    extras.order = w.wanted.get(wire, ())
     if extras.addend is not None:
         extras.addend = extras.addend.reindex(shape, positions(shape)[:degree])
     factors, divisors = [], []
@@ -174,6 +177,9 @@ def _pair(w: Writer, a: Array, b: Array, summed: set[int], extras: _Extras) -> A
     rows, columns = ([k for k in used(x) if k not in shared] for x in (a, b))
     if not inner or not columns:
         return _sum(w, multiply(w, [a, b]), inner, extras)
+    if extras.order and volume(a) + volume(b) < nominal(product(a.shape[k] for k in batch + rows + columns)):
+        # Copying or repeating the operands costs less than transposing the result.
+        a, b, batch, rows, columns = _in_order(a, b, extras.order)
     lead = [batch] if batch else []
     dims = [*lead, rows, columns]
     addend = extras.addend
@@ -190,7 +196,7 @@ def _pair(w: Writer, a: Array, b: Array, summed: set[int], extras: _Extras) -> A
         operands = [view(w, a, [*split, inner]), view(w, b, [columns, inner])]
         operands += [] if addend is None else [view(w, addend, [columns])]
         return w.assign(f"F.linear({', '.join(operands)})", a.shape, [*split, columns], a.dtype)
-    left, right = view(w, a, [*lead, rows, inner]), view(w, b, [*lead, inner, columns])
+    left, right = view(w, a, [*lead, rows, inner], full=True), view(w, b, [*lead, inner, columns], full=True)
     if addend is None and scale == 1:
         return w.assign(f"{left} @ {right}", a.shape, dims, a.dtype)
     method = "baddbmm" if batch else "addmm"
@@ -203,3 +209,19 @@ def _pair(w: Writer, a: Array, b: Array, summed: set[int], extras: _Extras) -> A
     if (name := spare(w, addend, batch + rows + columns)) and name not in names_in(f"{left} {right}"):
         line.overwrites = ((name, f"{grouped(term)}.{method}_({left}, {right}{options})"),)
     return w.assign(line, a.shape, dims, a.dtype)
+
+
+def _in_order(a: Array, b: Array, order: Sequence[int]) -> tuple[Array, Array, list[int], list[int], list[int]]:
+    """Operands, batch, rows and columns of a product whose result is as near to this order as is efficient."""
+    axes = [k for k in order if a.uses(k) or b.uses(k)]
+    a, b = (b, a) if a.uses(next(k for k in reversed(axes) if a.uses(k) != b.uses(k))) else (a, b)
+    batch, rows, columns = list(axes), list[int](), list[int]()
+    for group, other in ((columns, a), (rows, b)):
+        while batch and not other.uses(batch[-1]):
+            group.insert(0, batch.pop())
+    thick = all(nominal(product(a.shape[k] for k in group)) >= 32 for group in (rows, columns))
+    # An operand is repeated without a copy only if it ignores the whole batch.
+    if not thick or any(len({x.uses(k) for k in batch}) > 1 for x in (a, b)):
+        rows, columns = ([k for k in axes if not other.uses(k)] for other in (b, a))
+        batch = [k for k in axes if a.uses(k) and b.uses(k)]
+    return a, b, batch, rows, columns

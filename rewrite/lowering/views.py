@@ -33,12 +33,17 @@ def view(scopes: Scopes, x: Array, dims: Dims, full: bool = False, trim: bool = 
     """
     if 0 in extents(x.shape, dims):
         return f"torch.empty({scopes.sizes(extents(x.shape, dims))}, {scopes.made(x.dtype)})"
-    dims = [[k for k in group if x.shape[k] != 1] if full or any(map(x.uses, group)) else [] for group in dims]
-    if trim:
+    shape = extents(x.shape, dims)
+    dims = [[k for k in group if x.shape[k] != 1] if any(map(x.uses, group)) else [] for group in dims]
+    grows = full and shape != extents(x.shape, dims)
+    if trim or grows:
         dims = list(itertools.dropwhile(lambda group: not group, dims))
     wanted = [axis(k, x.shape[k]) for group in dims for k in group]
     chain = _Chain(scopes, x, wanted)
     chain.finish(wanted, extents(x.shape, dims))
+    if grows:
+        # Last, because merging dimensions may copy.
+        chain.expand(shape)
     return chain.result()
 
 
@@ -271,9 +276,9 @@ class _Chain:
         self._permute(order)
         if len(self.index) < len(digits):
             sizes = [_extent(s) for s in digits]
-            if self.index:
-                self.shape = [n if s.ix in self.index else 1 for s, n in zip(digits, sizes, strict=True)]
-            elif not self.written:
-                sizes = list(shape)
-            self._apply(f".expand({listed(map(self.scopes.spell, sizes))})", sizes, [s.ix for s in digits])
+            self.shape = [n if s.ix in self.index else 1 for s, n in zip(digits, sizes, strict=True)]
+            self.expand(sizes)
         self.shape = list(shape)
+
+    def expand(self, shape: Sequence[Ix]) -> None:
+        self._apply(f".expand({listed(map(self.scopes.spell, shape))})", shape, ())

@@ -13,6 +13,7 @@ from hypergraph.build import value_of
 from hypergraph.dtypes import is_float
 from hypergraph.exact import Exact
 from hypergraph.graph import Hypergraph
+from hypergraph.index import positions, symbols_of
 from hypergraph.wire import Array, Wire, walk
 from rewrite.lowering.code import Line, Names, listed, render
 from rewrite.lowering.schedule import ordered, prerequisites
@@ -38,6 +39,8 @@ class Writer(Scopes):
         self._put_off: dict[Wire, int] = {}
         self._earlier = {later: [w] for w, later in itertools.pairwise(w.sibling(0) for w in graph.effects)}
         self._count(graph.wires)
+        self.wanted = _wanted_orders(graph)
+        """The order in which some wires' axes should lie in memory, for the outputs to be contiguous."""
 
     def _count(self, wires: Iterable[Wire]) -> None:
         for wire in wires:
@@ -79,7 +82,7 @@ class Writer(Scopes):
         origin = self.graph.origins.get(wire)
         product = isinstance(wire.op, ops.Contract) and wire.operands[0].rank == wire.degree
         self.hint = origin.label if origin else "product" if product else wire.op.label
-        self.comment = " ".join(filter(None, (origin.module, origin.source))) if origin else ""
+        self.comment = " ".join(filter(None, (origin.module, origin.source.rpartition("/")[2]))) if origin else ""
         self.home(wire).values[wire] = self._emit(self, wire)
         self.hint, self.comment = outer
 
@@ -115,6 +118,25 @@ class Writer(Scopes):
         made = {name for line in lines for name in line.assigns}
         names = dict.fromkeys(name for line in lines for name in line.uses if name not in made)
         return [name for name in names if self.levels.get(name, level + 1) <= level]
+
+
+def _wanted_orders(graph: Hypergraph) -> dict[Wire, list[int]]:
+    """Passed back from the outputs through pointwise edges, and through one contraction."""
+    found: dict[Wire, list[int]] = {}
+    pending = [(x, list(range(x.rank)), True) for x in graph.outputs]
+    while pending:
+        x, order, onward = pending.pop()
+        wire = x.wire
+        if wire in found:
+            continue
+        at = [symbols_of(positions(x.shape)[k]) for k in order]
+        ranks = [next((n for n, p in enumerate(at) if p & symbols_of(part)), 0) for part in x.index]
+        order = found[wire] = sorted(range(len(ranks)), key=ranks.__getitem__)
+        if isinstance(wire.op, ops.Map | ops.Cast | ops.Contract):
+            summed = range(wire.degree, wire.operands[0].rank)
+            if onward or not summed:
+                pending += [(y, [*order[:-1], *summed, *order[-1:]], onward and not summed) for y in wire.operands]
+    return found
 
 
 def multiple(wire: Wire) -> tuple[Exact, Array] | None:

@@ -148,13 +148,13 @@ def launched(graph, arch, device="cpu"):
     target = SimpleNamespace(name=f"sm_{arch}", fast_bytes=SHARED_BYTES[arch])
     code = load(lower(graph, backend="triton", target=target).source)
 
-    def empty(wire):
+    def zeros(wire):
         shape = [n if isinstance(n, int) else 23 for n in wire.shape]
-        return torch.empty(shape, dtype=getattr(torch, wire.dtype), device=device)
+        return torch.zeros(shape, dtype=getattr(torch, wire.dtype), device=device)
 
     kernel = code.kernel
     with mock.patch.object(code, "kernel") as spy, mock.patch.object(code, "run_kernel", lambda f, _, *xs: f(*xs)):
-        code.forward({name: empty(wire) for name, wire in graph.weights.items()}, *map(empty, graph.inputs))
+        code.forward({name: zeros(wire) for name, wire in graph.weights.items()}, *map(zeros, graph.inputs))
     call = spy.__getitem__.return_value.call_args
     return kernel, call.args, dict(call.kwargs)
 

@@ -54,7 +54,7 @@ def _configure(kernel: Kernel, target: Device | None) -> tuple[int, int]:
         raise Obstacle(
             f"its tiles need about {needs[1] >> 10} KiB of shared memory, and {target.name} has {room >> 10}"
         )
-    if target and usage.multiplications > 1 << 19:
+    if target and usage.multiplications > 1 << 17:
         raise Obstacle("its float32 matrix products are too large for the registers")
     # Four warps share 64 rows of a product on the tensor cores. Otherwise, more warps only spread the registers.
     many = usage.rows > 64 or usage.largest > 1 << 16 if usage.rows else usage.largest >= 1 << 14

@@ -1,4 +1,3 @@
-import functools
 import importlib.util
 import json
 import subprocess
@@ -17,17 +16,15 @@ from rewrite.lowering import kernel_obstacle, lower
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 
 
-@functools.cache
-def outcomes(mode):
+@needs_triton
+@pytest.mark.parametrize("mode", kernel_checks.CHECKS)
+def test_kernels(mode):
     done = subprocess.run([sys.executable, kernel_checks.__file__, mode], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-@needs_triton
-@pytest.mark.parametrize(("mode", "name"), [(mode, name) for mode, row in kernel_checks.CHECKS.items() for name in row])
-def test_kernel(mode, name):
-    assert outcomes(mode)[name] is None, outcomes(mode)[name]
+    outcomes = json.loads(done.stdout.splitlines()[-1])
+    assert outcomes.keys() == kernel_checks.CHECKS[mode].keys()
+    failures = [f"{name}: {failure}" for name, failure in outcomes.items() if failure]
+    assert not failures, "\n".join(failures)
 
 
 def test_a_nest_that_is_no_kernel_stays_a_loop_and_says_why():

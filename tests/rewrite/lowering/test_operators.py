@@ -57,6 +57,14 @@ def test_a_linear_layer_is_one_call():
     assert "F.linear(x0, w, b)" in agrees(graph_of([x], b.add(b.matmul(x, w.move(0, 1)), bias)))
 
 
+@pytest.mark.parametrize("output", ["ijz", "jzi", "zij", "izj"])
+def test_a_large_product_is_made_in_the_order_of_the_output(output):
+    x, y = arguments((32, 2), (33, 2, 34))
+    product = b.einsum([(x, "jk"), (y, "ikz")], "jiz")
+    graph = graph_of([x, y], b.pointwise("relu", product).permute(["jiz".index(label) for label in output]))
+    assert "output = relu.contiguous()" in agrees(graph).replace(f".reshape{graph.outputs[0].shape}", "")
+
+
 def test_subtraction_and_division_are_not_spelt_out():
     x, y = arguments((5,), (5,))
     source = body(agrees(graph_of([x, y], b.sub(x, y), b.div(x, y))))
