@@ -227,6 +227,8 @@ def substitute(x: Ix, values: Mapping[Symbol, Ix]) -> Ix:
     """Replace symbols, all at once."""
     if isinstance(x, int) or x.symbols.isdisjoint(values):
         return x
+    if len(x.terms) == 1 and x.terms[0][0][0].ix == x:
+        return x.terms[0][0][0].substitute(values)
     terms: list[tuple[Monomial, int]] = []
     for monomial, c in x.terms:
         value = product(a.ix if a.symbols.isdisjoint(values) else a.substitute(values) for a in monomial)

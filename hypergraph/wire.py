@@ -7,6 +7,7 @@ import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from hypergraph.errors import AxisError
@@ -77,9 +78,11 @@ class Wire:
             free[op.carries :] = [symbols - own for symbols in free[op.carries :]]
             free.append(free_in((*op.lows, *op.highs)))
         elif isinstance(op, Carry):
-            free.append(free_in([op.loop.ix]))
+            free.append(free_in((op.loop.ix,)))
         self.free = free_in(self.shape).union(*free)
-        text = _text((op, degree, self.port, [(x.index, x.shape) for x in operands])).encode(errors="surrogatepass")
+        text = f"({_text(op)},{degree},{self.port},({','.join(_reading(x.index, x.shape) for x in operands)}))".encode(
+            errors="surrogatepass"
+        )
         self.digest = hashlib.blake2b(text + b"".join(x.wire.digest for x in operands), digest_size=20).digest()
 
     @property
@@ -140,7 +143,7 @@ class Array:
 
     @property
     def free(self) -> frozenset[Symbol]:
-        return self.wire.free | free_in((*self.index, *self.shape))
+        return self.wire.free | free_in(self.index + self.shape)
 
     @property
     def is_whole(self) -> bool:
@@ -153,8 +156,7 @@ class Array:
 
     def at(self, point: Sequence[Ix]) -> Shape:
         """Where in the wire the entry at `point` lies."""
-        values = {axis(k, n): p for k, (n, p) in enumerate(zip(self.shape, point, strict=True))}
-        return tuple(substitute(x, values) for x in self.index)
+        return _composed(self.index, self.shape, tuple(point))
 
     def reindex(self, shape: Sequence[Ix], point: Sequence[Ix] | Callable[..., Sequence[Ix]]) -> Array:
         """The array of `shape` whose entry at `p` is this one's at `point`, given in or as a function of `p`."""
@@ -235,13 +237,20 @@ class Array:
         return f"{self.wire}{list(self.index)} as {list(self.shape)}"
 
 
+@lru_cache(1 << 15)
+def _composed(index: Shape, shape: Shape, point: Shape) -> Shape:
+    values = {axis(k, n): p for k, (n, p) in enumerate(zip(shape, point, strict=True))}
+    return tuple(substitute(x, values) for x in index)
+
+
 def unflatten(flat: Ix, shape: Sequence[Ix]) -> list[Ix]:
     """The point of `shape` that comes at `flat` in row-major order."""
     above = [0, *(flat // product(shape[k + 1 :]) for k in range(len(shape)))]
     return [above[k + 1] - above[k] * extent for k, extent in enumerate(shape)]
 
 
-def free_in(expressions: Iterable[Ix]) -> frozenset[Symbol]:
+@lru_cache(1 << 14)
+def free_in(expressions: Shape) -> frozenset[Symbol]:
     """The sizes and loop symbols in some expressions, and in the bounds of those symbols."""
     found = {s for x in expressions for s in symbols_of(x) if s.kind != "axis"}
     return frozenset(found).union(*(free_in((*s.lows, *s.highs)) for s in found if s.kind == "loop"))
@@ -281,6 +290,11 @@ def replace(roots: Sequence[Wire], change: Mapping[Wire, Wire]) -> dict[Wire, Wi
         inputs = () if wire in change else tuple(image[w] for w in wire.inputs)
         image[wire] = change.get(wire) or (wire if inputs == wire.inputs else wire.with_inputs(inputs))
     return image
+
+
+@lru_cache(1 << 14)
+def _reading(index: Shape, shape: Shape) -> str:
+    return _text((index, shape))
 
 
 def _text(value: Any) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -14,11 +13,13 @@ from hypergraph.index import Ix
 from hypergraph.wire import Array, Wire, walk
 from rules import conventions
 from rules.congruence import Congruence
+from rules.coupling import require_independent
 from rules.induction import obligations
 from rules.normal.equality import difference
 from rules.normal.meaning import Meaning
 from rules.normal.terms import TooHard
 from rules.proof import Axiom, Induction, Instance, Lemma, Proof, ProofError, Step
+from rules.ranges import input_ranges
 from rules.signs import ANY, NAMED, POSITIVE, SignAnalysis, Signs
 
 Pair = tuple[Wire, Wire]
@@ -57,6 +58,7 @@ class Checker:
         facts = dict.fromkeys(variances if proof.conventions else (), POSITIVE)
         facts |= {self._leaf(fact.wire): NAMED[fact.sign] for fact in proof.facts}
         self.signs = SignAnalysis(facts)
+        self._ranges |= input_ranges(originals, self.signs)
         operators = {type(w.op) for graph in originals for w in graph.wires}
         notes = [*proof.left.assumptions, *proof.right.assumptions, *self._notes]
         notes += ["running variances are positive"] * bool(variances and proof.conventions)
@@ -98,9 +100,7 @@ class Checker:
         self.left, self.right = proof.left, proof.right
         self._validate([*self.left.results, *self.right.results, *(x for _, x in (*proof.weights, *proof.draws))])
         if proof.conventions:
-            self.left, self._notes = conventions.read(self.left)
-            self.right, notes = conventions.read(matched(proof))
-            self._notes += notes
+            self.left, self.right, self._notes = as_read(proof)
         elif proof.weights or proof.draws or [w.op for w in self.left.effects] != [w.op for w in self.right.effects]:
             raise ProofError("a form must keep the weights, the draws and the impure calls of its original")
         elif proof.masks:
@@ -194,8 +194,8 @@ def _substituted(graph: Hypergraph, leaves: Mapping[Wire, Array]) -> Hypergraph:
     return graph.rebuild(lambda wire, _: leaves.get(wire)) if leaves else graph
 
 
-def matched(proof: Proof) -> Hypergraph:
-    """The right graph, on the left one's weights and draws.
+def as_read(proof: Proof) -> tuple[Hypergraph, Hypergraph, list[str]]:
+    """The graphs as a verdict reads them, the right one on the left one's weights and draws, and what that took.
 
     A draw that is not listed stands for the left's draw with the same serial, shape and law, if there is one.
     """
@@ -204,17 +204,11 @@ def matched(proof: Proof) -> Hypergraph:
             is_effect(w) or isinstance(w.op, ops.Input) for w in walk([x.wire])
         ):
             raise ProofError("a weight may be replaced only by a function of weights")
-    draws = dict(proof.draws)
-    for leaf, x in draws.items():
-        ours, theirs = leaf.op, x.wire.op
-        if not isinstance(ours, ops.Draw) or not isinstance(theirs, ops.Draw) or not conventions.is_injective(x):
-            raise ProofError("a draw may be replaced only by a one-to-one reindexing of a draw")
-        if dataclasses.replace(ours, type=theirs.type, serial=theirs.serial) != theirs:
-            raise ProofError("matched draws must have one distribution")
-    used = [draws[w].wire if w in draws else w for w in proof.right.wires if isinstance(w.op, ops.Draw)]
-    if len({conventions.real(w) for w in used}) < len(used):
-        raise ProofError("two draws are matched with one")
-    return _substituted(proof.right, dict(proof.weights) | draws)
+    left, notes = conventions.read(proof.left)
+    right, more = conventions.read(_substituted(proof.right, dict(proof.weights)))
+    draws = {w: w.array for w in right.wires if isinstance(w.op, ops.Draw)} | dict(proof.draws)
+    require_independent(list(draws.items()))
+    return left, _substituted(right, dict(proof.draws)), notes + more
 
 
 @contextmanager

@@ -7,14 +7,12 @@ import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
-import numpy as np
-
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import finest
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Ix, Symbol, axis, compute, linear_in, nonnegative, product, symbols_of
+from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
 from hypergraph.wire import Array, Wire, walk
 from rules.normal.meaning import Meaning
 from rules.normal.terms import TooHard, data_of
@@ -27,7 +25,7 @@ _NORMALISES = {"softmax", "log_softmax", "logsumexp", "attention"}
 
 def read(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
     """The graph as a function over the extended reals, and the conventions that this took."""
-    graph, notes = read_masks(graph)
+    graph, notes = read_masks(_read_coins(graph))
     if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.wires):
         notes.append("an opaque call is a function of its arguments, with finite results")
     if len({w.dtype for w in graph.wires if w.dtype in LOWEST}) > 1:
@@ -54,6 +52,9 @@ def _plain(wire: Wire, operands: list[Array]) -> Array | None:
             return real(wire).array if wire.dtype in LOWEST else None
         case ops.Map(name="detach"):
             return operands[0]
+        case ops.Map(name="where") if any(_is_nan(x) for x in operands[1:]):
+            # Where NaN is selected the graph is undefined, so any value will do.
+            return operands[1 + _is_nan(operands[1])]
         case ops.Map(name="isnan"):
             return _sealed(wire, operands)
         case ops.Map(name="eq") if operands[0] == operands[1] and is_float(operands[0].dtype):
@@ -72,10 +73,30 @@ def _plain(wire: Wire, operands: list[Array]) -> Array | None:
     return None
 
 
+def _is_nan(x: Array) -> bool:
+    value = b.value_of(x)
+    return value != value
+
+
 def _sealed(wire: Wire, operands: Sequence[Array]) -> Array:
     """A test for NaN tells apart values that are equal wherever defined, so it equals only its own copy."""
     op = ops.Opaque(wire.op.label, f'"{wire.digest.hex()}"', (_real_type(wire.type),))
     return Wire(op, operands).array
+
+
+def _read_coins(graph: Hypergraph) -> Hypergraph:
+    """A uniform draw that is only ever compared with one number is a coin, as in dropout written by hand."""
+    uniform = {w for w in graph.effects if isinstance(w.op, ops.Draw) and w.op.name == "uniform"}
+    coins: dict[Wire, Array] = {}
+    for draw in uniform - {x.wire for x in graph.results}:
+        match [w for w in graph.wires if draw in w.inputs]:
+            case [test] if test.op in (ops.Map("lt"), ops.Map("le")) and isinstance(draw.op, ops.Draw):
+                k = test.inputs.index(draw)
+                if isinstance(edge := b.value_of(test.operands[1 - k]), Fraction) and 0 < edge < 1:
+                    law = ops.Draw(draw.type, "bernoulli", draw.op.serial, (("p", 1 - edge if k else edge),))
+                    coins[draw] = Wire(law).array
+                    coins[test] = b.cast(test.operands[k].over(coins[draw]), "bool")
+    return graph.rebuild(lambda wire, _: coins.get(wire)) if coins else graph
 
 
 def _is_mask_value(wire: Wire) -> bool:
@@ -186,14 +207,7 @@ def is_injective(x: Array) -> bool:
     for part in x.index:
         lines = {v: linear_in(part, v) for v in symbols_of(part) if v.kind == "axis"}
         seen |= {v for v, line in lines.items() if len(lines) == 1 and line and isinstance(line[0], int)}
-    if all(n == 1 or axis(k, n) in seen for k, n in enumerate(x.shape)):
-        return True
-    if x.free or not nonnegative((1 << 22) - product(x.shape)):
-        return False
-    grids = np.indices([compute(n, {}) for n in x.shape])
-    at = {axis(k, n): grid for k, (n, grid) in enumerate(zip(x.shape, grids, strict=True))}
-    places = sum(compute(part * product(x.wire.shape[k + 1 :]), at) for k, part in enumerate(x.index))
-    return bool(np.unique(places).size == product(x.shape))
+    return all(n == 1 or axis(k, n) in seen for k, n in enumerate(x.shape))
 
 
 def covers(x: Array) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hypergraph import build as b
 from hypergraph import ops
@@ -88,7 +88,8 @@ class Interpreter:
         self.origins: dict[Wire, Origin] = {}
         self.assumptions: dict[str, None] = {}
         self._differentiable: dict[Wire, bool] = {}
-        self._fixed_selections: dict[Array, Array] = {}
+        self.selections: dict[Array, Array] = {}
+        """The positions at which each mask holds."""
         self._tracks_gradients = True
         self._autocasts = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         self._within: Origin | None = None
@@ -148,7 +149,7 @@ class Interpreter:
         return b.pointwise("detach", x) if self._has_gradient(x.wire) else x
 
     def selected(self, mask: Array) -> Array:
-        return self._fixed_selections.get(mask) or selected(mask)
+        return self.selections.setdefault(mask, selected(mask))
 
     def _frozen(self, x: Any) -> Any:
         """An operand as a `no_grad` region sees it. Stopping gradients at the border leaves the inside plain."""
@@ -277,7 +278,7 @@ class Interpreter:
             mask = mask.expand(b.broadcast(mask, b.constant(0, "bool", values["self"].type.shape))[0].shape)
         if recipe and mask.shape == slots[0].value.shape:
             places = constant_array(recipe.follow().flatten().nonzero()[:, 0], self.exact)
-            self._fixed_selections[mask] = joined(places)
+            self.selections[mask] = joined(places)
         self.sizes.symbols[new.pop()] = self.selected(mask).shape[0]
 
     def _slots(self, step: Step, value: Any, recipe: Recipe | None = None) -> Any:
@@ -374,6 +375,9 @@ class Interpreter:
                 return joined(value) if isinstance(x.example, Tensor) else Scalar(joined(value))
             return value
 
+        if "batch_norm" in operator_name(op) and step.arguments.get("training") and not written:
+            # These update their running statistics, though their schemas do not say so.
+            written = [name for name in ("running_mean", "running_var") if step.arguments.get(name)]
         args = [operand(step.arguments[a.name]) for a in schema.arguments if not a.kwarg_only]
         kwargs = {a.name: operand(step.arguments[a.name]) for a in schema.arguments if a.kwarg_only}
         writes = [a.name if a.kwarg_only else k for k, a in enumerate(schema.arguments) if a.name in written]
@@ -395,7 +399,9 @@ class Interpreter:
             return targets[0] if len(schema.returns) == 1 else targets
         if isinstance(step.example, Tensor):
             return self._slots(step, returned[id(step.example)])
-        return self._slots(step, [returned.get(id(x)) for x in step.example]) if step.example else None
+        if any(r.alias_info for r in schema.returns):
+            return self._slots(step, [returned.get(id(x)) for x in step.example])
+        return tree_map_only(Tensor, lambda x: Slot(returned[id(x)], x), step.example)
 
 
 def _arrays(value: Any) -> list[Array]:

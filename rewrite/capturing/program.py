@@ -22,7 +22,7 @@ from rewrite.capturing.exporting import Traced
 from rewrite.capturing.interpreter import Interpreter, Slot
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import joined
-from rewrite.capturing.selections import widen_selections
+from rewrite.capturing.selections import is_open, widen_selections
 from rewrite.capturing.sizes import dtype_name
 from rewrite.capturing.watching import check_size
 
@@ -96,6 +96,7 @@ class _Translation:
             "input_names": paths,
             "aliases": {name: first for name, first in self.aliases.items() if name in state},
             "fixed": self.fixed,
+            "buffers": [name for name, (slot, _) in self.leaves.items() if slot.role == "variable"],
             **({"transient": self.transient} if self.transient else {}),
         }
         effects = tuple(interpreter.effects)
@@ -103,7 +104,7 @@ class _Translation:
         origins = {w: interpreter.origins.get(w) or Origin(w.op.label) for w in walk(roots)}
         notes = tuple(dict.fromkeys([*self.traced.assumptions, *self._conditions(), *interpreter.assumptions]))
         graph = Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
-        return widen_selections(graph)
+        return widen_selections(graph, [x for x in interpreter.selections.values() if is_open(x)])
 
     def _conditions(self) -> list[str]:
         """What the trace took for granted about the sizes, beyond their ranges."""

@@ -6,6 +6,7 @@ that size is widened to the whole mask, and the entries that were not selected a
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
@@ -32,16 +33,23 @@ def selected(mask: Array) -> Array:
     return Wire(ops.Opaque(_NAME, "", (Type((count.ix,), "int64"),)), [flat]).array
 
 
-def widen_selections(graph: Hypergraph) -> Hypergraph:
-    counts = {w.shape[0]: w for w in graph.wires if isinstance(w.op, ops.Opaque) and w.op.name == _NAME}
-    if not counts:
+def is_open(x: Array) -> bool:
+    """Whether `x` is a result of `selected`."""
+    return isinstance(x.wire.op, ops.Opaque) and x.wire.op.name == _NAME
+
+
+def widen_selections(graph: Hypergraph, selections: Sequence[Array]) -> Hypergraph:
+    """`selections` are all that `selected` gave, in order. A wire may have the size of one without reading it."""
+    if not selections:
         return graph
-    widening = _Widening(counts)
+    widening = _Widening(x.shape[0] for x in selections)
     for x in graph.results:
         if widening.counts_in(x.shape):
             raise _refusal(f"the result of {graph.origin(x.wire)} has a size that depends on the values in a tensor")
         widening.require_rows(x, str(graph.origin(x.wire)))
-    wide = graph.rebuild(lambda wire, operands: widening.edge(wire, operands, str(graph.origin(wire))))
+    wide = dataclasses.replace(graph, outputs=(*selections, *graph.outputs))
+    wide = wide.rebuild(lambda wire, operands: widening.edge(wire, operands, str(graph.origin(wire))))
+    wide = dataclasses.replace(wide, outputs=wide.outputs[len(selections) :])
     return wide.with_results([widening.array(x) for x in wide.results])
 
 
@@ -51,11 +59,11 @@ def _refusal(problem: str) -> SizeError:
 
 class _Widening:
     def __init__(self, counts: Iterable[Ix]) -> None:
-        self.symbols = free_in(counts)
+        self.symbols = free_in(tuple(counts))
         self.masks: dict[Ix, Array] = {}
 
     def counts_in(self, expressions: Iterable[Ix]) -> frozenset[Symbol]:
-        return free_in(expressions) & self.symbols
+        return free_in(tuple(expressions)) & self.symbols
 
     def require_rows(self, x: Array, origin: str) -> None:
         """The selected entries must be read in step, never by number, as their numbers are about to change."""
@@ -97,7 +105,7 @@ class _Widening:
             self.require_rows(x, origin)
         op, old, new = wire.op, wire.operands, [self.array(x) for x in operands]
         tiled = range(wire.degree)
-        if isinstance(op, ops.Opaque) and op.name == _NAME and not self.counts_in(old[0].shape):
+        if is_open(wire.array) and not self.counts_in(old[0].shape):
             self.masks[wire.shape[0]] = new[0]
             return b.arange(new[0].shape[0])
         if isinstance(op, ops.Map):

@@ -91,7 +91,7 @@ def show(model: str, request: Request, target: str | None, output: str | None, a
     """Describe a model: its inputs, weights, operators and predicted cost."""
     check_output(output, [model])
     with working(f"loading {model}") as progress:
-        (opened,), example = open_models([model], dataclasses.replace(request, weights=False))
+        (opened,), example = open_models([model], dataclasses.replace(request, weights=False, preset="published"))
         progress(f"capturing {model}")
         graph = _graph_of(opened, example)
         from rewrite.optimising import describe
@@ -113,7 +113,7 @@ def forms(model: str, request: Request, output: str | None, as_json: bool, **opt
     """List a model's forms, cheapest first, with the steps that lead to each."""
     check_output(output, [model])
     with working(f"loading {model}") as progress:
-        (opened,), example = open_models([model], dataclasses.replace(request, weights=False))
+        (opened,), example = open_models([model], request)
         from rewrite import optimising
 
         found = optimising.forms(opened, example.args, **example.options, **options, progress=progress)

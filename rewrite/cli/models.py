@@ -30,6 +30,7 @@ class Request:
     options: Mapping[str, str]
     device: str | None
     weights: bool = True
+    preset: str = "small"
 
 
 def file_of(spec: str) -> Path | None:
@@ -93,7 +94,7 @@ class _Opener:
     def _data(self, spec: str, suffix: str) -> Term | Hypergraph:
         request = self.request
         if suffix != ".cyb":
-            return loading.load(spec, options=request.options if suffix == ".json" else None)
+            return loading.load(spec, options=request.options if suffix == ".json" else None, preset=request.preset)
         sizes = {name: size for name, size in request.sizes.items() if name not in self.used}
         self.used |= sizes.keys()
         return loading.load(spec, sizes=sizes, graph=request.graph, options=request.options)

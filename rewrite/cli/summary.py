@@ -24,10 +24,10 @@ class Summary:
 
     @property
     def parameters(self) -> Ix:
-        """A tied weight counts once. A module's buffers do not count."""
+        """A tied weight counts once, and buffers do not count. A module's count even if its forward skips them."""
         if hasattr(self.model, "named_parameters"):
-            return sum(p.numel() for p in {id(p): p for _, p in self.model.named_parameters()}.values())
-        return sum((product(wire.shape) for wire in self.graph.weights.values()), 0)
+            return int(sum(p.numel() for p in {id(p): p for _, p in self.model.named_parameters()}.values()))
+        return sum((product(wire.shape) for wire in self.graph.parameters.values()), 0)
 
     @property
     def operators(self) -> dict[str, int]:
@@ -66,7 +66,7 @@ class Summary:
             "edges": [f"{facts['edges']:,}: " + ", ".join(f"{n} {kind}" for kind, n in self.operators.items())],
             "opaque": list(dict.fromkeys(facts["opaque"])),
             "assumes": facts["assumptions"],
-            "predicted": str(self.cost).splitlines(),
+            "predicted": str(self.cost).removeprefix("predicted: ").splitlines(),
         }
         lines = [self.name]
         for title, entries in rows.items():

@@ -23,11 +23,15 @@ _SLACK = 3.0
 
 @dataclass(frozen=True)
 class Budget:
-    """`detours` is how many rewrites that do not lower the cost may lead to any one term."""
+    """`detours` is how many rewrites that do not lower the cost may lead to any one term.
+
+    None is made around edges that cost less than `floor`, as there is nothing to gain there.
+    """
 
     deadline: float
     nodes: int = 4000
     detours: int = 2
+    floor: float = 0
 
 
 @dataclass(frozen=True)
@@ -117,13 +121,13 @@ class Search:
             right = materialise(result)
             if right is root or (root, right) in self.banned:
                 continue
-            extra = 0 if rule.terminates or peers else self._detour(matched, root, result)
+            extra = 0 if rule.terminates or peers else self._detour(matched, root, result, budget)
             if extra is not None and detours + extra <= budget.detours:
                 self.add([right], budget.detours if peers and not rule.terminates else detours + extra)
                 self.engine.union(matched[0], right)
                 self._log.append(Use(rule.law, root, right))
 
-    def _detour(self, matched: list[Wire], root: Wire, result: Array) -> int | None:
+    def _detour(self, matched: list[Wire], root: Wire, result: Array, budget: Budget) -> int | None:
         """Zero if a rewrite lowers the cost, one if it may lead to one that does, and None if that is unlikely."""
         known = {w for wire in (root, *matched) for w in wire.inputs}
         added = [w for w in walk([result.wire], known.__contains__) if w not in known]
@@ -131,7 +135,7 @@ class Search:
         if after <= _GAIN * before and before > 0:
             return 0
         ahead = self.context.freeze and any(w.operands and self.context.is_fixed(w) for w in added)
-        return 1 if after <= _SLACK * before or (ahead and before > 0) else None
+        return 1 if before > budget.floor and (after <= _SLACK * before or ahead) else None
 
 
 def as_step(entry: Use | Step) -> Step:

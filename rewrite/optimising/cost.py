@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from hypergraph import ops
@@ -14,12 +15,12 @@ from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
 from hypergraph.pointwise import POINTWISE
-from hypergraph.wire import Array, Wire, children, walk
+from hypergraph.wire import Array, Wire, children, free_in, walk
 from rewrite.optimising.targets import Target
 from rules.laws.axes import axes_of, used
 
 _USUAL_SIZE = 1024
-_SAMPLES = 6
+_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,9 @@ class Model:
             return 0, 0
         domain = self.count(wire.operands[0].shape)
         if (sides := self.matmul_sides(wire)) is not None:
-            rate = target.matmul_flops.get(wire.dtype, target.vector_flops)
+            # A kernel multiplies what was stored in 16 bits on the tensor cores, whatever it accumulates in.
+            stored = [w.inputs[0].dtype for w in wire.inputs if isinstance(w.op, ops.Cast) and w.free and self.fused]
+            rate = max(target.matmul_flops.get(dtype, target.vector_flops) for dtype in (wire.dtype, *stored))
             # Thin matrices leave the vector units or tensor cores partly idle.
             share = math.prod(n / (n + half) for n, half in zip(sorted(sides), (6, 12, 12), strict=True))
             return 2 * domain, 2 * domain / (rate * max(share, 0.1))
@@ -212,15 +215,17 @@ class Model:
         busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
         return Cost(flops, moved, scratch, busy + calls * self.target.launch_seconds, 1 if calls < 3 else calls)
 
-    def _steps(self, op: ops.Scan) -> list[tuple[Model, float]]:
+    def _steps(self, wire: Wire) -> list[tuple[Model, float]]:
         """Some steps of a loop, each with the number of steps that it stands for."""
+        op = wire.op
+        assert isinstance(op, ops.Scan)
         low, high = max(map(self.value, op.lows)), min(map(self.value, op.highs))
         starts = range(low, high, op.step)
-        inner = starts[:-1]
-        count = min(len(inner), _SAMPLES if op.step > 1 and not op.carries else 1)
+        inner, last = (starts[:-1], starts[-1:]) if (high - low) % op.step else (starts, range(0))
+        count = min(len(inner), _SAMPLES if _steers(wire) else 1)
         picks = [(inner[(2 * k + 1) * len(inner) // (2 * count)], len(inner) / count) for k in range(count)]
         steps = []
-        for start, weight in picks + [(start, 1.0) for start in starts[-1:]]:
+        for start, weight in picks + [(start, 1.0) for start in last]:
             own = {op.start: start, **dict.fromkeys(symbols_of(op.length), min(op.step, high - start))}
             steps.append((Model(self.target, {**self.sizes, **own}, self.fused), weight))
         return steps
@@ -232,7 +237,7 @@ class Model:
             return self._kernel(wire)
         total = Cost()
         roots = [x.wire for x in wire.operands[op.carries :]]
-        for step, weight in self._steps(op):
+        for step, weight in self._steps(wire):
             written = sum(step.read(x) for x in wire.operands[2 * op.carries :])
             # Slicing the tiles out and writing the results back cost the interpreter about as much as calls do.
             calls = (len(outside) + len(wire.operands) - op.carries) * self.target.launch_seconds
@@ -262,7 +267,7 @@ class Model:
             if op.start in x.free and not any(s.kind == "loop" for s in x.wire.free)
         }
         totals = [0.0] * 4
-        for step, weight in self._steps(op):
+        for step, weight in self._steps(wire):
             parts = [step._inside(w) for w in edges if isinstance(w.op, ops.Scan)]
             programs = 0 if op.carries else max([1, *(part[3] for part in parts)])
             parts += [(*step.arithmetic(w), 0, 0) for w in plain]
@@ -270,6 +275,15 @@ class Model:
             for k, value in enumerate([*(sum(part[k] for part in parts) for k in range(3)), programs]):
                 totals[k] += weight * value
         return totals[0], totals[1], totals[2], totals[3]
+
+
+@lru_cache(256)
+def _steers(scan: Wire) -> bool:
+    """Whether the range of a loop inside this one depends on its step."""
+    assert isinstance(scan.op, ops.Scan)
+    start = scan.op.start
+    inner = (w.op for w in walk(scan.inputs, lambda w: start not in w.free) if start in w.free)
+    return any(start in free_in(op.lows + op.highs) for op in inner if isinstance(op, ops.Scan))
 
 
 def is_view(wire: Wire) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -76,7 +77,8 @@ class Explorer:
         search.add(roots)
         original = set(search.engine.terms)
         self.progress("applying the laws")
-        search.run(self.budget)
+        floor = max(model.total(roots).seconds / 100, 8 * model.target.launch_seconds)
+        search.run(dataclasses.replace(self.budget, floor=0 if variety else floor))
 
         def time_of(wire: Wire) -> float:
             return self._seconds(wire) * (1 if wire in original else _NOVELTY) + 1e-9 * (wire not in original)

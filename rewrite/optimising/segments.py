@@ -10,23 +10,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from hypergraph import ops
 from hypergraph.dtypes import is_float
 from hypergraph.wire import Array, Wire, replace, walk
+from rewrite.optimising.cost import Model
 from rewrite.optimising.exploring import Candidate, Explorer, Findings
 from rules.laws import sliding, symmetry
 from rules.proof import Induction, Lemma, Step
 
-_LARGE = 150
+_LARGE = 60
 """Graphs with more edges than this are cut into pieces."""
 _SMALLEST_PIECE = 8
 _SLIDING = (sliding.slide_slice, sliding.select_part, symmetry.compose_reindexings)
 
 
 def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Candidate]:
-    """As `Explorer.explore`. A large graph has its slices slid as a whole, as they can cross any number of pieces."""
+    """As `Explorer.explore`.
+
+    Slices are slid first, through the whole graph: they can cross any number of pieces, and what they
+    make needless is then not searched.
+    """
     edges = sum(bool(w.operands) for w in walk(roots))
+    slid = Candidate(tuple(roots), ())
+    if _wastes(roots, explorer.model):
+        roomy = dataclasses.replace(explorer, budget=dataclasses.replace(explorer.budget, nodes=8 * edges + 4000))
+        (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
     if edges <= _LARGE:
-        return explorer.explore(roots, variety)
-    roomy = dataclasses.replace(explorer, budget=dataclasses.replace(explorer.budget, nodes=8 * edges + 4000))
-    (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
+        return [Candidate(c.roots, slid.steps + c.steps) for c in explorer.explore(slid.roots, variety)]
     known: dict[tuple[Wire, ...], tuple[list[Candidate], Findings]] = {}
     changes: list[dict[Wire, Wire]] = []
     steps: list[list[Step]] = []
@@ -53,6 +60,15 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
     return [Candidate(tuple(change.get(w, w) for w in slid.roots), tuple(own)) for change, own in found] or [slid]
 
 
+def _wastes(roots: Sequence[Wire], model: Model) -> bool:
+    """Whether some edge computes more than all its readers take together."""
+    taken: Counter[Wire] = Counter({root: model.size(root) for root in roots})
+    for wire in walk(roots):
+        for x in dict.fromkeys(wire.operands):
+            taken[x.wire] += model.read(x)
+    return any(w.operands and w.degree and size < model.size(w) for w, size in taken.items())
+
+
 def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
     """The results of each piece, and what it takes from earlier ones.
 
@@ -76,7 +92,8 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
     reads = [(w, v) for v in active for w in dict.fromkeys(v.inputs) if w in active]
     passing: Counter[int] = Counter()
     for wire, reader in reads:
-        passing.update({wire.depth + 1: 1, reader.depth: -1})
+        passing[wire.depth + 1] += 1
+        passing[reader.depth] -= 1
     crossing = list(itertools.accumulate(passing[depth] for depth in range(max(w.depth for w in wires) + 1)))
     readers, at_depth = Counter(w for w, _ in reads), Counter(w.depth for w in active)
     groups: list[list[Wire]] = [[]]

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -66,13 +67,13 @@ def refute_random(problem: Problem, deadline: Deadline, points: int) -> Countere
         if finding:
             graphs = problem.left, problem.right
             shared = set(graphs[0].wires) & set(graphs[1].wires)
-            roots = [graph.results[finding[0]].wire for graph in graphs]
+            roots = [graph.results[finding["statistic"][0][1]].wire for graph in graphs]
             where = describe(graphs, first_apart(roots, lambda _, w: w in shared, lambda w: w))
-            return problem.counterexample(point, where, deadline, finding=finding[1])
+            return problem.counterexample(point, where, deadline, **finding)
     return None
 
 
-def _compare(problem: Problem, sides: Sequence[_Samples], point: Point) -> tuple[int, str] | None:
+def _compare(problem: Problem, sides: Sequence[_Samples], point: Point) -> dict[str, Any] | None:
     pilots = [side.take(point, 2048) for side in sides]
     both = np.concatenate(pilots)
     finite = np.where(np.isfinite(both), both, 0)
@@ -91,16 +92,18 @@ def _compare(problem: Problem, sides: Sequence[_Samples], point: Point) -> tuple
     used = [k for _, k in statistic.factors]
     if any(np.any(side.errors(point)[used] > _SLACK / len(used) * scale[used]) for side in sides):
         return None
-    entries = [sides[0].entry(point, k) for k in used]
-    factors = (
-        f"{name}(({problem.result_name(number)}{list(entry)} − {centre[k]:.6g}) / {scale[k]:.6g})"
-        for (name, k), (number, entry) in zip(statistic.factors, entries, strict=True)
+    factors = tuple((f, *sides[0].entry(point, k), float(centre[k]), float(scale[k])) for f, k in statistic.factors)
+    spelled = (
+        f"{f}(({problem.result_name(number)}{list(entry)} {-middle:+.6g}) / {width:.6g})"
+        for f, number, entry, middle, width in factors
     )
-    return entries[0][0], (
-        f"The mean of {' · '.join(factors)} is {means[0]:.3f} on the left and {means[1]:.3f} on the right, over "
-        f"{len(samples[0]):,} runs each. By Hoeffding's inequality, the chance that equal distributions are "
-        f"called different is below {ERROR:g}."
+    runs = min(map(len, samples))
+    finding = (
+        f"The mean of {' · '.join(spelled)} is {means[0]:.3f} on the left and {means[1]:.3f} on the right, over "
+        f"{runs:,} runs each.\nBy Hoeffding's inequality, the chance that equal distributions are called different "
+        f"is below {ERROR:g}."
     )
+    return {"finding": finding, "statistic": factors, "runs": runs}
 
 
 def _standard(samples: Values, centre: Values, scale: Values) -> Values:

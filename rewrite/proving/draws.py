@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from hypergraph import ops
+from hypergraph import build, ops
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
+from hypergraph.index import Shape
 from hypergraph.wire import Array, Wire, walk
 from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import Problem
-from rewrite.proving.views import fit, rearrangements
+from rewrite.proving.views import fit, read, rearrangements
+from rules.coupling import require_independent
+from rules.proof import ProofError
 
 _MOST_EFFORT = 2e7
-_MOST_PROBES = 600
+_MOST_PROBES = 1000
+_SPARE = 1 << 30
+"""Serial numbers from here up are for draws that neither graph has."""
 
 
 def used_draws(graph: Hypergraph) -> list[Wire]:
@@ -24,27 +32,48 @@ def used_draws(graph: Hypergraph) -> list[Wire]:
     return [w for w in graph.wires if w in needed and isinstance(w.op, ops.Draw)]
 
 
-def match_draws(problem: Problem, deadline: Deadline) -> tuple[tuple[Wire, Array], ...] | None:
-    """A matching under which the results seem to agree, or None if none was found. It is only a guess."""
-    ours, theirs = (
-        sorted(used_draws(g), key=lambda w: getattr(w.op, "serial", 0)) for g in (problem.left, problem.right)
-    )
+def match_draws(problem: Problem, deadline: Deadline) -> tuple[tuple[Wire, Array], ...]:
+    """A matching under which the results seem to agree, or nothing if none was found. It is only a guess."""
+    ours, theirs = (sorted(used_draws(g), key=_serial) for g in (problem.left, problem.right))
     sizes = problem.sampler.sizes(3)
     found = problem.ordinary(sizes, deadline) if problem.effort(sizes) < _MOST_EFFORT else None
     tester = _Tester(problem, found[0], ours, theirs, deadline) if found else None
     pairs: dict[Wire, Array] = {}
     for draw in theirs:
-        free = [w for w in ours if _law(w) == _law(draw) and all(x.wire is not w for x in pairs.values())]
-        views = (view for source in free for view in rearrangements(source, draw.shape, 24))
+        alike = [w for w in ours if _law(w) == _law(draw)]
+        free = [w for w in alike if all(x.wire is not w for x in pairs.values())]
+        views: Iterator[Array] = (view for source in free for view in rearrangements(source, draw.shape, 24))
         if tester:
-            tried = (v for group in (views, tester.probed(draw, free)) for v in group if tester.agrees({draw: v}))
-            view = next(tried, None)
-        else:
-            view = next(views, None)
-        if view is None:
-            return None
+            tried = itertools.chain(views, tester.probed(draw, alike))
+            views = (v for v in tried if _independent({**pairs, draw: v}) and tester.agrees({draw: v}))
+        if (view := next(views, None)) is None:
+            return ()
         pairs[draw] = view
-    return tuple(pairs.items()) if not tester or tester.agrees(pairs) else None
+    if tester and not tester.agrees(pairs, everything=True):
+        return ()
+    # The draws that no result needs are moved out of the way, as an unlisted draw stands for its namesake.
+    spare = itertools.count(2 * _SPARE)
+    idle = [w for w in problem.right.wires if isinstance(w.op, ops.Draw) and w not in pairs]
+    pairs |= {w: _like(w, w.shape, next(spare)) for w in idle}
+    return tuple(pairs.items())
+
+
+def _independent(pairs: Mapping[Wire, Array]) -> bool:
+    try:
+        require_independent(list(pairs.items()))
+    except ProofError:
+        return False
+    return True
+
+
+def _serial(draw: Wire) -> int:
+    assert isinstance(draw.op, ops.Draw)
+    return draw.op.serial
+
+
+def _like(draw: Wire, shape: Shape, serial: int) -> Array:
+    assert isinstance(draw.op, ops.Draw)
+    return Wire(dataclasses.replace(draw.op, type=ops.Type(shape, draw.dtype), serial=serial)).array
 
 
 def _law(draw: Wire) -> tuple[object, ...]:
@@ -59,6 +88,7 @@ class _Tester:
         self, problem: Problem, point: Point, ours: list[Wire], theirs: list[Wire], deadline: Deadline
     ) -> None:
         self.graphs, self.deadline = (problem.left, problem.right), deadline
+        self.ours, self.spare = ours, itertools.count(_SPARE)
         shapes = Run(point, deadline).shape
         self.points = [
             point.with_values({w: np.full(shapes(w.shape), _rest(w)) for w in side}) for side in (ours, theirs)
@@ -68,17 +98,23 @@ class _Tester:
         run = Run(self.points[side].with_values(values), self.deadline)
         return np.concatenate([x.ravel().astype(np.float64) for x in run.results(self.graphs[side].results)])
 
-    def agrees(self, pairs: Mapping[Wire, Array]) -> bool:
+    def agrees(self, pairs: Mapping[Wire, Array], everything: bool = False) -> bool:
         """Tried several times, as two different matchings of a few coins often give the same."""
+        sources = {w for w in walk(x.wire for x in pairs.values()) if not w.operands}
         few = any(self.points[1].values[w].size < 200 for w in pairs)
         for seed in range(12 if few else 1):
             chance = Run(Point({}, self.points[0].sizes, seed), self.deadline)
-            fair = np.random.default_rng(seed)
-            for x in pairs.values():
-                if _law(x.wire)[0] == "bernoulli":
-                    chance.values[x.wire] = (fair.random(chance.shape(x.wire.shape)) < 0.5).astype(np.float64)
+            for w in sorted({*sources, *self.ours}, key=_serial):
+                fair = np.random.default_rng([seed, _serial(w)]).random(chance.shape(w.shape)) < 0.5
+                chance.values[w] = fair.astype(np.float64) if _law(w)[0] == "bernoulli" else chance.value(w)
+            varied = {w: chance.values[w] for w in self.ours if everything or w in sources}
+            # Entries of a left draw that these pairs do not read may belong to another right draw.
+            for x in pairs.values() if not everything and len(pairs) == 1 else ():
+                if not x.wire.operands and x.wire in varied and not x.free:
+                    kept = np.isin(_numbered(varied[x.wire]), read(x, _numbered(varied[x.wire])))
+                    varied[x.wire] = np.where(kept, varied[x.wire], _rest(x.wire))
             try:
-                left = self.results(0, {x.wire: chance.value(x.wire) for x in pairs.values()})
+                left = self.results(0, varied)
                 right = self.results(1, {w: chance.read(x) for w, x in pairs.items()})
             except Undefined:
                 return False
@@ -87,15 +123,38 @@ class _Tester:
         return True
 
     def probed(self, draw: Wire, sources: list[Wire]) -> Iterator[Array]:
-        """Views that pair the entries which have the same effect on the results."""
-        if self.points[1].values[draw].size > _MOST_PROBES or draw.free:
+        """The array that pairs entries which have the same effect on the results."""
+        sizes = [self.points[0].values[w].size for w in sources]
+        if not sources or draw.free or max(self.points[1].values[draw].size, sum(sizes)) > _MOST_PROBES:
             return
-        wanted = self._effects(1, draw)
-        for source in sources:
-            if self.points[0].values[source].size <= _MOST_PROBES:
-                close = np.isclose(wanted[..., None], self._effects(0, source).ravel(), 1e-9, 0)
-                if view := fit(source, np.where(close.sum(-1) == 1, close.argmax(-1), -1)):
-                    yield view
+        with contextlib.suppress(Undefined):
+            theirs = np.concatenate([self._effects(0, w).ravel() for w in sources])
+            close = np.isclose(self._effects(1, draw)[..., None], theirs, 1e-9, 0)
+            idle = np.isclose(self._effects(1, draw), self._total(1, {}), 1e-12, 0)
+            starts = np.cumsum([0, *sizes])
+            places = np.where((close.sum(-1) == 1) & ~idle, close.argmax(-1), -1)
+            owners = np.searchsorted(starts, places, "right") - 1
+            if view := self._assembled(draw, sources, owners, np.where(places < 0, -1, places - starts[owners])):
+                yield view
+
+    def _assembled(self, draw: Wire, sources: list[Wire], owners: Values, places: Values) -> Array | None:
+        """Views of the sources, joined. A block that has no effect gets a draw of its own."""
+        present = np.unique(owners[owners >= 0])
+        if not present.size:
+            return _like(draw, owners.shape, next(self.spare))
+        if present.size == 1 and (view := fit(sources[present[0]], places)):
+            return view
+        for k in range(owners.ndim):
+            rows = np.moveaxis(owners, k, 0).reshape(owners.shape[k], -1).max(1)
+            if (edges := np.flatnonzero(np.diff(rows)) + 1).size:
+                blocks = zip(np.split(owners, edges, k), np.split(places, edges, k), strict=True)
+                parts = [x for block in blocks if (x := self._assembled(draw, sources, *block))]
+                return build.concat(parts, k) if len(parts) > edges.size else None
+        return None
+
+    def _total(self, side: int, values: Mapping[Wire, Values]) -> float:
+        results = np.nan_to_num(self.results(side, values), posinf=0, neginf=0)
+        return float(results @ np.random.default_rng(0).standard_normal(results.size))
 
     def _effects(self, side: int, draw: Wire) -> Values:
         base = self.points[side].values[draw]
@@ -103,9 +162,12 @@ class _Tester:
         for entry in np.ndindex(base.shape):
             changed = base.copy()
             changed[entry] = 0
-            results = np.nan_to_num(self.results(side, {draw: changed}), posinf=0, neginf=0)
-            effects[entry] = results @ np.random.default_rng(0).standard_normal(results.size)
+            effects[entry] = self._total(side, {draw: changed})
         return effects
+
+
+def _numbered(x: Values) -> Values:
+    return np.arange(x.size).reshape(x.shape)
 
 
 def _rest(draw: Wire) -> float:

@@ -17,6 +17,7 @@ from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Evaluator, Values
 from hypergraph.index import Shape, Symbol, compute
+from hypergraph.pointwise import POINTWISE
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import call_opaque
 from rewrite.proving.deadline import Deadline
@@ -61,6 +62,8 @@ class Run(Evaluator):
         tensors = [torch.from_numpy(np.array(x)) for x in operands]
         if not isinstance(wire.op, ops.Opaque):
             return to_numpy(tensors[0].to(getattr(torch, wire.dtype)))
+        if wire.op.name in POINTWISE:  # A test for NaN, which `rules.conventions` has sealed.
+            return np.asarray(POINTWISE[wire.op.name].numpy(*operands))
         declared = [t.to(getattr(torch, x.dtype)) for t, x in zip(tensors, wire.operands, strict=True)]
         failure: Exception | None = None
         for attempt in (tensors, declared):

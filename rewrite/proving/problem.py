@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hypergraph import ops
+from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Symbol
 from hypergraph.wire import Array, Wire, walk
@@ -21,7 +22,7 @@ from rewrite.proving.sampling import Sampler, is_blind
 from rewrite.proving.sides import Call, Side, to_tensor
 from rewrite.proving.verdict import Counterexample, Where
 from rules import conventions
-from rules.checker import matched
+from rules.checker import as_read
 from rules.proof import Proof
 
 MOST_EFFORT = 4e8
@@ -41,7 +42,7 @@ class Problem:
 
     @staticmethod
     def of(claim: Proof, sides: tuple[Side, Side], call: Call) -> Problem:
-        left, right = (conventions.read(graph)[0] for graph in (claim.left, matched(claim)))
+        left, right, _ = as_read(claim)
         variances = [w for graph in (left, right) for name, w in graph.weights.items() if name.endswith("running_var")]
         signs = dict.fromkeys(variances, "positive") | {conventions.real(fact.wire): fact.sign for fact in claim.facts}
         return Problem(left, right, sides, call, claim, signs)
@@ -62,6 +63,12 @@ class Problem:
     @property
     def blind(self) -> list[Wire]:
         return [w for w in self.sampler.leaves if is_blind(w)]
+
+    @property
+    def coarse(self) -> set[Wire]:
+        """The float tables of one side alone. The other may hold the same numbers, rounded otherwise."""
+        alone = set(self.left.wires) ^ set(self.right.wires)
+        return {w for w in alone if isinstance(w.op, ops.Table) and is_float(w.dtype)}
 
     def effort(self, sizes: Mapping[Symbol, int]) -> float:
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ from rewrite.proving.verdict import Counterexample, Difference
 PLAIN = 1e-6
 """A relative difference that is plain to see. The search goes on while it has only smaller ones."""
 
+_LEAST = 2e-7
+"""Below float32's precision a difference is mentioned, but is no counterexample."""
 _FAINT = 1e-12
 _Change = Callable[..., dict[Wire, Values]]
 
@@ -104,7 +107,7 @@ class Refuter:
         if _strength(run.results(problem.left.results), run.results(problem.right.results)) < least:
             return {}
         try:
-            values = trusted(problem.results, point, deadline)
+            values = trusted(problem.results, point, deadline, problem.coarse)
         except Undefined as error:
             self.unconfirmed = str(error)
             return {}
@@ -127,6 +130,11 @@ class Refuter:
         """The best find, simplified and replayed. It is dropped if the models themselves do not differ on it."""
         assert self._best
         found, self._best = self._best, None
+        if found.strength < _LEAST and all(
+            abs(d.left - d.right) < _LEAST * abs(d.left) for d in found.differences.values()
+        ):
+            self.unconfirmed = f"it is only {found.strength:.0e} of the result, as if a constant were cut short"
+            return None
         for candidate in (self._simplified(found, deadline.share(0.3, 1.5)), found):
             run = self.problem.evaluated(candidate.point, deadline)
             assert run
@@ -138,16 +146,23 @@ class Refuter:
             replayed = self._replays(example, candidate)
             if replayed is not False:
                 return dataclasses.replace(example, replayed=bool(replayed))
-            self.unconfirmed = "the models themselves do not show it when run in torch"
+            self.unconfirmed = "the models themselves refuse it, or do not show it, when run in torch"
         return None
 
     def _replays(self, example: Counterexample, found: _Find) -> bool | None:
         """Whether the models differ where the graphs do, or None if they cannot be run."""
-        call, outputs = Call(example.args, example.kwargs), self.problem.left.outputs
-        left = self.problem.sides[0].replay(call, example.state)
-        right = self.problem.sides[1].replay(call, example.right_state) if left else None
+        problem, outputs = self.problem, self.problem.left.outputs
+        left, right = _replayed(problem, example)
+        if left is None or right is None:
+            # A model that runs on its own example and fails on this one is undefined here.
+            usual = problem.counterexample(problem.sampler.given(found.point), example.where, Deadline(math.inf))
+            fails = [
+                result is None and own is not None
+                for result, own in zip((left, right), _replayed(problem, usual), strict=True)
+            ]
+            return False if any(fails) else None
         seen = {k: d for k, d in found.differences.items() if k < len(outputs)}
-        if left is None or right is None or not seen or not len(left) == len(right) == len(outputs):
+        if not seen or not len(left) == len(right) == len(outputs):
             return None
         for k, d in seen.items():
             if left[k].shape != right[k].shape or left[k].size != d.size:
@@ -190,6 +205,11 @@ class Refuter:
         inputs = [w for w in free if isinstance(w.op, ops.Input) and found.point.values[w].dtype.kind == "f"]
         for digits in (2, 1):
             yield lambda p, digits=digits: {w: sampler.respecting(w, _rounded(p.values[w], digits)) for w in inputs}
+
+
+def _replayed(problem: Problem, example: Counterexample) -> list[list[Values] | None]:
+    call, states = Call(example.args, example.kwargs), (example.state, example.right_state)
+    return [side.replay(call, state) for side, state in zip(problem.sides, states, strict=True)]
 
 
 def _rounded(x: Values, digits: int) -> Values:

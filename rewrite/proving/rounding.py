@@ -9,7 +9,7 @@ each branch, kink and saturating function is also tried well beyond the noise on
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -29,13 +29,20 @@ MARGIN = 16
 """A difference counts if it is this many times what the noise does."""
 
 _TINY, _HUGE = 1e-290, 1e290
+_CANCELS = {"gelu", "gelu_tanh", "mod"}
+"""Their error is relative to the operand, as they subtract inside."""
 _SELECTS = {"copy", "detach", "where", "and", "or", "not"}
 _EXACT = _SELECTS | {"maximum", "minimum", "clamp_min", "clamp_max", "relu", "abs", "sign", "floor", "round"}
 
 
-def trusted(arrays: Sequence[Array], point: Point, deadline: Deadline) -> list[tuple[Values, Values]]:
-    """The value of each array, and for each entry a bound on its error. Raises `Undefined` if there is none."""
-    runs = [_Noisy(point, deadline, seed, sign) for seed, sign in ((0, 0), (1, 1), (1, -1), (2, 1), (2, -1))]
+def trusted(
+    arrays: Sequence[Array], point: Point, deadline: Deadline, coarse: Collection[Wire] = ()
+) -> list[tuple[Values, Values]]:
+    """The value of each array, and for each entry a bound on its error. Raises `Undefined` if there is none.
+
+    `coarse` are tables whose entries were themselves rounded to float32.
+    """
+    runs = [_Noisy(point, deadline, coarse, seed, sign) for seed, sign in ((0, 0), (1, 1), (1, -1), (2, 1), (2, -1))]
     results = [run.results(arrays) for run in runs]
     if not all(map(is_defined, results)):
         raise Undefined("a result is not a number")
@@ -49,10 +56,11 @@ def trusted(arrays: Sequence[Array], point: Point, deadline: Deadline) -> list[t
 class _Noisy(Run):
     """With `sign` zero there is no noise. In any case an overflow or a division by zero is not a number."""
 
-    def __init__(self, point: Point, deadline: Deadline, pattern: int, sign: int) -> None:
+    def __init__(self, point: Point, deadline: Deadline, coarse: Collection[Wire], pattern: int, sign: int) -> None:
         super().__init__(point, deadline)
         self.records: list[tuple[Wire, list[Values], Values]] = []
         self._generator, self._sign = np.random.default_rng(pattern), sign
+        self._coarse = coarse
         self._handed: dict[Array, list[Values]] = {}
 
     def _compact(self, x: Array) -> Values:
@@ -66,6 +74,9 @@ class _Noisy(Run):
                 isinstance(op.value, Fraction) and Fraction(float(value)) == op.value
             )
             return value if exact else self._shaken(value, underflow=True)
+        if wire in self._coarse:
+            table = np.asarray(super()._compute(wire), np.float64)
+            return np.where(table * 256 % 1 == 0, table, self._shaken(table, 2.0**-22))
         if isinstance(op, ops.Leaf | ops.Defined | ops.Scan):
             return super()._compute(wire)
         operands = [self._compact(x) for x in wire.operands]
@@ -100,6 +111,10 @@ class _Noisy(Run):
             if wire.op.name == "log":  # The logarithm of zero is −∞, and that is how some masks are made.
                 ordinary = ordinary & (operands[0] != 0)
             result = np.where(ordinary & np.isinf(result), math.nan, result)
+            if wire.op.name in _CANCELS:
+                return np.asarray(
+                    self._shaken(result) + (self._shaken(operands[0]) - operands[0] if ordinary.all() else 0)
+                )
             return self._shaken(result, underflow=wire.op.name != "add" and ordinary & (operands[0] != 0))
         sizes = [np.abs(x[np.isfinite(x) & (x != 0)]) for x in operands if x.dtype.kind == "f"]
         power = math.prod(self.shape(wire.operands[0].shape[wire.degree :])) if isinstance(wire.op, ops.Reduce) else 1
@@ -168,6 +183,7 @@ def _check_steady(wire: Wire, operands: Sequence[list[Values]], results: Sequenc
         return plain._call(wire, list(values))
 
     allowed = 64 * MARGIN * (_spread(results) + NOISE * np.abs(results[0]) + _TINY)
+    allowed = allowed + 64 * MARGIN * NOISE * np.abs(operands[0][0]) * (op.label in _CANCELS)
     for k, x in enumerate(operands[0]):
         reach = MARGIN * _spread([given[k] for given in operands])
         if not reach.any():

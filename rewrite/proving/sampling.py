@@ -83,7 +83,7 @@ class Sampler:
 
     def draw(self, recipe: Recipe, sizes: Mapping[Symbol, int], seed: int) -> Point:
         generator = np.random.default_rng(seed)
-        bounds = self._index_bounds(sizes)
+        bounds = self.index_bounds(sizes)
         values = dict(self.pinned)
         for leaf in self.leaves:
             if leaf not in values:
@@ -193,7 +193,7 @@ class Sampler:
             x = np.where(generator.random(shape) < 0.4, generator.choice(marks, shape), x)
         return np.asarray(x)
 
-    def _index_bounds(self, sizes: Mapping[Symbol, int]) -> dict[Wire, int]:
+    def index_bounds(self, sizes: Mapping[Symbol, int]) -> dict[Wire, int]:
         """For each integer leaf that serves as an index, the least extent that it indexes."""
         bounds: dict[Wire, int] = {}
         for wire in reversed(self.wires):

@@ -29,7 +29,7 @@ from rules.checker import Checker, check
 from rules.equations import Equation
 from rules.formulas import formula
 from rules.normal.terms import time_limit
-from rules.proof import Proof
+from rules.proof import Fact, Proof
 
 _CHEAP = 2e7
 """Graphs that store more numbers than this are first paired by structure, which needs no evaluation."""
@@ -88,6 +88,7 @@ class _Search:
         self.claim = problem.claim
         self.refuter = Refuter(problem)
         self.sweep: Sweep | None = None
+        self.notes: tuple[str, ...] = ()
         self.obstacle = ""
         """Why no counterexample could be looked for."""
         self.random = any(map(is_random, walk(x.wire for x in problem.results)))
@@ -130,6 +131,8 @@ class _Search:
         for tried, share, points in ((QUICK, 0.3, 100), (THOROUGH, 0.4, 200), (PATIENT, 0.8, 400)):
             if self._sweep(pairing, tried, share) or self._with_rules(ordinary[1] if ordinary else None, tried):
                 return self._equal()
+            if self._with_plain_indices(pairing, tried):
+                return self._equal()
             if found := self._refute(points):
                 return self._different(found)
         return self._unknown("no proof and no counterexample was found")
@@ -139,6 +142,21 @@ class _Search:
         self.report("looking for a proof")
         with contextlib.suppress(OutOfTime):
             return self.sweep.run(pairing, effort, self.deadline.share(share))
+        return False
+
+    def _with_plain_indices(self, pairing: Pairing, effort: Effort) -> bool:
+        """Try again, with the narrower reading of "indices are valid" in which none is negative."""
+        sampler, known = self.problem.sampler, {fact.wire for fact in self.claim.facts}
+        indices = sampler.index_bounds(sampler.sizes(3))
+        facts = tuple(Fact(w, "nonnegative") for w in self.problem.left.inputs if w in indices and w not in known)
+        if facts:
+            sweep = Sweep(Checker(dataclasses.replace(self.claim, facts=self.claim.facts + facts)))
+            with contextlib.suppress(OutOfTime):
+                if sweep.run(pairing, effort, self.deadline.share(0.3)):
+                    self.sweep = sweep
+                    names = ", ".join(f"args[{fact.wire.op.label}]" for fact in facts)
+                    self.notes = (f"no index in {names} counts from the back, or is a label to ignore",)
+                    return True
         return False
 
     def _with_rules(self, run: Run | None, effort: Effort) -> bool:
@@ -187,11 +205,12 @@ class _Search:
         assumptions = (
             interfaces.sizes_covered(proof.left, proof.right),
             *(check(proof) if proof.axioms else checker.assumptions),
+            *self.notes,
         )
         return Verdict("equal", f"{sense}for all inputs and weights; {how}", proof, assumptions=assumptions)
 
     def _different(self, example: Counterexample) -> Verdict:
-        how = "in distribution" if self.random and example.finding.startswith("The mean") else "on the counterexample"
+        how = "in distribution" if example.statistic else "on the counterexample"
         facts = tuple(f"assumed: {fact.wire.op.label} is {fact.sign}" for fact in self.claim.facts)
         return Verdict("different", f"the two sides differ {how}", counterexample=example, assumptions=facts)
 

@@ -62,6 +62,10 @@ class Counterexample:
     """Whether it shows with inputs and weights of ordinary magnitude."""
     finding: str = ""
     """What differs, where that is not a value: a shape, a datatype, or a statistic of random results."""
+    statistic: tuple[tuple[str, int, tuple[int, ...], float, float], ...] = ()
+    """For random results: factors `function((result[entry] − centre) / scale)`, whose product differs in mean."""
+    runs: int = 0
+    """How many runs of each side that took."""
     replayed: bool = False
     """Whether the models themselves were run on it, and differed."""
 

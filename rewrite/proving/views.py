@@ -46,7 +46,7 @@ def find_view(source: Wire, values: Values, target: Values, tolerance: float = 0
     if not flat.size or not target.size:
         return None
     order = np.argsort(flat, kind="stable")
-    slack = tolerance * (np.abs(target) + np.abs(target[np.isfinite(target)]).mean()) if tolerance else 0
+    slack = tolerance * (np.abs(target) + np.abs(target[np.isfinite(target)]).sum() / target.size) if tolerance else 0
     slack = np.nan_to_num(slack, posinf=0)
     low = np.searchsorted(flat[order], target - slack, "left")
     high = np.searchsorted(flat[order], target + slack, "right")

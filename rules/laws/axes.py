@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from hypergraph.index import Shape, axis, positions, symbols_of
 from hypergraph.wire import Array
@@ -10,9 +11,14 @@ from hypergraph.wire import Array
 
 def axes_of(index: Shape, shape: Shape) -> list[int]:
     """The axes of `shape` that an index uses, in the order in which it first does."""
+    return list(_axes_of(index, shape))
+
+
+@lru_cache(1 << 14)
+def _axes_of(index: Shape, shape: Shape) -> tuple[int, ...]:
     numbers = {axis(k, n): k for k, n in enumerate(shape)}
     found = (k for part in index for k in sorted(numbers[s] for s in symbols_of(part) if s in numbers))
-    return list(dict.fromkeys(found))
+    return tuple(dict.fromkeys(found))
 
 
 def used(*arrays: Array) -> set[int]:

@@ -19,6 +19,7 @@ from rules.normal.terms import (
     ONE,
     UNIT,
     ZERO,
+    Captured,
     Factor,
     Guard,
     Number,
@@ -218,7 +219,7 @@ def application(tag: object, index: Sequence[Ix], variables: Sequence[Symbol], a
     height = 1 + max((p.height for p in args), default=0)
     names = {v: bound_name(height, k, v.highs).ix for k, v in enumerate(variables)}
     if any(not p.symbols.isdisjoint(free_symbols(names.values())) for p in args):
-        raise TooHard("a variable would be captured")
+        raise Captured("a variable would be captured")
     closed = [substitute(p, names) for p in args]
     return factor("apply", *closed, tag=tag, index=tuple(index), binds=tuple(names.values()))
 

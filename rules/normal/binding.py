@@ -16,6 +16,7 @@ from hypergraph.index import Floor, Ix, Shape, Symbol, key_of, linear_in, symbol
 from rules.normal import algebra
 from rules.normal.guards import implies, plain, span, tidy
 from rules.normal.terms import (
+    Captured,
     Guard,
     Poly,
     Term,
@@ -79,7 +80,7 @@ def _close(variables: Variables, t: Term, depth: int) -> Poly:
     height = 1 + max([*used, height_of(around), height_of(values.values())])
     bound = [bound_name(height, k) for k in range(len(order))]
     if not t.symbols.isdisjoint(bound):
-        raise TooHard("a variable would be captured")
+        raise Captured("a variable would be captured")
     names = {v: b.ix for v, b in zip(order, bound, strict=True)}
     closed = algebra.rebuilt(t.guard, t.powers, {v: ix.substitute(values[v], names) for v in variables})
     if any(u.bound for u, _ in closed.terms):

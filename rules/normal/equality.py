@@ -15,7 +15,7 @@ from rules.normal.guards import span, subtract, tidy
 from rules.normal.meaning import Meaning, extreme
 from rules.normal.terms import ALWAYS, Guard, Poly, free_symbols, fresh
 
-_MAX_DEPTH = 20
+_MAX_DEPTH = 32
 
 
 def difference(
@@ -70,13 +70,19 @@ def _vanishes(p: Poly, guard: Guard, depth: int, decided: moves.Decided) -> bool
     if depth >= _MAX_DEPTH:
         return False
     zero = al.join([])
-    if (narrowed := _narrow(p, guard, free_symbols(guard).union(*(q.symbols for q, _ in decided)))) is not None:
+    taken = free_symbols(guard).union(*(q.symbols for q, _ in decided))
+    if (narrowed := _narrow(p, guard, taken)) is not None:
         values, extra = narrowed
         moved = frozenset(ix.substitute(x, values) for x in guard | extra)
         signs = tuple((al.substitute(q, values), sign) for q, sign in decided)
         return _residue(al.substitute(p, values), zero, moved, depth + 1, signs) is None
     if (changed := _cleared(p, guard) or moves.expanded(p)) is not None:
         return _residue(changed, zero, guard, depth + 1, decided) is None
+    if (general := moves.generalised(p, guard, taken)) is not None:
+        return _residue(general[0], zero, general[1], depth + 1, decided) is None
+    inside = moves.summands(p, taken)
+    if inside is not None and all(_residue(q, zero, guard, depth + 1, decided) is None for q in inside):
+        return True
     cases = moves.by_sign(p, decided)
     return cases is not None and all(
         _residue(q, zero, guard | more, depth + 1, signs) is None for q, more, signs in cases

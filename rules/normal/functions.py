@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from hypergraph.exact import Exact, Irrational
-from hypergraph.index import Shape, Symbol, interval
+from hypergraph.index import Shape, Symbol, interval, nonnegative
 from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal.guards import implies
@@ -210,6 +210,10 @@ def _root(p: Poly, exponent: Fraction, known: Signs) -> Poly:
     if exponent < 0 and 0 in known:
         return power(_root(p, -exponent, known), -1)
     match p.terms:
+        case [(t, 1)] if (
+            not t.bound and len(t.powers) > 1 and all(_factor_signs(f) <= NONNEGATIVE for f, _ in t.powers)
+        ):
+            return al.monomial(ALWAYS, [(f, e * exponent) for f, e in t.powers])
         case [(t, 1)] if not t.bound and len(t.powers) == 1:
             ((f, e),) = t.powers
             if f.name in al.TESTS:
@@ -365,7 +369,7 @@ _PARITY = {"sin": -1, "erf": -1, "round": -1, "cos": 1}
 
 
 def unknown(name: str, *args: Poly, tag: object = None) -> Poly:
-    """A function of which no more is known than its parity and its value at zero."""
+    """A function of which no more is known than its symmetries and its value at zero."""
 
     def at(*current: Poly) -> Poly:
         first = current[0]
@@ -373,13 +377,25 @@ def unknown(name: str, *args: Poly, tag: object = None) -> Poly:
             if name != "erf":
                 raise TooHard(f"{name} of an infinity")
             return number(1 if first is INF else -1)
-        if name in _PARITY and first is ZERO:
+        if name == "floor" and (whole := math.floor(dict(first.terms).get(UNIT, 0))):
+            return al.add(at(al.sub(first, number(whole))), number(whole))
+        if name in (*_PARITY, "floor") and first is ZERO:
             return number(name == "cos")
         if name in _PARITY and _lead(first) < 0:
             return al.scale(single(factor(name, al.scale(first, -1))), _PARITY[name])
         return single(factor(name, *current, tag=tag))
 
     return al.by_cases(at, *args)
+
+
+def clamped(p: Poly, size: Poly) -> Poly:
+    """An integer, brought into `range(size)`."""
+    x, n = al.to_index(p), al.to_index(size)
+    return (
+        p
+        if x is not None and n is not None and nonnegative(x) and nonnegative(n - 1 - x)
+        else unknown("clamp", p, size)
+    )
 
 
 def remake(f: Factor, index: Shape, args: Sequence[Poly], exponent: Number) -> Poly:
@@ -405,6 +421,8 @@ def remake(f: Factor, index: Shape, args: Sequence[Poly], exponent: Number) -> P
             value = log(args[0], POSITIVE) if f.name == "log" else unknown("log?", args[0])
         case "pos" | "zero":
             value = positive(args[0]) if f.name == "pos" else is_zero(args[0])
+        case "clamp":
+            value = clamped(*args)
         case "sup":
             value = al.by_cases(_largest, args[0])
         case _:

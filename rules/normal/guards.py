@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -19,9 +20,11 @@ from hypergraph.index import (
     key_of,
     nonnegative,
     substitute,
+    symbols_of,
     terms_of,
 )
-from rules.normal.terms import Datum, Guard, Number, Term, data_of, reads_of, tick
+from hypergraph.ops import TopK
+from rules.normal.terms import Captured, Datum, Factor, Guard, Number, Term, data_of, free_symbols, reads_of, tick
 
 
 def negate(x: Ix) -> Ix:
@@ -148,12 +151,32 @@ def _components(constraints: Iterable[Ix]) -> list[Guard]:
 
 @lru_cache(1 << 16)
 def _irredundant(guard: Guard) -> Guard | None:
-    if not feasible(guard):
+    if not feasible(guard) or _repeats_a_rank(guard):
         return None
     for x in sorted(guard, key=lambda x: (len(terms_of(x)), key_of(x)), reverse=True):
         if nonnegative(x, guard - {x}):
             guard = guard - {x}
     return guard
+
+
+def _repeats_a_rank(guard: Guard) -> bool:
+    """Whether a guard has two places in one ranking hold the same position, which cannot be."""
+    ranks = [(d, f) for d in set(data_of(guard)) if (f := rank_of(d))]
+    return any(
+        (f.tag, f.args) == (g.tag, g.args)
+        and not any(feasible([*guard, x]) for x in (a.ix - b.ix - 1, b.ix - a.ix - 1))
+        and not feasible([*guard, f.index[0] - g.index[0], g.index[0] - f.index[0]])
+        for (a, f), (b, g) in itertools.combinations(ranks, 2)
+    )
+
+
+def rank_of(unknown: Datum) -> Factor | None:
+    """The entry of a top-k that an unknown is, if it is one."""
+    match unknown.value.terms:
+        case [(t, 1)] if not t.guard and not t.bound and len(t.powers) == 1 and t.powers[0][1] == 1:
+            f = t.powers[0][0]
+            return f if f.name == "apply" and isinstance(f.tag, tuple) and isinstance(f.tag[0], TopK) else None
+    return None
 
 
 def _witnessed(guard: Guard) -> list[Datum]:
@@ -162,12 +185,14 @@ def _witnessed(guard: Guard) -> list[Datum]:
     for unknown in dict.fromkeys(data_of(guard)):
         if (claim := _claim(unknown)) is not None:
             rest = [x for x in guard if unknown not in atoms_of(x)]
-            candidates = sorted({x for place, index in reads_of(rest) for x in index}, key=key_of)
+            inside = {x for _, index in reads_of(rest) for x in index if symbols_of(x) <= free_symbols(rest)}
+            candidates = sorted(inside, key=key_of)
             for point in itertools.islice(itertools.product(candidates, repeat=len(claim.bound)), 64):
                 values = dict(zip(claim.bound, point, strict=True))
-                if all(nonnegative(substitute(x, values), rest) for x in claim.guard):
-                    found.append(unknown)
-                    break
+                with contextlib.suppress(Captured):
+                    if all(nonnegative(substitute(x, values), rest) for x in claim.guard):
+                        found.append(unknown)
+                        break
     return found
 
 

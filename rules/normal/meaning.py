@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from hypergraph import ops
+from hypergraph.build import value_of
 from hypergraph.definitions import unfold
 from hypergraph.dtypes import BITS, is_float
 from hypergraph.exact import Irrational
-from hypergraph.index import Ix, Shape, Symbol, axis, interval, nonnegative, symbols_of
+from hypergraph.index import Ix, Shape, Symbol, axis, interval, symbols_of
 from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
 from rules.normal import binding
@@ -135,10 +136,16 @@ class Meaning:
             return self.elements(wire.inputs[0], wire.operands[0].at(point), sign, defined)
         if isinstance(wire.op, ops.Concat):
             return _concat(wire, point, lambda x, at: self.elements(x.wire, x.at(at), sign, defined))
-        if wire.op == ops.Map("relu") and sign == 1:
-            return al.settle(
-                al.join([self.elements(wire.inputs[0], wire.operands[0].at(point), 1, defined), fn.members(ZERO)])
-            )
+
+        def of(x: Array, turn: int = 1) -> Poly:
+            return self.elements(x.wire, x.at(point), sign * turn, defined)
+
+        if wire.op in (ops.Map("relu"), ops.Map("abs")) and sign == 1 and not wraps(wire.dtype):
+            other = fn.members(ZERO) if wire.op.label == "relu" else of(wire.operands[0], -1)
+            return al.settle(al.join([of(wire.operands[0]), other]))
+        if isinstance(wire.op, ops.Contract) and is_float(wire.dtype) and wire.degree == wire.operands[0].rank:
+            if len(wire.operands) == 2 and value_of(wire.operands[0]) == -1:
+                return of(wire.operands[1], -1)
         if extreme(wire) != sign:
             return fn.members(al.scale(self.entry(wire, point, defined), sign))
         parts = [
@@ -240,6 +247,8 @@ class Meaning:
         if keeps_value(x.dtype, dtype):
             return self.read(x, point, defined)
         value = self.read(x, point, False)
+        if dtype == "bool" and isinstance(x.wire.op, ops.Draw) and x.wire.op.name == "bernoulli":
+            return value
         if dtype == "bool" and "complex" not in x.dtype:
             return al.complement(fn.is_zero(value))
 
@@ -377,10 +386,7 @@ def _divide(name: str, a: Poly, b: Poly) -> Poly:
 
 def _valid(p: Poly, size: Ix) -> Ix:
     """An integer value as an index, clamped to an axis unless it is known to fit."""
-    x = al.to_index(p)
-    if x is not None and nonnegative(x) and nonnegative(size - 1 - x):
-        return x
-    return datum(single(factor("clamp", p, al.from_index(size))), (0,), (size - 1,))
+    return datum(fn.clamped(p, al.from_index(size)), (0,), (size - 1,))
 
 
 def _distinct(index: Array) -> bool:

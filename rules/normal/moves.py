@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fractions import Fraction
 from functools import lru_cache
 
+from hypergraph import index as ix
 from hypergraph import ops
-from hypergraph.index import Symbol
+from hypergraph.index import Ix, Symbol
 from hypergraph.inequalities import Row, solvable
 from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal import functions as fn
-from rules.normal.guards import tidy
+from rules.normal.guards import cells, span, tidy
 from rules.normal.order import core
 from rules.normal.terms import (
+    ALWAYS,
     ONE,
     UNIT,
     ZERO,
+    Datum,
     Factor,
     Guard,
     Number,
     Poly,
+    Powers,
     Term,
     data_of,
     datum,
@@ -64,15 +69,28 @@ def replaced(
         if t.bound:
             variables, body = al.opened(t, avoid)
             return q if in_poly(body) is body else binding.bind(variables, in_poly(body))
-        parts = [in_factor(f, e) for f, e in t.powers]
-        return q if parts == [single(f, e) for f, e in t.powers] else al.guarded(t.guard, al.mul(*parts))
+        parts, guard = [in_factor(f, e) for f, e in t.powers], frozenset(map(in_index, t.guard))
+        return (
+            q if (parts, guard) == ([single(f, e) for f, e in t.powers], t.guard) else al.guarded(guard, al.mul(*parts))
+        )
+
+    def in_index(x: Ix) -> Ix:
+        return sum((c * ix.product(map(in_atom, m)) for m, c in ix.terms_of(x)), 0) if data_of([x]) else x
+
+    def in_atom(a: ix.Atom) -> Ix:
+        if isinstance(a, Datum) and (value := in_poly(a.value)) is not a.value:
+            return datum(value, a.lows, a.highs)
+        return in_index(a.top) // a.bottom if isinstance(a, ix.Floor) else a.ix
 
     def in_factor(f: Factor, e: Number) -> Poly:
         if f.name in names and (value := change(f)) is not None:
             known = FINITE if e == int(e) else NONNEGATIVE
             return fn.power(value, e, known & NONZERO if e < 0 else known)
-        args = f.args if f.name in ("apply", "exists") else tuple(map(in_poly, f.args))
-        return single(f, e) if args == f.args else fn.remake(f, f.index, args, e)
+        index = tuple(map(in_index, f.index))
+        if f.name in ("load", "apply", "exists"):
+            return single(factor(f.name, *f.args, tag=f.tag, index=index, binds=f.binds), e)
+        args = tuple(map(in_poly, f.args))
+        return single(f, e) if (index, args) == (f.index, f.args) else fn.remake(f, index, args, e)
 
     return in_poly(p)
 
@@ -88,12 +106,13 @@ def expanded(p: Poly) -> Poly | None:
         (["sup"], _taken_apart),
         (["sup"], _peeled),
         *((["sup"], functools.partial(_attained, tag)) for tag in tags),
+        (al.TESTS, _sign_of_product),
         (waves, functools.partial(_angle_sum, _units(f.args[0] for f in inside if f.name in waves))),
     ]
     for names, move in moves:
         if (changed := replaced(p, names, move, p.symbols)) is not p:
             return changed
-    return changed if (changed := _pythagoras(p)) is not p else None
+    return next((changed for identity in (_pythagoras, _symmetric) if (changed := identity(p)) is not p), None)
 
 
 def _sets(elements: Poly) -> Iterator[tuple[tuple[Symbol, ...], Guard, Poly]]:
@@ -162,6 +181,64 @@ def _attained(tag: object, f: Factor) -> Poly | None:
     return None
 
 
+def _sign_of_product(f: Factor) -> Poly | None:
+    """The sign of a product is the product of the signs."""
+    _, common, rest = fn.content(f.args[0], lambda g, e: e == int(e))
+    parts = [(single(g), int(e)) for g, e in common] + [(rest, 1)]
+    if not common or (parts[0][1] == 1 and len(common) == 1 and rest.number is not None):
+        return None
+    signs = [(fn.positive(q), fn.positive(al.scale(q, -1)), e) for q, e in parts]
+    nonzero = al.mul(*(al.add(up, down) for up, down, _ in signs))
+    sign = al.mul(*(al.add(up, al.scale(down, (-1) ** abs(e))) for up, down, e in signs))
+    return al.complement(nonzero) if f.name == "zero" else al.scale(al.add(nonzero, sign), Fraction(1, 2))
+
+
+def summands(p: Poly, avoid: Collection[Symbol]) -> list[Poly] | None:
+    """What the sums in `p` add up, with those over equally many variables taken together, if there are sums."""
+    groups: dict[int, list[Poly]] = {}
+    for t, c in p.terms:
+        variables = fresh({*avoid, *p.symbols}, [((), ())] * len(t.bound))
+        renaming = {
+            old: new.ix for old, new in zip(sorted(t.bound, key=lambda v: span(t.guard, v)), variables, strict=True)
+        }
+        groups.setdefault(len(t.bound), []).append(al.scale(al.rebuilt(t.guard, t.powers, renaming), c))
+    return [al.join(group) for group in groups.values()] if any(groups) else None
+
+
+def generalised(p: Poly, guard: Guard, avoid: Collection[Symbol]) -> tuple[Poly, Guard] | None:
+    """`p` and the guard, with a new variable for an integer of the data that the guard says something about."""
+    for unknown in sorted(set(data_of(guard))):
+        match unknown.value.terms:
+            case [(t, 1)] if len(t.powers) == 1 and (f := t.powers[0][0]).name in ("load", "apply") and f in factors(p):
+                if unknown.value is single(f):
+                    (v,) = fresh({*avoid, *p.symbols}, [(unknown.lows, unknown.highs)])
+                    change = functools.partial(replaced, names=[f.name], change={f: al.from_index(v.ix)}.get)
+                    scope = {*avoid, *p.symbols, v}
+                    holds = change(al.monomial(guard, ()), avoid=scope)
+                    if len(holds.terms) == 1 and (changed := change(p, avoid=scope)) is not p:
+                        return changed, holds.terms[0][0].guard
+    return None
+
+
+def _symmetric(p: Poly) -> Poly:
+    """`p` without the sums that cancel once variables that play the same part may change places."""
+    groups: dict[tuple[tuple[Symbol, ...], Powers], list[tuple[Term, Number]]] = {}
+    for t, c in p.terms:
+        groups.setdefault((t.bound, t.powers), []).append((t, c))
+    kept = []
+    for (bound, powers), group in groups.items():
+        pieces: list[tuple[Guard, Number]] = []
+        if len(group) > 1 and 1 < len(bound) <= 5:
+            variables = [v.ix for v in fresh(p.symbols, [((), ())] * len(bound))]
+            orders = [dict(zip(bound, order, strict=True)) for order in itertools.permutations(variables)]
+            bodies = [al.rebuilt(ALWAYS, powers, order) for order in orders]
+            for order in (order for order, body in zip(orders, bodies, strict=True) if body is bodies[0]):
+                guards = [(tidy(frozenset(ix.substitute(x, order) for x in t.guard)), c) for t, c in group]
+                pieces += [(guard, c) for guard, c in guards if guard is not None]
+        kept += [] if len(pieces) > len(group) and not cells(pieces, count=True) else group
+    return poly(kept)
+
+
 def _units(angles: Iterator[Poly]) -> dict[str, Fraction]:
     """For each kind of term in some angles, the largest number of which all its coefficients are multiples."""
     units: dict[str, Fraction] = {}
@@ -208,6 +285,11 @@ def by_sign(p: Poly, decided: Decided) -> Iterator[tuple[Poly, Guard, Decided]] 
     """`p` in each case that the sign of one compared value leaves possible, or None if nothing is compared."""
     settled = {q for q, _ in decided}
     tests = [f for f in factors(p) if f.name in al.TESTS and f.symbols <= p.symbols and f.args[0] not in settled]
+    if (
+        any(f.name in al.TESTS and f.args[0] in settled for f in factors(p))
+        and (again := _given(p, decided))[0] is not p
+    ):
+        return iter([(*again, decided)])
     if not tests:
         return None
     q = min(tests, key=lambda f: (len(factors(f.args[0])), f.key)).args[0]

@@ -37,6 +37,10 @@ class TooHard(Exception):
     """The normal form is too large, too slow, or outside what is modelled. Nothing follows from it."""
 
 
+class Captured(TooHard):
+    """A free variable has the name that a binder needs."""
+
+
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
     token = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
@@ -187,7 +191,10 @@ def poly(terms: Iterable[tuple[Term, Number]]) -> Poly:
 
 
 def datum(value: Poly, lows: Shape, highs: Shape) -> Ix:
-    return int(value.number) if value.number is not None else _intern(Datum, value, lows, highs).ix
+    from rules.normal.algebra import to_index
+
+    known = to_index(value)
+    return _intern(Datum, value, lows, highs).ix if known is None else known
 
 
 def number(value: Number) -> Poly:

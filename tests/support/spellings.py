@@ -175,6 +175,130 @@ def lstm_cell(m, x, h, c):
     return o.sigmoid() * c.tanh(), c
 
 
+def winograd(m, x):
+    d, g = [x[..., k : k + 6 : 2] for k in range(4)], m.w.unbind(-1)
+    a, b = g[0] @ (d[0] - d[2]), (g[0] + g[1] + g[2]) / 2 @ (d[1] + d[2])
+    c, e = (g[0] - g[1] + g[2]) / 2 @ (d[2] - d[1]), g[2] @ (d[1] - d[3])
+    return torch.stack([a + b + c, b - c - e], -1).flatten(-2)
+
+
+def hadamard(x):
+    return x.new_tensor([[1, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]]) / 2
+
+
+def chunked_linear_attention(m, q, k, v):
+    state, rows = q.new_zeros(2, 4, 4), []
+    for a, b, c in zip(q.split(2, 1), k.split(2, 1), v.split(2, 1), strict=True):
+        rows.append(a @ state + (a @ b.mT).tril() @ c)
+        state = state + b.mT @ c
+    return torch.cat(rows, 1)
+
+
+def window_by_unfold(m, q, k, v):
+    k, v = (F.pad(x, (0, 0, 2, 0)).unfold(1, 3, 1) for x in (k, v))
+    outside = torch.arange(6)[:, None] + torch.arange(3) < 2
+    weights = (torch.einsum("btd,btdw->btw", q, k) / 2).masked_fill(outside, -INF).softmax(-1)
+    return torch.einsum("btw,btdw->btd", weights, v)
+
+
+def window(m, q, k, v):
+    age = torch.arange(6)[:, None] - torch.arange(6)
+    return attend(q, k, v, (age >= 0) & (age < 3))
+
+
+def static_cache(m, q, k, v):
+    keys, values = k.new_zeros(2, 8, 4), v.new_zeros(2, 8, 4)
+    keys[:, :6], values[:, :6] = k, v
+    return attend(q, keys, values, (torch.arange(8) < 6).expand(6, 8))
+
+
+def decoded_token_by_token(m, q, k, v):
+    return torch.cat([attend(q[:, t : t + 1], k[:, : t + 1], v[:, : t + 1]) for t in range(6)], 1)
+
+
+def ring_attention(m, q, k, v):
+    out = mass = None
+    for keys, values in zip(k.chunk(3, 1), v.chunk(3, 1), strict=True):
+        part, size = scores(q, keys).softmax(-1) @ values, scores(q, keys).logsumexp(-1, keepdim=True)
+        if out is not None:
+            part, size = out - (size - mass).sigmoid() * (out - part), mass - F.logsigmoid(mass - size)
+        out, mass = part, size
+    return out
+
+
+def chunked_loss(m, x, target):
+    mass, picked = torch.full_like(x[:, 0], -INF), 0
+    for start in range(0, 8, 3):
+        logits = x @ m.w[start : start + 3].T
+        mass = torch.logaddexp(mass, logits.logsumexp(-1))
+        inside = (target >= start) & (target < start + logits.shape[1])
+        local = (target - start).clamp(0, logits.shape[1] - 1)
+        picked = picked + torch.where(inside, logits.gather(1, local[:, None])[:, 0], 0)
+    return (mass - picked).mean()
+
+
+def experts_by_gather(m, x):
+    top, chosen = (x @ m.router).topk(2, -1)
+    return (top.softmax(-1)[..., None] * torch.einsum("td,tkde->tke", x, m.w[chosen]).relu()).sum(1)
+
+
+def experts_in_a_loop(m, x):
+    top, chosen = (x @ m.router).topk(2, -1)
+    return sum((top.softmax(-1) * (chosen == e)).sum(-1, keepdim=True) * (x @ m.w[e]).relu() for e in range(4))
+
+
+def selective_scan(m, a, x):
+    h, rows = torch.zeros_like(x[:, 0]), []
+    for t in range(4):
+        h = a[:, t] * h + x[:, t]
+        rows.append(h)
+    return torch.stack(rows, 1)
+
+
+def doubling_scan(m, a, x):
+    for step in (1, 2):
+        x, a = x + a * F.pad(x, (step, -step)), a * F.pad(a, (step, -step), value=1.0)
+    return x
+
+
+def segment_sums(m, a, x):
+    gaps = a.cumsum(-1)[:, :, None] - a.cumsum(-1)[:, None]
+    return (gaps.masked_fill(future(4), -INF).exp() @ x[..., None])[..., 0]
+
+
+def shifted_rope(shift):
+    def products(m, q, k):
+        angle = (torch.arange(4, dtype=q.dtype) + shift)[:, None] * m.freq
+        return real_rope(m, q, angle) @ real_rope(m, k, angle).T
+
+    return products
+
+
+def relative_shift(m, x):
+    return F.pad(x, (1, 0)).view(5, 4)[1:].tril()
+
+
+def top_k_masked(m, x):
+    return torch.full_like(x, -INF).scatter(-1, x.topk(2, -1).indices, x.topk(2, -1).values).softmax(-1)
+
+
+def top_k_scattered(m, x):
+    top, chosen = x.topk(2, -1)
+    return torch.zeros_like(x).scatter(-1, chosen, top.softmax(-1))
+
+
+def gru_cell(m, x, h):
+    a, b = F.linear(x, m.cell.weight_ih, m.cell.bias_ih).chunk(3, -1), F.linear(h, m.cell.weight_hh, m.cell.bias_hh).chunk(3, -1)  # fmt: skip
+    z = (a[1] + b[1]).sigmoid()
+    return (1 - z) * (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh() + z * h
+
+
+def written_multihead(m, x):
+    q, k, v = (y.view(2, 3, 2, 2).transpose(1, 2) for y in F.linear(x, m.mha.in_proj_weight, m.mha.in_proj_bias).chunk(3, -1))  # fmt: skip
+    heads = scores(q, k).softmax(-1) @ v
+    return sum(F.linear(heads[:, h], m.mha.out_proj.weight[:, 2 * h : 2 * h + 2]) for h in range(2)) + m.mha.out_proj.bias  # fmt: skip
+
+
 def attend(q, k, v, mask=None, **options):
     return F.scaled_dot_product_attention(q, k, v, mask, **options)
 
@@ -284,6 +408,102 @@ same("stochastic", "attention_dropout", lambda m, q, k, v: attend(q, k, v, dropo
 apart("stochastic", "dropout_rates", lambda m, x: F.dropout(x, 0.1), lambda m, x: F.dropout(x, 0.2), (3, 4))
 apart("stochastic", "dropout_by_entry_or_channel", lambda m, x: F.dropout(x, 0.3), lambda m, x: F.dropout1d(x, 0.3), (2, 3, 4))
 apart("stochastic", "noise_or_none", lambda m, x: x + 0.1 * torch.randn_like(x), lambda m, x: x, (3, 4))
+
+same("layout", "relative_shift_by_reshape", relative_shift, lambda m, x: x.gather(1, (3 - torch.arange(4)[:, None] + torch.arange(4)).clamp(max=3)).tril(), (4, 4))
+same("layout", "replicate_padding", lambda m, x: F.pad(x, (2, 2), "replicate"), lambda m, x: x[..., (torch.arange(9) - 2).clamp(0, 4)], (2, 3, 5))
+same("layout", "channel_shuffle", lambda m, x: F.channel_shuffle(x, 2), lambda m, x: x[:, [0, 3, 1, 4, 2, 5]], (2, 6, 3))
+same("layout", "fold_undoes_unfold", lambda m, x: F.fold(F.unfold(x, 2, stride=2), (4, 4), 2, stride=2), lambda m, x: x + 0, (1, 2, 4, 4))
+same("layout", "block_diagonal_weights", lambda m, x: x @ torch.block_diag(m.a, m.b), lambda m, x: torch.cat([x[:, :2] @ m.a, x[:, 2:] @ m.b], 1), (3, 5), a=(2, 3), b=(3, 2))
+same("layout", "bias_as_a_column_of_ones", lambda m, x: x @ m.w + m.b, lambda m, x: F.pad(x, (0, 1), value=1.0) @ torch.cat([m.w, m.b[None]]), (3, 4), w=(4, 2), b=(2,))
+same("contraction", "winograd", lambda m, x: F.conv1d(x, m.w), winograd, (1, 2, 8), w=(3, 2, 3))
+same("contraction", "hadamard_rotation", lambda m, x: F.rms_norm(x, (4,), eps=1e-6) @ m.w, lambda m, x: F.rms_norm(x @ hadamard(x), (4,), eps=1e-6) @ (hadamard(x).T @ m.w), (3, 4), w=(4, 5))
+same("contraction", "chunked_linear_attention", lambda m, q, k, v: (q @ k.mT).tril() @ v, chunked_linear_attention, *QKV)
+same("contraction", "two_convolutions_as_one", lambda m, x: F.conv1d(F.conv1d(x, m.a), m.b), lambda m, x: F.conv1d(x, F.conv1d(m.a.transpose(0, 1), m.b.flip(-1), padding=2).transpose(0, 1)), (1, 2, 9), a=(3, 2, 3), b=(2, 3, 3))
+same("contraction", "strided_conv_by_subsampling", lambda m, x: F.conv2d(x, m.w, stride=2, padding=1), lambda m, x: F.conv2d(x, m.w, padding=1)[..., ::2, ::2], (1, 2, 7, 7), w=(3, 2, 3, 3))
+same("contraction", "space_to_depth_conv", lambda m, x: F.conv2d(x, m.w, stride=2), lambda m, x: F.conv2d(F.pixel_unshuffle(x, 2), F.pixel_unshuffle(m.w, 2)), (1, 2, 8, 8), w=(3, 2, 4, 4))
+same("contraction", "average_pool_by_cumsum", lambda m, x: F.avg_pool1d(x, 3, 1), lambda m, x: ((c := F.pad(x.cumsum(-1), (1, 0)))[..., 3:] - c[..., :-3]) / 3, (1, 2, 7))
+same("contraction", "conv_as_toeplitz", lambda m, x: F.conv1d(F.pad(x[:, None], (4, 0)), m.w.flip(0)[None, None])[:, 0], lambda m, x: x @ m.w[(torch.arange(5) - torch.arange(5)[:, None]).clamp(min=0)].triu(), (2, 5), w=(5,))
+same("contraction", "scan_by_doubling", selective_scan, doubling_scan, (2, 4), (2, 4))
+same("contraction", "scan_by_segment_sums", gated_scan, segment_sums, (2, 4), (2, 4))
+same("contraction", "factorisation_machine", lambda m, x: (x @ x.mT).triu(1).sum((1, 2)), lambda m, x: (x.sum(1).square() - x.square().sum(1)).sum(-1) / 2, (2, 5, 3))
+same("contraction", "trace_is_cyclic", lambda m, x, y: (x @ y @ x).trace(), lambda m, x, y: ((x @ x) * y.T).sum(), (4, 4), (4, 4))
+same("contraction", "gru_cell_written_out", lambda m, x, h: m.cell(x, h), gru_cell, (2, 3), (2, 4), cell=lambda: nn.GRUCell(3, 4))
+same("contraction", "heads_projected_one_by_one", lambda m, x: m.mha(x, x, x)[0], written_multihead, (2, 3, 4), mha=lambda: nn.MultiheadAttention(4, 2, batch_first=True))
+same("contraction", "value_bias_after_attention", lambda m, q, k, v: attend(q, k, v + m.b, is_causal=True), lambda m, q, k, v: attend(q, k, v, is_causal=True) + m.b, *QKV, b=(4,))
+same("contraction", "taylor_features", lambda m, q, k, v: (q @ k.mT).square() @ v, lambda m, q, k, v: (q[..., None] * q[..., None, :]).flatten(-2) @ ((k[..., None] * k[..., None, :]).flatten(-2).mT @ v), *QKV)
+same("functions", "weight_norm_after_the_product", lambda m, x: F.linear(x, m.g[:, None] * m.v / m.v.norm(dim=1, keepdim=True)), lambda m, x: F.linear(x, m.v) * m.g * m.v.square().sum(1).rsqrt(), (3, 4), g=(5,), v=(5, 4))
+same("functions", "cosine_similarity", lambda m, x, y: F.normalize(x, dim=-1) @ F.normalize(y, dim=-1).T, lambda m, x, y: x @ y.T / (x.norm(dim=-1).clamp(min=1e-12)[:, None] * y.square().sum(-1).sqrt().clamp(min=1e-12)), (3, 4), (5, 4))
+same("functions", "binary_cross_entropy_fused", lambda m, x, y: F.binary_cross_entropy_with_logits(x, y), lambda m, x, y: -(y * F.logsigmoid(x) + (1 - y) * F.logsigmoid(-x)).mean(), (3, 4), (3, 4))
+same("functions", "kl_divergence", lambda m, x, y: F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction="batchmean"), lambda m, x, y: (F.cross_entropy(x, y.softmax(-1)) - F.cross_entropy(y, y.softmax(-1))), (3, 4), (3, 4))
+same("functions", "gaussian_attention", lambda m, q, k, v: (-(q[:, :, None] - k[:, None]).square().sum(-1) / 2).softmax(-1) @ v, lambda m, q, k, v: (q @ k.mT - k.square().sum(-1)[:, None] / 2).softmax(-1) @ v, *QKV)
+same("functions", "cumulative_product_by_logs", lambda m, x: x.sigmoid().cumprod(-1), lambda m, x: F.logsigmoid(x).cumsum(-1).exp(), (2, 4))
+same("functions", "product_by_logs", lambda m, x: x.sigmoid().prod(-1), lambda m, x: F.logsigmoid(x).sum(-1).exp(), (2, 40))
+same("functions", "log_cumsum_exp", lambda m, x: x.logcumsumexp(-1), lambda m, x: x.exp().cumsum(-1).log(), (2, 4))
+same("functions", "tanh_by_exponentials", lambda m, x: x.tanh(), lambda m, x: x.sinh() / x.cosh(), (3, 4))
+same("functions", "gelu_by_erfc", lambda m, x: F.gelu(x), lambda m, x: x * torch.erfc(-x * 0.5**0.5) / 2, (3, 4))
+same("functions", "logit_undoes_sigmoid", lambda m, x: torch.logit(x.sigmoid()), lambda m, x: x + 0, (3, 4))
+same("functions", "elu_by_clamps", lambda m, x: F.elu(x) + 1, lambda m, x: x.relu() + x.clamp(max=0).exp(), (3, 4))
+same("functions", "softplus_by_its_parts", lambda m, x: F.softplus(x) - F.softplus(-x), lambda m, x: x + 0, (3, 4))
+same("functions", "scale_inside_the_norm", lambda m, x: F.rms_norm(4 * x, (5,), eps=16e-6), lambda m, x: F.rms_norm(x, (5,), eps=1e-6), (3, 5))
+same("functions", "centring_folded_into_weights", lambda m, x: F.layer_norm(x @ m.w, (5,)), lambda m, x: F.rms_norm(x @ (m.w - m.w.mean(1, keepdim=True)), (5,), eps=1e-5), (3, 4), w=(4, 5))
+same("functions", "powers_of_a_base", lambda m, x: 10000.0 ** (-x / 4), lambda m, x: torch.exp(x * (-math.log(10000.0) / 4)), (3, 4))
+same("functions", "fractional_powers", lambda m, x: (x * x + 1) ** -1.5, lambda m, x: torch.rsqrt(x * x + 1) / (1 + x.square()), (3, 4))
+same("functions", "root_of_a_product", lambda m, x, y: x.sqrt() * y.sqrt(), lambda m, x, y: (x * y).sqrt(), (3, 4), (3, 4))
+same("functions", "log_of_a_quotient", lambda m, x, y: (x.abs() + 1).log() - y.exp().log1p(), lambda m, x, y: ((x.abs() + 1) / (y.exp() + 1)).log(), (3, 4), (3, 4))
+same("functions", "rationalised_root", lambda m, x: (x * x + 1).sqrt() - 1, lambda m, x: x * x / ((x * x + 1).sqrt() + 1), (3, 4))
+same("functions", "softmax_in_two_levels", lambda m, x: x.softmax(-1), lambda m, x: ((g := x.view(3, 2, 3)).softmax(-1) * g.logsumexp(-1).softmax(-1)[..., None]).flatten(1), (3, 6))
+same("functions", "straight_through_rounding", lambda m, x: x + (x.round() - x).detach(), lambda m, x: x.round(), (3, 4))
+same("functions", "ceiling_by_floor", lambda m, x: x.ceil() + 1, lambda m, x: -(-x - 1).floor(), (3, 4))
+same("functions", "instance_norm_as_groups", lambda m, x: F.instance_norm(x), lambda m, x: F.group_norm(x, 3), (2, 3, 4))
+same("masks", "window_by_unfold", window, window_by_unfold, *QKV)
+same("masks", "static_cache", lambda m, q, k, v: attend(q, k, v), static_cache, *QKV)
+same("masks", "decoded_token_by_token", lambda m, q, k, v: attend(q, k, v, is_causal=True), decoded_token_by_token, *QKV)
+same("masks", "ring_attention", lambda m, q, k, v: attend(q, k, v), ring_attention, *QKV)
+same("masks", "mask_renormalised", lambda m, x: x.masked_fill(future(4), -INF).softmax(-1), lambda m, x: (p := x.softmax(-1).tril()) / p.sum(-1, keepdim=True), (4, 4))
+same("masks", "mask_as_a_logarithm", lambda m, x, keep: x.masked_fill(~keep, -INF).softmax(-1), lambda m, x, keep: (x + keep.to(x.dtype).log()).softmax(-1), (3, 5), flags(3, 5))
+same("masks", "masks_added_as_floats", lambda m, x, keep: x.masked_fill(future(4) | ~keep, -INF).softmax(-1), lambda m, x, keep: (x + torch.full_like(x, -INF).triu(1) + torch.where(keep, 0, -INF)).softmax(-1), (4, 4), flags(4))
+same("masks", "mask_from_lengths", lambda m, x, n: (x * (torch.arange(5) < n[:, None])).sum(-1), lambda m, x, n: x.sum(-1) - x.masked_fill(torch.arange(1, 6) <= n[:, None], 0).sum(-1), (3, 5), ints(5, 3))
+same("masks", "causal_mean", lambda m, x: x.cumsum(0) / torch.arange(1, 5)[:, None], lambda m, x: x.new_zeros(4, 4).masked_fill(future(4), -INF).softmax(-1) @ x, (4, 3))
+same("masks", "reversed_causal", lambda m, q, k, v: attend(q.flip(1), k.flip(1), v.flip(1), is_causal=True).flip(1), lambda m, q, k, v: attend(q, k, v, ~future(6).T), *QKV)
+same("masks", "grouped_queries_by_flag", lambda m, q, k, v: attend(q, k, v, is_causal=True, enable_gqa=True), lambda m, q, k, v: (scores(q.view(1, 2, 6, 4), k).masked_fill(future(3).repeat(2, 1), -INF).softmax(-1) @ v).view(1, 4, 3, 4), (1, 4, 3, 4), (1, 2, 3, 4), (1, 2, 3, 4))
+same("masks", "masked_maximum", lambda m, x, keep: x.relu().masked_fill(~keep, 0).amax(-1), lambda m, x, keep: x.masked_fill(~keep, -INF).amax(-1).clamp(min=0), (3, 5), flags(3, 5))
+same("maxima", "pyramid_pooling", lambda m, x: F.max_pool1d(x, 5, 1, 2), lambda m, x: F.max_pool1d(F.max_pool1d(x, 3, 1, 1), 3, 1, 1), (1, 2, 9))
+same("maxima", "max_pool_by_reshape", lambda m, x: F.max_pool2d(x, 2), lambda m, x: x.view(1, 2, 2, 2, 3, 2).amax((3, 5)), (1, 2, 4, 6))
+same("maxima", "largest_magnitude", lambda m, x: x.abs().amax(-1), lambda m, x: torch.maximum(x.amax(-1), -x.amin(-1)), (3, 5))
+same("maxima", "running_maximum", lambda m, x: x.cummax(-1).values, lambda m, x: x[:, None].masked_fill(future(4), -INF).amax(-1), (3, 4))
+same("maxima", "edge_convolution", lambda m, x: ((x[None] - x[:, None]) @ m.w).relu().amax(1), lambda m, x: ((h := x @ m.w).amax(0) - h).relu(), (5, 3), w=(3, 4))
+same("maxima", "clamps_in_either_order", lambda m, x: F.relu6(x), lambda m, x: 6 - (6 - x.relu()).relu(), (3, 4))
+same("maxima", "soft_threshold", lambda m, x: F.softshrink(x, 0.5), lambda m, x: x.sign() * (x.abs() - 0.5).relu(), (3, 4))
+same("maxima", "squared_relu", lambda m, x: x.relu().square(), lambda m, x: x * (x + x.abs()) / 2, (3, 4))
+same("maxima", "clipped_objective", lambda m, x, y: torch.minimum(x.exp() * y, x.exp().clamp(0.8, 1.2) * y), lambda m, x, y: y * torch.where(y > 0, x.exp().clamp(max=1.2), x.exp().clamp(min=0.8)), (3, 4), (3, 4))
+same("maxima", "norm_clipping", lambda m, x: x * (2 / x.norm()).clamp(max=1), lambda m, x: 2 * x / x.norm().clamp(min=2), (3, 4))
+same("indexing", "loss_in_vocabulary_chunks", lambda m, x, i: -(x @ m.w.T).log_softmax(-1).gather(1, i[:, None]).mean(), chunked_loss, (3, 4), ints(8, 3), w=(8, 4))
+same("indexing", "loss_by_advanced_indexing", lambda m, x, i: F.cross_entropy(x, i), lambda m, x, i: -x.log_softmax(-1)[torch.arange(3), i].mean(), (3, 5), ints(5, 3))
+same("indexing", "ignored_labels", lambda m, x, i: F.cross_entropy(x, i, ignore_index=0), lambda m, x, i: (F.cross_entropy(x, i, reduction="none") * (i != 0)).sum() / (i != 0).sum(), (3, 5), ints(5, 3))
+same("indexing", "experts_in_a_loop", experts_by_gather, experts_in_a_loop, (3, 4), router=(4, 4), w=(4, 4, 5))
+same("indexing", "top_k_softmax_either_way", top_k_masked, top_k_scattered, (3, 5))
+same("indexing", "smallest_by_negation", lambda m, x: x.topk(2, -1, largest=False).values, lambda m, x: -(-x).topk(2, -1).values, (3, 5))
+same("indexing", "gather_of_a_gather", lambda m, x, i, j: x[i][j], lambda m, x, i, j: x[i[j]], (5, 3), ints(5, 4), ints(4, 6))
+same("indexing", "bag_of_embeddings", lambda m, i: F.embedding(i, m.w).mean(1), lambda m, i: m.w.new_zeros(2, 7).scatter_add(1, i, m.w.new_ones(2, 3)) @ m.w / 3, ints(7, 2, 3), w=(7, 4))
+same("indexing", "one_hot_by_scatter", lambda m, x, i: x.gather(1, i[:, None])[:, 0], lambda m, x, i: (x * torch.zeros_like(x).scatter(1, i[:, None], 1.0)).sum(1), (3, 5), ints(5, 3))
+same("indexing", "cache_written_at_a_position", lambda m, x, y, i: x.index_copy(0, i, y), lambda m, x, y, i: torch.where((torch.arange(5) == i)[:, None], y, x), (5, 3), (1, 3), ints(5, 1))
+same("indexing", "sorting_undone", lambda m, x: x.tanh(), lambda m, x: torch.zeros_like(x).scatter(-1, (order := x.argsort(-1)), x.gather(-1, order).tanh()), (3, 5))
+same("indexing", "sum_ignores_sorting", lambda m, x: x.sum(-1), lambda m, x: x.sort(-1).values.sum(-1), (3, 5))
+same("indexing", "tables_joined", lambda m, i, j: F.embedding(i, m.a) + F.embedding(j, m.b), lambda m, i, j: F.embedding(torch.stack([i, j + 4]), torch.cat([m.a, m.b])).sum(0), ints(4, 3), ints(5, 3), a=(4, 2), b=(5, 2))
+same("indexing", "quotient_and_remainder", lambda m, i: F.embedding(i, m.w), lambda m, i: m.w.view(3, 4, 2)[i // 4, i % 4], ints(12, 5), w=(12, 2))
+same("complex", "rotary_is_relative", shifted_rope(0), shifted_rope(7), (4, 6), (4, 6), freq=(3,))
+same("complex", "modulus_of_a_product", lambda m, x, y: (torch.view_as_complex(x) * torch.view_as_complex(y).conj()).abs().square(), lambda m, x, y: x.square().sum(-1) * y.square().sum(-1), (3, 2), (3, 2))
+same("complex", "cosine_as_a_shifted_sine", lambda m, x: x.cos(), lambda m, x: (x + math.pi / 2).sin(), (3, 4))
+same("complex", "snake_by_double_angle", lambda m, x: x + (m.a * x).sin() ** 2 / m.a, lambda m, x: x + (1 - (2 * m.a * x).cos()) / (2 * m.a), (3, 4), a=(4,))
+same("stochastic", "dropout_through_a_slice", lambda m, x: F.dropout(x, 0.2)[:, :2], lambda m, x: F.dropout(x[:, :2], 0.2), (3, 4))
+same("stochastic", "dropout_after_a_slice", lambda m, x: F.dropout(x[:, :2], 0.2), lambda m, x: F.dropout(x, 0.2)[:, :2], (3, 4))
+same("stochastic", "dropout_through_concatenation", lambda m, x, y: F.dropout(torch.cat([x, y], 1), 0.2), lambda m, x, y: torch.cat([F.dropout(x, 0.2), F.dropout(y, 0.2)], 1), (3, 4), (3, 2))
+same("stochastic", "dropout_after_concatenation", lambda m, x, y: torch.cat([F.dropout(x, 0.2), F.dropout(y, 0.2)], 1), lambda m, x, y: F.dropout(torch.cat([x, y], 1), 0.2), (3, 4), (3, 2))
+same("stochastic", "dropout_from_uniform_draws", lambda m, x: F.dropout(x, 0.25), lambda m, x: x * (torch.rand_like(x) >= 0.25) / 0.75, (3, 4))
+same("stochastic", "dropout_from_bernoulli", lambda m, x: F.dropout(x, 0.25), lambda m, x: x * torch.bernoulli(torch.full_like(x, 0.75)) / 0.75, (3, 4))
+same("stochastic", "noise_of_either_sign", lambda m, x: x + torch.randn_like(x), lambda m, x: x - torch.randn_like(x), (3, 4))
+same("stochastic", "dropout_across_a_head_merge", lambda m, x: F.dropout(x, 0.1).transpose(1, 2).flatten(2), lambda m, x: F.dropout(x.transpose(1, 2).flatten(2), 0.1), (2, 3, 3, 3))
+apart("stochastic", "dropout_twice", lambda m, x: F.dropout(F.dropout(x, 0.1), 0.1), lambda m, x: F.dropout(x, 0.2), (3, 4))
 # fmt: on
 
 EVERY = [*CASES, *SPELLINGS]

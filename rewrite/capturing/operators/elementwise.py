@@ -76,6 +76,7 @@ def _div(call: Call, x: Any, y: Any, *, rounding_mode: str | None = None) -> Arr
         return call.array(b.div(x, y))
     x, y = _promoted(call, x, y)
     _exact_arithmetic(x)
+    x, y = call.context.detach(x), call.context.detach(y)
     if rounding_mode != "trunc" or _never_negative(x, y):
         return call.array(_f("floordiv", x, y))
     return call.array(b.mul(_f("sign", x), _f("sign", y), _f("floordiv", _f("abs", x), _f("abs", y))))

@@ -141,11 +141,19 @@ def _scatter(
     return corner
 
 
-@handles("index_add index_copy index_fill")
+@handles("index_fill")
+def _index_fill(call: Call, x: Array, dim: int, index: Array, value: Any) -> Array:
+    require(x.rank)
+    places = wrapped(index, x.shape[dim]).reshape([product(index.shape)])
+    hit = b.scatter(b.constant(0, "bool", [x.shape[dim]]), places, b.constant(1, "bool", places.shape), 0)
+    return select(hit.reindex(x.shape, [positions(x.shape)[dim]]), call.array(value), x)
+
+
+@handles("index_add index_copy")
 def _index_write(call: Call, x: Array, dim: int, index: Array, source: Any, *, alpha: Any = 1) -> Array:
     require(x.rank)
     k, count = dim % x.rank, product(index.shape)
-    index = wrapped(index, x.shape[k]) if call.name == "index_fill" else convert(index, "int64")
+    index = convert(index, "int64")
     shape = (*x.shape[:k], count, *x.shape[k + 1 :])
     source = call.array(source) if alpha == 1 else b.mul(call.array(source), call.array(alpha))
     spread = index.reshape([count]).reindex(shape, [positions(shape)[k]])

@@ -13,7 +13,7 @@ from hypergraph.index import Ix, exact_quotient, positions, product
 from hypergraph.wire import Array
 from rewrite.capturing.operators.creation import dropped
 from rewrite.capturing.operators.elementwise import minus
-from rewrite.capturing.operators.reductions import moments
+from rewrite.capturing.operators.reductions import moments, safe_softmax
 from rewrite.capturing.operators.registry import Call, Unsupported, handles, require, widened
 from rewrite.capturing.operators.views import along
 from rewrite.capturing.positional import combine, convert, negate
@@ -53,12 +53,7 @@ def _attention(
         scores = b.where(b.holds(scores.shape, i - j), scores, -math.inf)
     for m in operands[3:]:
         scores = b.where(m, scores, -math.inf) if m.dtype == "bool" else b.add(scores, convert(m, scores.dtype))
-    if operands[3:]:
-        # A fully masked row gives zeros, and no NaN in the gradient either.
-        empty = _f("eq", call.context.detach(b.reduce("max", scores, [-1], keep=True)), -math.inf)
-        weights = b.where(empty, 0, definitions.along("softmax", b.where(empty, 0, scores), -1))
-    else:
-        weights = definitions.along("softmax", scores, -1)
+    weights = safe_softmax(call, scores, -1) if operands[3:] else definitions.along("softmax", scores, -1)
     return b.matmul(call.array(dropped(call, weights, dropout, None)), operands[2])
 
 
@@ -92,7 +87,10 @@ def _layer_norm(call: Call, x: Array, shape: list[Ix], gain: Any, bias: Any, eps
 def _native_layer_norm(call: Call, x: Array, shape: list[Ix], gain: Any, bias: Any, eps: float) -> list[Array]:
     mean, variance = moments(widened(x), list(range(x.rank - len(shape), x.rank)))
     statistics = zip((mean, _f("rsqrt", b.add(variance, call.exact(eps)))), call.types[1:], strict=True)
-    return [_layer_norm(call, x, shape, gain, bias, eps), *(convert(s, t.dtype) for s, t in statistics)]
+    return [
+        _layer_norm(call, x, shape, gain, bias, eps),
+        *(call.context.detach(convert(s, t.dtype)) for s, t in statistics),
+    ]
 
 
 @handles("rms_norm")

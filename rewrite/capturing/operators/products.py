@@ -23,9 +23,13 @@ def _linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Array:
     return result if bias is None else b.add(result, call.array(bias))
 
 
-@handles("addmm baddbmm")
+@handles("addmm baddbmm addbmm")
 def _addmm(call: Call, base: Array, x: Array, y: Array, *, beta: Any, alpha: Any) -> Array:
-    result = combine("mul", _matmul(call, x, y), call.array(alpha))
+    if call.name == "addbmm":
+        result = b.einsum([(call.array(x), "bik"), (call.array(y), "bkj")], "ij")
+    else:
+        result = _matmul(call, x, y)
+    result = combine("mul", result, call.array(alpha))
     return result if beta == 0 else b.add(result, combine("mul", call.array(base), call.array(beta)))
 
 

@@ -35,6 +35,11 @@ def _extreme(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array
     return b.reduce(call.name[-3:], x, axes_of(x, dim), keep)
 
 
+@handles("aminmax")
+def _both_extremes(call: Call, x: Array, *, dim: int | None = None, keepdim: bool) -> list[Array]:
+    return [b.reduce(name, x, axes_of(x, dim), keepdim) for name in ("min", "max")]
+
+
 @handles("any all")
 def _quantify(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
     require(dim != [] and 0 not in x.shape)
@@ -82,10 +87,15 @@ def _sort(call: Call, x: Array, *args: Any, stable: bool = False, dim: int = -1,
 def _softmax(call: Call, x: Array, dim: int, *_: Any) -> Array:
     require(x.rank)
     x = call.array(x)
-    result = definitions.along("log_softmax" if "log" in call.name else "softmax", x, dim)
     if call.name == "_safe_softmax":
-        return b.where(b.pointwise("eq", b.reduce("max", x, [dim], keep=True), -math.inf), 0, result)
-    return result
+        return safe_softmax(call, x, dim)
+    return definitions.along("log_softmax" if "log" in call.name else "softmax", x, dim)
+
+
+def safe_softmax(call: Call, x: Array, dim: int) -> Array:
+    """A fully masked row gives zeros, and no NaN in the gradient either."""
+    empty = b.pointwise("eq", call.context.detach(b.reduce("max", x, [dim], keep=True)), -math.inf)
+    return b.where(empty, 0, definitions.along("softmax", b.where(empty, 0, x), dim))
 
 
 @handles("logsumexp special_logsumexp")
@@ -164,6 +174,11 @@ def vector_norm(call: Call, x: Array, order: Any, axes: list[int]) -> Array:
 def _norm(call: Call, x: Array, order: Any, dim: Any = None, keep: bool = False) -> Array:
     norm = vector_norm(call, call.array(x), 2 if order is None else order, axes_of(x, dim))
     return call.array(norm).reshape(call.shape)
+
+
+@handles("dist")
+def _dist(call: Call, x: Array, y: Array, order: Any) -> Array:
+    return _norm(call, b.sub(call.array(x), call.array(y)), order)
 
 
 @handles("cdist _cdist_forward")

@@ -249,6 +249,10 @@ OPAQUE = {
     "aten.lgamma_.default": lambda x: x.clone()[1:].lgamma_(),
     "aten.histc.default": lambda x: x.histc(4, -1.5, 1e30),
     "aten.fft_rfft.default": lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j),
+    "aten.histogramdd.default": lambda x: torch.ops.aten.histogramdd.default(x[:, :2], [2, 2]),
+    "aten.native_batch_norm.default": lambda x: (
+        torch.native_batch_norm(x, None, None, mean := x[0] * 2, x[1].exp(), True, 0.5, 1e-5)[0] + mean
+    ),
     "aten.add.Tensor": lambda x: (x > 0).byte() + 255,
     "capture_test.bump.default": lambda x: bump(x, counter := x.new_ones(()), "'\n\"") + bump(x, counter, "") + counter,
 }

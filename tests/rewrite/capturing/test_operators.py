@@ -65,7 +65,12 @@ ELEMENTWISE = {
     ),
     "rounding": lambda x: ((3 * x).floor(), (3 * x).ceil(), (3 * x).round(), (3 * x).trunc(), x.frac(), x.long()),
     "division": lambda i: ((i - 2) // 3, (i - 2) % 3, (i - 2).fmod(-2), (i - 3).div(2, rounding_mode="trunc"), i**2),
-    "float_division": lambda x: (x % 0.7, x.fmod(0.7)),
+    "float_division": lambda x: (
+        x % 0.7,
+        x.fmod(0.7),
+        x.div(0.7, rounding_mode="floor"),
+        x.div(-0.7, rounding_mode="trunc"),
+    ),
     "logs": lambda x: [f(x.abs()) for f in (torch.log, torch.log2, torch.log10, torch.log1p, torch.rsqrt, torch.sqrt)],
     "exponentials": lambda x: [f(x) for f in (torch.exp, torch.exp2, torch.expm1, torch.sinh, torch.cosh, torch.erf)],
     "angles": lambda x: (x.sin(), x.cos(), x.tan(), x.tanh(), (x / 9).atanh(), x.sign(), x.deg2rad()),
@@ -131,6 +136,7 @@ PRODUCTS = {
         torch.einsum("bij->", x),
     ),
     "tensordot": lambda x, y: (torch.tensordot(x, y, ([0, 2], [0, 2])), F.bilinear(x[0], y[0, :, :4], y.mT)),
+    "addbmm": lambda x, y: (torch.addbmm(x[0, :, :1], x, y.mT, alpha=2), x.dist(y), *y.detach().aminmax(dim=1)),
     "cross": lambda x, y: torch.linalg.cross(x[..., :3], y[..., :3]),
 }
 INDEXING = {
@@ -145,6 +151,7 @@ INDEXING = {
     "index_writes": lambda x, y, i: (x.index_add(2, i[0, 0], y[..., :3], alpha=2), x.index_fill(1, i[0, 0] - 2, 3)),
     "index_copy": lambda x, y: x.index_copy(1, torch.tensor([3, 0]), y[:, :2]),
     "index_put": lambda x, y, i: (x.index_put((i[0] % 2, i[1]), y[0, 0], True), x.index_put((y > 0,), x.new_ones(()))),
+    "fill_twice": lambda x, y: x.index_fill(1, torch.tensor([2, 2]), y[0, 0, 0]),
     "take": lambda x, i: x.take(i * 7 - 3),
 }
 SELECTING = {
@@ -154,6 +161,7 @@ SELECTING = {
     "masked_loss": lambda x, i: F.cross_entropy(x[i[..., 0] > 0], (i[..., 0] - 1)[i[..., 0] > 0]),
     "masked_write": lambda x, y: x.index_put((y > 0,), y[y > 0].sqrt()),
     "routed": lambda x, y, i: routed(x[0], y[0], i[0]),
+    "masked_constant": lambda x, y: x.new_ones(6).expand_as(x)[y > 0].sum() * x,
     "constant_mask": lambda x: x[:, torch.ones(4, 6).tril() > 0],
     "scalar_index": lambda x, i: x[:, i[0, 0, 0] - 2],
 }

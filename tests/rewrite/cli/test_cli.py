@@ -105,7 +105,7 @@ def test_the_meta_device_allocates_nothing():
 def test_the_zoo_and_its_settings():
     one, two = (facts("show", "zoo:llama", "--size", f"layers={n}") for n in (1, 2))
     assert one["sizes"]["layers"] == 1
-    assert 0 < one["parameters"] < two["parameters"]
+    assert facts("show", "zoo:llama:small")["parameters"] < 10**9 < one["parameters"] < two["parameters"]
 
 
 def test_a_transformers_folder():

@@ -1,0 +1,67 @@
+"""The range that an integer input must lie in, for all the indices that are made from it to be valid."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from hypergraph import build, ops
+from hypergraph.graph import Hypergraph
+from hypergraph.index import Ix, symbol
+from hypergraph.wire import Array, Wire, walk
+from rules.conventions import covers
+from rules.normal import algebra as al
+from rules.normal.guards import implies, possible
+from rules.normal.meaning import Meaning
+from rules.normal.terms import TooHard
+from rules.signs import NONNEGATIVE, SignAnalysis
+
+_ENTRY = symbol("entry", "local", (), ()).ix
+
+
+def input_ranges(graphs: Iterable[Hypergraph], signs: SignAnalysis) -> dict[Wire, Ix]:
+    """Leaves whose entries lie in `range(n)`, each with its `n`.
+
+    A label that one graph lets be −100 and the other lets count from the back is in range where both are defined.
+    """
+    uses: dict[Wire, list[tuple[Array, Ix]]] = {}
+    for wire in (w for graph in graphs for w in graph.wires if isinstance(w.op, ops.Gather | ops.Scatter)):
+        for index, size in zip(wire.operands[1:], wire.operands[0].shape[wire.degree :], strict=False):
+            if covers(index) and (found := _as_function(index.wire)):
+                uses.setdefault(found[0], []).append((found[1], size))
+    ranges = {}
+    for leaf, indices in uses.items():
+        with suppress(TooHard):
+            meaning = Meaning(frozenset(), lambda w: w, signs)
+            known = frozenset([_ENTRY] if signs.of(leaf) <= NONNEGATIVE else [])
+            allowed = []
+            for guard, values in al.cases([meaning.read(x, (), False) for x, _ in indices], known):
+                places = [(al.to_index(p), size) for p, (_, size) in zip(values, indices, strict=True)]
+                allowed.append(guard.union(*([x, size - 1 - x] for x, size in places if x is not None)))
+            for _, size in indices:
+                if any(map(possible, allowed)) and all(
+                    implies(g, x) for g in allowed for x in (_ENTRY, size - 1 - _ENTRY)
+                ):
+                    ranges[leaf] = size
+    return ranges
+
+
+def _as_function(index: Wire) -> tuple[Wire, Array] | None:
+    """The one leaf that a wire is a pointwise function of, entry for entry, and that function of `_ENTRY`."""
+    image: dict[Wire, Wire] = {}
+    reads: set[Array] = set()
+    for wire in walk([index], lambda w: not isinstance(w.op, ops.Map | ops.Contract)):
+        if isinstance(wire.op, ops.Map | ops.Contract) and wire.operands[0].rank == wire.degree:
+            operands = []
+            for x in wire.operands:
+                if isinstance(x.wire.op, ops.Input | ops.Weight) and x.dtype == "int64" and covers(x):
+                    reads.add(x)
+                    operands.append(build.position((), _ENTRY))
+                elif isinstance(x.wire.op, ops.Constant) or (x.is_whole and x.wire in image):
+                    operands.append(image.get(x.wire, x.wire).array)
+                else:
+                    return None
+            image[wire] = Wire(wire.op, operands)
+    if isinstance(index.op, ops.Input | ops.Weight):
+        return index, build.position((), _ENTRY)
+    return (reads.pop().wire, image[index].array) if len(reads) == 1 and index in image else None
