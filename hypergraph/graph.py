@@ -42,6 +42,8 @@ class Hypergraph:
     """What was taken for granted in making the graph. Verdicts repeat it."""
     meta: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that do not affect the function, such as the nesting of arguments and results."""
+    activations: Mapping[str, tuple[Array, ...]] = field(default_factory=dict)
+    """The tensors that each submodule or labelled block returns, by its path. A later call is `path@1`, and so on."""
 
     @property
     def results(self) -> tuple[Array, ...]:
@@ -108,7 +110,9 @@ class Hypergraph:
                 origins.setdefault(image[wire].wire, self.origins[wire])
         effects = tuple(image[w].wire for w in self.effects if is_effect(image[w].wire))
         graph = self.with_results([moved(x) for x in self.results])
-        return dataclasses.replace(graph, effects=effects, origins=origins)
+        named = {path: xs for path, xs in self.activations.items() if all(x.wire in image for x in xs)}
+        activations = {path: tuple(map(moved, xs)) for path, xs in named.items()}
+        return dataclasses.replace(graph, effects=effects, origins=origins, activations=activations)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from hypergraph.formats.table import pickled  # That module imports this one.

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,55 +11,20 @@ import click
 from hypergraph import Hypergraph, RewriteError, Term
 from hypergraph.formats.files import write_text
 from rewrite import loading
-from rewrite.cli.inputs import Example, Input, settings_of, sizes_of
+from rewrite.cli.inputs import Example
 from rewrite.cli.models import Request, open_models
+from rewrite.cli.options import (
+    freeze_option,
+    graph_of,
+    json_option,
+    model_options,
+    output_option,
+    target_option,
+    timeout_option,
+)
 from rewrite.cli.python_code import find
 from rewrite.cli.summary import Summary
 from rewrite.cli.terminal import Commands, Exit, check_output, report, working, wrote
-
-Command = Callable[..., None]
-
-
-def _finite(ctx: click.Context, parameter: click.Parameter, seconds: float) -> float:
-    if not 0 < seconds < math.inf:
-        raise click.BadParameter("give a positive number of seconds")
-    return seconds
-
-
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-_target = click.option("--target", metavar="NAME", help="cpu, a100 or h100. The default is the inputs' device.")
-_timeout = click.option(
-    "--timeout", default=60.0, callback=_finite, metavar="SECONDS", help="The search's budget (60)."
-)
-_freeze = click.option("--freeze", is_flag=True, help="Allow work on the weights ahead of time.")
-
-
-def _output(text: str, required: bool = False) -> Callable[[Command], Command]:
-    return click.option("-o", "--output", metavar="FILE", required=required, help=text)
-
-
-def _model_options(command: Command) -> Command:
-    """The options that say how to make a model, gathered into one `request`."""
-
-    @click.option("--input", "inputs", multiple=True, metavar="TYPE", help="An input, as 'f32[2,128,64]'. One each.")
-    @click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A setting, or a name in --input.")
-    @click.option("--graph", metavar="FILE", help="A graph with typed edges, for the sizes of a .cyb file.")
-    @click.option("--option", "options", multiple=True, metavar="NAME=VALUE", help="A reading of a pyncd or .cyb file.")
-    @click.option("--device", metavar="NAME", help="cpu, cuda, or meta to allocate nothing.")
-    @functools.wraps(command)
-    def gathered(inputs: list[str], sizes: list[str], graph: str, options: list[str], device: str, **rest: Any) -> None:
-        parsed = [Input.parse(text) for text in inputs]
-        command(request=Request(parsed, sizes_of(sizes), graph, settings_of(options, "--option"), device), **rest)
-
-    return gathered
-
-
-def _graph_of(model: Any, example: Example) -> Hypergraph:
-    if isinstance(model, Term | Hypergraph):
-        return model.graph() if isinstance(model, Term) else model
-    from rewrite.capturing import capture
-
-    return capture(model, example.args, **example.options)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -83,17 +45,17 @@ def main() -> None:
 
 @main.command()
 @click.argument("model")
-@_model_options
-@_target
-@_output("Write the report here.")
-@_json
+@model_options
+@target_option
+@output_option("Write the report here.")
+@json_option
 def show(model: str, request: Request, target: str | None, output: str | None, as_json: bool) -> None:
     """Describe a model: its inputs, weights, operators and predicted cost."""
     check_output(output, [model])
     with working(f"loading {model}") as progress:
         (opened,), example = open_models([model], dataclasses.replace(request, weights=False, preset="published"))
         progress(f"capturing {model}")
-        graph = _graph_of(opened, example)
+        graph = graph_of(opened, example)
         from rewrite.optimising import describe
 
         cost = "give the free sizes values with --size" if graph.sizes else describe(graph, target or "cpu")
@@ -103,12 +65,12 @@ def show(model: str, request: Request, target: str | None, output: str | None, a
 
 @main.command()
 @click.argument("model")
-@_model_options
-@_target
+@model_options
+@target_option
 @click.option("--limit", default=10, type=click.IntRange(1), metavar="N", help="The most forms to list (10).")
-@_timeout
-@_output("Write the report here.")
-@_json
+@timeout_option
+@output_option("Write the report here.")
+@json_option
 def forms(model: str, request: Request, output: str | None, as_json: bool, **options: Any) -> None:
     """List a model's forms, cheapest first, with the steps that lead to each."""
     check_output(output, [model])
@@ -124,14 +86,14 @@ def forms(model: str, request: Request, output: str | None, as_json: bool, **opt
 
 @main.command()
 @click.argument("model")
-@_model_options
-@_target
+@model_options
+@target_option
 @click.option("--backend", type=click.Choice(["torch", "inductor", "triton"]), help="What the source runs on.")
-@_freeze
-@_timeout
-@_output("Write the form's Python source here.")
+@freeze_option
+@timeout_option
+@output_option("Write the form's Python source here.")
 @click.option("--proof", metavar="FILE", help="Write the proof that the form equals the model here.")
-@_json
+@json_option
 def optimize(
     model: str, request: Request, output: str | None, proof: str | None, as_json: bool, **options: Any
 ) -> None:
@@ -156,12 +118,12 @@ def optimize(
 @main.command()
 @click.argument("left")
 @click.argument("right")
-@_model_options
+@model_options
 @click.option("--weights", metavar="FILE.py:NAME", help="A function from the left state_dict to the right one.")
 @click.option("--assume", multiple=True, metavar="FACT", help="A sign to take for granted, as 'scale >= 0'.")
-@_timeout
-@_output("Write the proof here, or a script that reproduces the difference.")
-@_json
+@timeout_option
+@output_option("Write the proof here, or a script that reproduces the difference.")
+@json_option
 def prove(
     left: str, right: str, request: Request, weights: str | None, output: str | None, as_json: bool, **options: Any
 ) -> None:
@@ -185,8 +147,8 @@ def prove(
 @main.command()
 @click.argument("proof")
 @click.argument("models", nargs=-1, metavar="[LEFT [RIGHT]]")
-@_model_options
-@_json
+@model_options
+@json_option
 def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) -> None:
     """Replay a saved proof, and print what it proves. With models, it must be about those."""
     from rules import checker, proof_file
@@ -199,7 +161,7 @@ def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) 
     try:
         with working(f"checking {proof}"):
             opened, example = open_models(models, request) if models else ([], Example())
-            graphs = [_graph_of(model, example) for model in opened]
+            graphs = [graph_of(model, example) for model in opened]
             loaded = proof_file.load(proof)
             for name, graph, side in zip(models, graphs, (loaded.left, loaded.right), strict=False):
                 if graph.digest != side.digest:
@@ -227,10 +189,10 @@ def _named(graph: Hypergraph) -> str:
 
 @main.command()
 @click.argument("model")
-@_model_options
+@model_options
 @click.option("--format", "kind", type=click.Choice(loading.FORMATS), default="native", help="The JSON to write.")
-@_output("The file to write.", required=True)
-@_json
+@output_option("The file to write.", required=True)
+@json_option
 def convert(model: str, request: Request, kind: str, output: str, as_json: bool) -> None:
     """Save a model's structure, without its weights' values, as JSON."""
     check_output(output, [model])
@@ -240,5 +202,5 @@ def convert(model: str, request: Request, kind: str, output: str, as_json: bool)
         )
     with working(f"loading {model}"):
         (opened,), example = open_models([model], request)
-        loading.save(opened if isinstance(opened, Term) else _graph_of(opened, example), output, format=kind)
+        loading.save(opened if isinstance(opened, Term) else graph_of(opened, example), output, format=kind)
     report(f"wrote {model} to {output}", {"model": model, "output": output, "format": kind}, as_json)

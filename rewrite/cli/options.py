@@ -1,0 +1,58 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from hypergraph import Hypergraph, Term
+from rewrite.cli.inputs import Example, Input, settings_of, sizes_of
+from rewrite.cli.models import Request
+
+Command = Callable[..., None]
+
+
+def _finite(ctx: click.Context, parameter: click.Parameter, seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise click.BadParameter("give a positive number of seconds")
+    return seconds
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+target_option = click.option("--target", metavar="NAME", help="cpu, a100 or h100. The default is the inputs' device.")
+timeout_option = click.option(
+    "--timeout", default=60.0, callback=_finite, metavar="SECONDS", help="The search's budget (60)."
+)
+freeze_option = click.option("--freeze", is_flag=True, help="Allow work on the weights ahead of time.")
+
+
+def output_option(text: str, required: bool = False) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", metavar="FILE", required=required, help=text)
+
+
+def model_options(command: Command) -> Command:
+    """The options that say how to make a model, gathered into one `request`."""
+
+    @click.option("--input", "inputs", multiple=True, metavar="TYPE", help="An input, as 'f32[2,128,64]'. One each.")
+    @click.option("--size", "sizes", multiple=True, metavar="NAME=N", help="A setting, or a name in --input.")
+    @click.option("--graph", metavar="FILE", help="A graph with typed edges, for the sizes of a .cyb file.")
+    @click.option("--option", "options", multiple=True, metavar="NAME=VALUE", help="A reading of a pyncd or .cyb file.")
+    @click.option("--device", metavar="NAME", help="cpu, cuda, or meta to allocate nothing.")
+    @functools.wraps(command)
+    def gathered(inputs: list[str], sizes: list[str], graph: str, options: list[str], device: str, **rest: Any) -> None:
+        parsed = [Input.parse(text) for text in inputs]
+        command(request=Request(parsed, sizes_of(sizes), graph, settings_of(options, "--option"), device), **rest)
+
+    return gathered
+
+
+def graph_of(model: Any, example: Example) -> Hypergraph:
+    if isinstance(model, Term | Hypergraph):
+        return model.graph() if isinstance(model, Term) else model
+    from rewrite.capturing import capture
+
+    return capture(model, example.args, **example.options)
