@@ -117,7 +117,7 @@ class Writer:
             case Hypergraph():
                 origins = [(w, x.origins[w]) for w in x.wires if w in x.origins]
                 parts = self.add((x.inputs, x.outputs, x.effects, x.updates, origins, x.assumptions))
-                return ["graph", *parts, json.dumps(dict(x.meta))]
+                return ["graph", *parts, json.dumps(dict(x.meta)), self.add(list(x.activations.items()))]
         if not dataclasses.is_dataclass(x):
             raise FormatError(f"a {type(x).__name__} cannot be stored in a file")
         return [type(x).__name__, {f.name: self.add(getattr(x, f.name)) for f in dataclasses.fields(x) if f.init}]
@@ -257,10 +257,12 @@ class Reader:
     def _graph(self, fields: list[Any]) -> Hypergraph:
         wires, pairs = tuple[Wire, ...], tuple[tuple[Wire, Array], ...]
         kinds = (wires, tuple[Array, ...], wires, pairs, tuple[tuple[Wire, Origin], ...], tuple[str, ...], str)
-        inputs, outputs, effects, updates, origins, assumptions, text = self._fields(fields, *kinds)
+        inputs, outputs, effects, updates, origins, assumptions, text, activations = self._fields(
+            fields, *kinds, tuple[tuple[str, tuple[Array, ...]], ...]
+        )
         meta = json.loads(text)
         _require(isinstance(meta, dict), "a graph's metadata is not an object")
-        graph = Hypergraph(inputs, outputs, effects, updates, dict(origins), assumptions, meta)
+        graph = Hypergraph(inputs, outputs, effects, updates, dict(origins), assumptions, meta, dict(activations))
         if not self._trusted:
             _check_graph(graph)
         return graph
@@ -331,6 +333,10 @@ def _check_graph(graph: Hypergraph) -> None:
     serials = [w.op.serial for w in graph.wires if isinstance(w.op, ops.Draw)]
     _require(len(set(serials)) == len(serials), "a graph has two draws of one serial number")
     _require(all(s.kind == "size" for x in graph.results for s in x.free), "a result depends on a loop's counter")
+    named = [x for xs in graph.activations.values() for x in xs]
+    _require(all(s.kind == "size" for x in named for s in x.free), "an activation depends on a loop's counter")
+    read = {w for w in walk(x.wire for x in named) if isinstance(w.op, ops.Input)}
+    _require(read <= inputs, "an activation reads an input that its graph does not have")
     for target, value in graph.updates:
         fits = isinstance(target.op, ops.Input | ops.Weight) and target.type == value.type
         _require(fits, "an update does not fit an input or a weight")

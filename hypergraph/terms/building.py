@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -40,8 +41,7 @@ def build(aligned: Aligned) -> Hypergraph:
         inputs.append(x.wire)
     tied = {s.term.name for s in _within(aligned.steps) if isinstance(s.term, t.Block) and s.term.role == "tied"}
     builder.run(aligned.steps, aligned.outputs, _Place("", tied))
-    parts = [builder.values[port].dense() for port in aligned.outputs]
-    outputs = tuple(p[0] if len(p) == 1 else b.concat([x.insert(-1) for x in p], -1) for p in parts)
+    outputs = tuple(_array(builder.values[port]) for port in aligned.outputs)
     graph = Hypergraph(tuple(inputs), outputs, tuple(model.effects))
     weights = {name: weight for name, weight in model.weights.items() if name in graph.weights}
     meta = {
@@ -51,7 +51,20 @@ def build(aligned: Aligned) -> Hypergraph:
         "axes": {w.digest.hex(): model.axes[w] for w in graph.wires if w in model.axes},
     }
     origins = {w: model.origins[w] for w in graph.wires if w in model.origins}
-    return dataclasses.replace(graph, origins=origins, assumptions=tuple(dict.fromkeys(aligned.notes)), meta=meta)
+    live = set(graph.wires)
+    activations = {
+        path: tuple(map(_array, values))
+        for path, values in model.activations.items()
+        if all(x.wire in live for value in values for x in value.parts)
+    }
+    notes = tuple(dict.fromkeys(aligned.notes))
+    return dataclasses.replace(graph, origins=origins, assumptions=notes, meta=meta, activations=activations)
+
+
+def _array(value: Value) -> Array:
+    """A value as a caller sees it."""
+    parts = value.dense()
+    return parts[0] if len(parts) == 1 else b.concat([x.insert(-1) for x in parts], -1)
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,13 @@ class _Model:
         self.effects: list[Wire] = []
         self.origins: dict[Wire, Origin] = {}
         self.axes: dict[Wire, list[str | None]] = {}
+        self.activations: dict[str, list[Value]] = {}
+        self._calls: Counter[str] = Counter()
+
+    def note_call(self, path: str, values: list[Value]) -> None:
+        if path:
+            self.activations[path + f"@{self._calls[path]}" * bool(self._calls[path])] = values
+            self._calls[path] += 1
 
 
 @dataclass(frozen=True)
@@ -143,6 +163,7 @@ class _Builder:
                         body = body.body
                     (inner,) = places[step]
                     self.run(step.body, step.outputs, inner, isinstance(body, t.Broadcasted) and bool(inner.path))
+                    self.model.note_call(inner.path, [self.values[port] for port in step.outputs])
 
     def _places(self, step: Step, place: _Place, alone: bool) -> list[_Place]:
         match step.term:
@@ -172,6 +193,7 @@ class _Builder:
             slices = [v.viewed(lambda x: x.select(lead, number)) for v in state[carries:]]  # noqa: B023
             self.values.update(zip(inputs, [*state[:carries], *slices], strict=True))
             self.run(step.body, outputs, place)
+            self.model.note_call(place.path, [self.values[port] for port in outputs])
             state[:carries] = [self.values[port] for port in outputs[:carries]]
             for stack, port in zip(stacks, outputs[carries:], strict=True):
                 stack.append(tuple(x.insert(lead) for x in self.values[port].dense()))

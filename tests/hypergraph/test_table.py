@@ -98,7 +98,7 @@ VECTOR = [["type", [3], "float32"], ["Input", {"type": ref(0), "name": "0"}], ["
         ([["floor", 1, 0]], "zero"),
         ([["Map", {"name": "exp", "extra": 1}]], "no field"),
         ([*VECTOR, ["array", ref(2), [3], []]], "outside its wire"),
-        ([*VECTOR, ["array", ref(2), [0], []], ["graph", [], [ref(3)], [], [], [], [], "{}"]], "inputs"),
+        ([*VECTOR, ["array", ref(2), [0], []], ["graph", [], [ref(3)], [], [], [], [], "{}", []]], "inputs"),
         ([VECTOR[0], ["named_table", ref(0), "0" * 64]], "named like"),
         ([["symbol", "n", "size", [1], []], *(["index", [[1, ref(k), ref(k)]]] for k in range(40))], "too large"),
     ],

@@ -197,6 +197,18 @@ def test_graphs_remember_labels_and_axes():
     assert graph.meta["axes"][wire.digest.hex()] == ["tokens", "heads", "d"]
 
 
+def test_labelled_blocks_are_named_wires():
+    term = h.linear(3, 3, name="up") @ h.elementwise("relu").named("act").repeated(2, tied=True) @ h.scale(2)
+    graph = pickle.loads(pickle.dumps(term.graph()))
+    assert graph.activations == term.graph().activations
+    assert list(graph.activations) == ["up", "layers.act", "layers", "layers.act@1", "layers@1"]
+    x, weight = np.array([1.0, -2.0, 3.0]), -np.eye(3)
+    (cut,) = h.evaluate(graph.with_results(graph.activations["layers.act"]), [x], {"up.weight": weight})
+    assert cut.tolist() == [0, 2, 0]
+    discarded = (0, 0) @ (h.typed([3]) * h.elementwise("exp").named("unused")) @ h.rearrange((0,), 2)
+    assert not discarded.graph().activations
+
+
 def test_a_long_chain_builds_and_pickles():
     term = functools.reduce(operator.matmul, [elementwise("tanh")] * 150)
     assert len(term.graph().wires) == 151
