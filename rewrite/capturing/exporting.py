@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 
 from hypergraph.errors import RewriteError
 from hypergraph.index import size
+from rewrite.capturing.activations import marking
 from rewrite.capturing.arguments import fixed_at_one, flat_specs, positional_names, size_names
 from rewrite.capturing.signature import Layout, Signature, take_apart
 from rewrite.capturing.sizes import Range, Sizes, read_symbols
@@ -41,6 +42,7 @@ class Traced:
     """The buffers that the model replaces. Their new values are the program's last outputs."""
     at_one: Callable[[Collection[str]], Traced] | None = None
     """Traces the model again, with the sizes of these names fixed at 1."""
+    activation_trees: Mapping[str, Layout] = field(default_factory=dict)
 
     @functools.cached_property
     def ranges(self) -> dict[Any, Range]:
@@ -82,12 +84,14 @@ def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: S
     results: list[Layout] = []
     rebound: list[str] = []
     notes: list[str] = []
+    trees: dict[str, Layout] = {}
 
     def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         call = signature.call(inputs)
         before = _attributes(owner)
-        with watcher, watcher.branches() if any(specs) else contextlib.nullcontext():
+        with marking(owner) as marked, watcher, watcher.branches() if any(specs) else contextlib.nullcontext():
             result = model(*call[0], **call[1])
+        trees.update(marked)
         replaced = _replaced_buffers(owner, before, notes)
         rebound[:] = replaced
         outputs: list[Tensor] = []
@@ -122,6 +126,7 @@ def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: S
         conditions,
         tuple(rebound),
         lambda names: _trace(model, signature, *fixed_at_one(tensors, specs, names)),
+        trees,
     )
 
 

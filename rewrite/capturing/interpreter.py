@@ -27,6 +27,7 @@ from hypergraph.graph import Origin
 from hypergraph.index import Index
 from hypergraph.ops import Type
 from hypergraph.wire import Array, Wire, walk
+from rewrite.capturing.activations import returned_by
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
 from rewrite.capturing.decomposing import decompose, shares_memory
 from rewrite.capturing.opaque import Scalar, opaque_edge
@@ -90,6 +91,10 @@ class Interpreter:
         self._differentiable: dict[Wire, bool] = {}
         self.selections: dict[Array, Array] = {}
         """The positions at which each mask holds."""
+        self.returned: dict[str, list[Any]] = {}
+        """What each call of a submodule returned, as it was at that moment."""
+        self.classes: dict[Array, Array] = {}
+        """What each constant became when it was classified."""
         self._tracks_gradients = True
         self._autocasts = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         self._within: Origin | None = None
@@ -102,6 +107,8 @@ class Interpreter:
                 held = operator.attrgetter(node.target)(module)
                 is_tensor = isinstance(held, Tensor)
                 slots[node] = Slot(constant_array(held, self.exact), held, Recipe.of(held)) if is_tensor else held
+            elif (path := returned_by(node)) is not None:
+                self.returned.setdefault(path, []).append(self.read(slots[node.all_input_nodes[0]]))
             elif node.op == "call_function":
                 origin = self._within or _origin(node)
                 args, kwargs = map_arg((node.args, node.kwargs), slots.__getitem__)
@@ -220,7 +227,8 @@ class Interpreter:
             for slot in x if isinstance(x, list) else [x]:
                 # A constant is classified only now that it meets the data, and only once.
                 if isinstance(slot, Slot) and slot.recipe and isinstance(slot.value, Array) and slot.seen != slot.value:
-                    slot.value = slot.seen = classified(slot.value, slot.recipe, self.exact)
+                    slot.seen = self.classes[slot.value] = classified(slot.value, slot.recipe, self.exact)
+                    slot.value = slot.seen
                     self.attribute(slot.value, step.origin)
         done = len(self.effects)
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -91,12 +92,15 @@ class _Translation:
         for path, wire in zip(paths, self.inputs, strict=True):
             interpreter.origins[wire] = Origin(f"input {path}")
         state = {name.removeprefix(self.traced.prefix) for name in self.program.state_dict}
+        activations = self._activations()
+        trees = {path: self.traced.activation_trees[path] for path in activations}
         meta = {
             "signature": signature.to_json(),
             "input_names": paths,
             "aliases": {name: first for name, first in self.aliases.items() if name in state},
             "fixed": self.fixed,
             "buffers": [name for name, (slot, _) in self.leaves.items() if slot.role == "variable"],
+            "activation_trees": {path: tree for path, tree in trees.items() if tree != ["tensor"]},
             **({"transient": self.transient} if self.transient else {}),
         }
         effects = tuple(interpreter.effects)
@@ -104,7 +108,13 @@ class _Translation:
         origins = {w: interpreter.origins.get(w) or Origin(w.op.label) for w in walk(roots)}
         notes = tuple(dict.fromkeys([*self.traced.assumptions, *self._conditions(), *interpreter.assumptions]))
         graph = Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
+        graph = dataclasses.replace(graph, activations=activations)
         return widen_selections(graph, [x for x in interpreter.selections.values() if is_open(x)])
+
+    def _activations(self) -> dict[str, tuple[Array, ...]]:
+        interpreter = self.interpreter
+        returned = {path: map(joined, interpreter.returned.get(path, ())) for path in self.traced.activation_trees}
+        return {path: tuple(interpreter.classes.get(x, x) for x in xs) for path, xs in returned.items()}
 
     def _conditions(self) -> list[str]:
         """What the trace took for granted about the sizes, beyond their ranges."""

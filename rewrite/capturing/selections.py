@@ -47,7 +47,12 @@ def widen_selections(graph: Hypergraph, selections: Sequence[Array]) -> Hypergra
         if widening.counts_in(x.shape):
             raise _refusal(f"the result of {graph.origin(x.wire)} has a size that depends on the values in a tensor")
         widening.require_rows(x, str(graph.origin(x.wire)))
-    wide = dataclasses.replace(graph, outputs=(*selections, *graph.outputs))
+    activations = {
+        path: xs
+        for path, xs in graph.activations.items()
+        if not any(widening.counts_in((*x.shape, *x.index, *x.wire.shape)) for x in xs)
+    }
+    wide = dataclasses.replace(graph, outputs=(*selections, *graph.outputs), activations=activations)
     wide = wide.rebuild(lambda wire, operands: widening.edge(wire, operands, str(graph.origin(wire))))
     wide = dataclasses.replace(wide, outputs=wide.outputs[len(selections) :])
     return wide.with_results([widening.array(x) for x in wide.results])
