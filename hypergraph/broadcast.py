@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hypergraph.index import Floor, Ix, atoms_of, axis, exact_quotient, linear_in, symbols_of
-from hypergraph.ops import Contract, Op, Reduce
+from hypergraph.ops import Contract, Op, Position, Reduce
 from hypergraph.wire import Array, Wire
 
 
@@ -24,7 +24,7 @@ def apply(op: Op, operands: Sequence[Array], degree: int) -> Array:
         extent = operands[0].shape[k]
         if k >= degree and extent == 1:
             operands = [x.select(k, 0) for x in operands]
-        elif parts := _factors(operands, k):
+        elif parts := _factors([x for x in operands if not _is_mask(x)], k):
             operands = [_split(x, k, *parts) for x in operands]
             degree += k < degree
             k = 0
@@ -55,8 +55,15 @@ def finest(x: Array) -> Array:
     return x
 
 
+def _is_mask(x: Array) -> bool:
+    """A mask of blocks is no reason to split an axis: tiles can follow it along the whole axis."""
+    return isinstance(x.wire.op, Position) and x.dtype == "bool"
+
+
 def _factors(operands: Sequence[Array], number: int) -> tuple[Ix, Ix] | None:
     """A way to split an axis that takes it out of a division, or brings that nearer."""
+    if not operands:
+        return None
     extent = operands[0].shape[number]
     position = axis(number, extent)
     for atom in (a for x in operands for part in x.index if position in symbols_of(part) for a in atoms_of(part)):

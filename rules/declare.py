@@ -126,9 +126,9 @@ def tags_of(wire: Wire) -> list[str]:
     if not wire.operands or not op.broadcasts:
         return []
     kind = type(op).__name__.lower()
-    if isinstance(op, ops.Contract):
-        return ["edge", "slides", kind, "sum" if wire.operands[0].rank > wire.degree else "product"]
-    return list(dict.fromkeys(["edge", "slides", kind, op.label]))
+    pointwise = isinstance(op, ops.Map | ops.Cast | ops.Contract) and wire.operands[0].rank == wire.degree
+    label = op.label if not isinstance(op, ops.Contract) else "product" if pointwise else "sum"
+    return list(dict.fromkeys(["edge", "slides", *["pointwise"] * pointwise, kind, label]))
 
 
 def lemma(law: str, left: Wire, right: Wire) -> Lemma:

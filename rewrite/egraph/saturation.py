@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hypergraph.build import materialise
+from hypergraph.errors import AxisError
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.engine import Engine
 from rules.congruence import Congruence
@@ -54,6 +55,8 @@ class Search:
     rounds: int = 0
     stop: str = "not run"
     blocked: dict[Wire, None] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    """The rules that made an ill-formed wire, each with the error. The search goes on without that rewrite."""
 
     def __post_init__(self) -> None:
         self.engine = Engine(self.rules, lambda x: is_narrowed(x, self.context))
@@ -90,7 +93,10 @@ class Search:
                     full = len(self.engine.terms) > budget.nodes
                     self.stop = f"node limit ({budget.nodes:,}) reached" if full else "time limit reached"
                     return
-                self._apply(rule, row, budget)
+                try:
+                    self._apply(rule, row, budget)
+                except AxisError as error:
+                    self.faults[rule.law] = str(error)
 
     def explain(self, pairs: Sequence[tuple[Wire, Wire]]) -> list[Step]:
         """The logged steps that join each pair, in an order in which the checker can take them."""

@@ -44,9 +44,11 @@ class Findings:
     nodes: int = 0
     blocked: dict[Wire, None] = field(default_factory=dict)
     untiled: dict[Wire, str] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
 
     def include(self, other: Findings) -> None:
         self.stops |= other.stops
+        self.faults |= other.faults
         self.rounds, self.nodes = max(self.rounds, other.rounds), self.nodes + other.nodes
 
     def lines(self, graph: Hypergraph) -> list[str]:
@@ -54,6 +56,7 @@ class Findings:
         lines = [f"search: {' and '.join(stops)}, after {self.rounds} rounds and {self.nodes:,} nodes"]
         lines += [f"sliding is blocked at the random edge {graph.origin(w)}" for w in self.blocked]
         lines += [f"not tiled: {graph.origin(w)}, as {why}" for w, why in self.untiled.items()]
+        lines += [f"a rewrite was left out, as its rule failed ({law}): {why}" for law, why in self.faults.items()]
         return lines + [f"not looked into: the opaque call {name}" for name in dict.fromkeys(graph.opaque)]
 
 
@@ -95,6 +98,7 @@ class Explorer:
         self.findings.rounds = max(self.findings.rounds, search.rounds)
         self.findings.nodes += len(search.engine.terms)
         self.findings.blocked |= search.blocked
+        self.findings.faults |= search.faults
         steps = {new: search.explain(list(zip(roots, new, strict=True))) for new in dict.fromkeys(found)}
         return [Candidate(new, tuple(steps[new])) for new in found]
 

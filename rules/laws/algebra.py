@@ -40,6 +40,19 @@ def _summed(factors: list[Array], degree: int) -> Array:
     return b.contract(factors, len(shape) - degree)
 
 
+@rule(
+    "algebra",
+    Pattern("product", (Pattern("add"),)),
+    lambda i, j, k, n: b.mul(b.add(b.argument(0, (i, j)), b.weight("shift", (j,))), b.weight("scale", (j,))),
+)
+def scale_shift(m: Match) -> Iterator[Array]:
+    """`(x + a)·s = x·s + a·s`, where `a` and `s` are frozen weights."""
+    terms, fixed = inlined(m.read), m.context.is_fixed
+    frozen = m.context.freeze and all(fixed(x.wire) for x in m.others) and sum(not fixed(x.wire) for x in terms) == 1
+    if frozen and m.context.all_finite(terms + m.others):
+        yield b.add(*(b.mul(x, *m.others) for x in terms))
+
+
 def _shared_factor(i: int, j: int, k: int, n: int) -> Array:
     x = b.argument(0, (i, j))
     return b.add(b.matmul(x, b.argument(1, (j, k))), b.matmul(x, b.argument(2, (j, k))))

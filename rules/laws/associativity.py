@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from hypergraph import build as b
 from hypergraph import exact, ops
+from hypergraph.broadcast import apply
 from hypergraph.index import Ix
 from hypergraph.wire import Array
 from rules.declare import Context, Match, Pattern, rule
@@ -104,15 +105,32 @@ def split_reduction(m: Match) -> Iterator[Array]:
     """`[a b]·c = a·c₁ + b·c₂`: a sum along a concatenation is a sum of sums."""
     k = plain_axis(m.read, -1)
     if k is not None and k >= m.root.degree:
-        yield b.add(*pieces(m, k))
+        yield b.add(*(b.contract(operands, m.read.rank - m.root.degree) for operands in pieces(m, k)))
 
 
-def pieces(m: Match, k: int) -> Iterator[Array]:
-    """The root's contraction over each part of the concatenation that it reads along axis `k`."""
+@rule(
+    "associativity",
+    Pattern("detach", (Pattern("max", (Pattern("concat"),)),)),
+    lambda i, j, k, n: b.pointwise(
+        "detach", b.reduce("max", b.concat([b.argument(0, (i, j)), b.argument(1, (i, k))], 1), [1])
+    ),
+    terminates=True,
+)
+def split_maximum(m: Match) -> Iterator[Array]:
+    """`max [a b] = maximum(max a, max b)`, where no gradient follows, as the two sides share one out differently."""
+    peak = m.read.wire
+    inner = Match(peak, (0,), m.context)
+    k = plain_axis(inner.read, -1) if isinstance(inner.read.wire.op, ops.Concat) else None
+    if k is not None and k >= peak.degree:
+        parts = [apply(peak.op, operands, peak.degree) for operands in pieces(inner, k)]
+        yield m.read.over(b.pointwise("detach", b.pointwise("maximum", *parts)))
+
+
+def pieces(m: Match, k: int) -> Iterator[list[Array]]:
+    """The root's operands for each part of the concatenation that it reads along axis `k`."""
     start: Ix = 0
     for part in m.read.wire.operands:
         length = part.shape[-1]
         window = m.read.narrow(k, 0, length)
-        operands = [x.narrow(k, start, length) for x in m.others]
-        yield b.contract([window.over(part), *operands], m.read.rank - m.root.degree)
+        yield [window.over(part) if x == m.read else x.narrow(k, start, length) for x in m.root.operands]
         start = start + length

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hypergraph import build as b
+from hypergraph.broadcast import apply
 from hypergraph.index import Ix, positions, product
 from hypergraph.wire import Array, Wire
 from rules.declare import Match, Pattern, rule
 from rules.laws.associativity import pieces
 from rules.laws.axes import axes_of, keep, plain_axis, spread, used
+
+_LONG = 128
+"""Along a shorter concatenation, such as a rotary embedding's, two calls cost more than the copy that they save."""
 
 
 def _two_products(i: int, j: int, k: int, n: int) -> Array:
@@ -24,7 +28,7 @@ def merge_parallel(m: Match) -> Iterator[Array]:
     if m.root not in parts:
         return
     x, _, rows, columns = parts[m.root]
-    group = {wire: matrix for wire, (y, matrix, _, _) in parts.items() if y == x}
+    group = {wire: matrix for wire, (y, matrix, own, _) in parts.items() if y == x and len(own) == len(rows)}
     if len(group) < 2:
         return
     joined = b.concat(list(group.values()), 0)
@@ -85,4 +89,19 @@ def split_parallel(m: Match) -> Iterator[Array]:
     """`[a; b]·c = [a·c; b·c]`: an edge that is repeated along a concatenation runs on each part."""
     k = plain_axis(m.read, -1)
     if k is not None and k < m.root.degree and not m.context.is_fixed(m.read.wire):
-        yield b.concat(list(pieces(m, k)), k)
+        yield b.concat([apply(m.root.op, operands, m.root.degree) for operands in pieces(m, k)], k)
+
+
+@rule(
+    "bifunctoriality",
+    Pattern("pointwise", (Pattern("concat"),)),
+    lambda i, j, k, n: b.mul(b.concat([b.argument(0, (i, _LONG)), b.argument(1, (i, k))], 1), b.argument(2, (i, 1))),
+    terminates=True,
+)
+def split_pointwise(m: Match) -> Iterator[Array]:
+    """`f([a b]) = [f(a) f(b)]`: a pointwise edge along a long concatenation runs on each part."""
+    k, wire = plain_axis(m.read, -1), m.read.wire
+    if k is None or m.root.op.label == "copy" or m.context.is_fixed(wire) or len(wire.operands) > 3:
+        return
+    if m.context.value(wire.shape[-1]) > _LONG:
+        yield b.concat([apply(m.root.op, operands, m.root.degree) for operands in pieces(m, k)], k)

@@ -1,7 +1,8 @@
-"""One tiled form of a region: loops over tiles of its result, around streamed reductions."""
+"""One tiled form of a region: loops over tiles of its results, around streamed reductions."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hypergraph import build as b
@@ -18,21 +19,22 @@ from rules.signs import SignAnalysis
 @dataclass(frozen=True)
 class Plan:
     tiles: tuple[tuple[int, int], ...]
-    """Axes of the result with their tile sizes, outermost first."""
+    """Axes of the results with their tile sizes, outermost first."""
     reduction: int | None
     """The tile size for long reductions, or None to leave them whole."""
     online: bool = True
 
 
-def parallel_axes(region: Region) -> list[int]:
-    """The axes of the result along which a tile needs only a tile of the largest intermediate."""
-    found = []
+def parallel_axes(region: Region) -> dict[int, tuple[int, ...]]:
+    """The axes of the result along which a tile needs only a tile of the largest intermediate, and that one's axes."""
+    found = {}
     for k, extent in enumerate(region.root.shape):
         if extent != 1:
             probe = ops.Scan("probe", (0,), (extent,), 2, 0)
             puller = Puller(Derivation(set(region.wires)), {probe.start})
             tile = puller.resolved(puller.tile(region.root.array.narrow(k, probe.start.ix, probe.length)).wire)
-            found += [k] * (region.peak in puller.sources and not _needs(tile, region))
+            if region.peak in puller.sources and not _needs(tile, region):
+                found[k] = puller.sources[region.peak]
     return found
 
 
@@ -41,30 +43,32 @@ def _needs(tile: Wire, region: Region) -> bool:
     return region.peak in walk([tile], lambda w: w.depth <= region.peak.depth and not w.free - region.peak.free)
 
 
-def tile(region: Region, plan: Plan, model: Model, signs: SignAnalysis) -> tuple[Wire, Derivation]:
-    """A wire equal to the region's root, and the steps that show it."""
-    root, derivation = region.root, Derivation(set(region.wires))
+def tile(
+    roots: Sequence[Wire], region: Region, plan: Plan, model: Model, signs: SignAnalysis
+) -> tuple[list[Wire], Derivation]:
+    """Wires equal to `roots`, and the steps that show it. Several roots share the axes that the plan tiles."""
+    derivation, cuts = Derivation(set(region.wires)), frozenset(roots)
     names = ["tile"] if len(plan.tiles) == 1 else [f"tile{k}" for k, _ in plan.tiles]
-    loops = [
-        (k, ops.Scan(name, (0,), (root.shape[k],), step, 0)) for name, (k, step) in zip(names, plan.tiles, strict=True)
-    ]
+    named = zip(names, plan.tiles, strict=True)
+    loops = [(k, ops.Scan(name, (0,), (roots[0].shape[k],), step, 0)) for name, (k, step) in named]
     starts = {loop.start for _, loop in loops}
-    parts = [root.array]
+    levels = [[root.array for root in roots]]
     for k, loop in loops:
-        parts.append(parts[-1].narrow(k, loop.start.ix, loop.length))
+        levels.append([x.narrow(k, loop.start.ix, loop.length) for x in levels[-1]])
     puller = Puller(derivation, starts, lambda x: x.wire in region.feeders and starts <= x.free)
-    stated = puller.tile(parts[-1])
-    body = puller.read(stated)
+    stated = [puller.tile(x) for x in levels[-1]]
+    body = [puller.read(x) for x in stated]
     if plan.reduction is not None:
-        streamer = Streamer(derivation, model, signs, plan.reduction, plan.online)
-        body = Array(streamer.stream(body.wire), body.index, body.shape)
-    for (k, loop), whole in reversed(list(zip(loops, parts, strict=False))):
-        claim = b.materialise(whole.move(k, 0))
-        (split,) = b.scan(loop, [], [], [stated.move(k, 0)])
-        derivation.steps.append(
-            Induction("bifunctoriality: tile result", split.wire, REACHED, (), (claim,), frozenset([root]))
-        )
-        stated, body = claim.array.move(0, k), b.scan(loop, [], [], [body.move(k, 0)])[0].move(0, k)
-    if not stated.is_whole or (loops and stated.wire is not root):
-        derivation.steps.append(Lemma("symmetry: axis order", root, b.materialise(stated), frozenset([root])))
-    return b.materialise(body), derivation
+        streamer = Streamer(derivation, model, signs, plan.reduction, plan.online, exact=len(roots) > 1)
+        streamed = streamer.stream([x.wire for x in body])
+        body = [Array(wire, x.index, x.shape) for wire, x in zip(streamed, body, strict=True)]
+    for (k, loop), wholes in reversed(list(zip(loops, levels, strict=False))):
+        claims = tuple(b.materialise(x.move(k, 0)) for x in wholes)
+        split = b.scan(loop, [], [], [x.move(k, 0) for x in stated])
+        derivation.steps.append(Induction("bifunctoriality: tile result", split[0].wire, REACHED, (), claims, cuts))
+        stated = [claim.array.move(0, k) for claim in claims]
+        body = [x.move(0, k) for x in b.scan(loop, [], [], [x.move(k, 0) for x in body])]
+    for root, x in zip(roots, stated, strict=True):
+        if not x.is_whole or (loops and x.wire is not root):
+            derivation.steps.append(Lemma("symmetry: axis order", root, b.materialise(x), frozenset([root])))
+    return [b.materialise(x) for x in body], derivation

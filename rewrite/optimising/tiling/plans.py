@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from hypergraph import ops
 from hypergraph.graph import Hypergraph
-from hypergraph.wire import Wire, walk
+from hypergraph.wire import Wire, replace, walk
 from rewrite.egraph.saturation import Use, as_step
 from rewrite.lowering import kernel_obstacle
 from rewrite.optimising.cost import Model
 from rewrite.optimising.tiling.loops import Plan, parallel_axes, tile
+from rewrite.optimising.tiling.passes import WIDEST, Passes
+from rewrite.optimising.tiling.pulling import Derivation
 from rewrite.optimising.tiling.regions import Region
-from rewrite.optimising.tiling.streaming import WIDEST
+from rewrite.optimising.tiling.sharing import Shared, shared
 from rules.checker import Checker
 from rules.proof import Proof, ProofError, Step
 from rules.signs import SignAnalysis
 
 _REGISTERS = 128 * 128
 """The most entries of one tile that a block of GPU threads can hold without spilling."""
+Choice = Sequence[int | None]
 
 
 @dataclass(frozen=True)
@@ -30,131 +35,186 @@ class Tiled:
     blocked: Sequence[Wire]
 
 
-def best_tiling(region: Region, model: Model, signs: SignAnalysis, must: bool) -> Tiled | str | None:
-    """The cheapest tiled form of a region, or the reason why there is none.
+class _Space(NamedTuple):
+    """The values of each choice, a first guess at their positions, and the plan that some choices make."""
+
+    options: Sequence[Choice]
+    first: Sequence[int]
+    plan: Callable[[Choice], Plan]
+
+
+def best_tiling(region: Region, model: Model, signs: SignAnalysis, must: bool, rank: int = 0) -> Tiled | str | None:
+    """The cheapest tiled form of a region, or that of a later `rank`, or the reason why there is none.
 
     None says that tiling is predicted not to pay, which `must` overrules.
     """
-    outside = {w for v in region.wires for w in v.inputs} - region.wires - region.feeders
-    outside |= {w for v in region.feeders for w in v.inputs} - region.wires
-    untiled = model.total([region.root], outside).seconds
     if not must and not model.fused and model.size(region.peak) <= model.target.fast_bytes * model.target.units:
         return None
-    axes, obstacle = parallel_axes(region), "no axis of its result can be split"
+    planner, refusal = _Planner(region, model, signs), None
     for online in (True, False):
-        prices: dict[Plan, float] = {}
+        ranked = planner.ranked(online)
+        if not ranked:
+            return refusal or (planner.obstacle if must else None)
+        if ranked[0][0] > 2 * model.total([region.root], planner.outside).seconds and not must:
+            return refusal
+        for _, tiled in ranked[min(rank, len(ranked) - 1) :][:2]:
+            try:
+                _confirm(region.root, tiled)
+                return tiled
+            except ProofError as error:
+                refusal = f"the checker refused a step: {error}"
+    return refusal
 
-        def price(plan: Plan, prices: dict[Plan, float] = prices) -> float:
-            nonlocal obstacle
+
+@dataclass
+class _Planner:
+    region: Region
+    model: Model
+    signs: SignAnalysis
+    obstacle: str = "no axis of its result can be split"
+
+    @cached_property
+    def outside(self) -> set[Wire]:
+        inside = self.region.wires | self.region.feeders
+        return {w for v in inside for w in v.inputs} - inside
+
+    @cached_property
+    def axes(self) -> list[int]:
+        return list(parallel_axes(self.region))
+
+    def ranked(self, online: bool) -> list[tuple[float, Tiled]]:
+        """The tiled forms that were priced and can run, cheapest first."""
+        root = self.region.root
+        if not self.model.fused:
+            return self._search(self._loops(online), None)
+        wide = [k for k, n in enumerate(root.shape) if k not in self.axes and not (isinstance(n, int) and n <= WIDEST)]
+        found = self._search(self._kernel(root, [], self.axes, wide, online), None)
+        for split in self._splits(online):
+            rows = list(range(1, split.axes))
+            found += self._search(self._kernel(split.partials[0], [0], rows, [], online), split)
+        return sorted(found, key=lambda pair: pair[0])
+
+    def _splits(self, online: bool) -> Iterator[Shared]:
+        """The region with its long reductions shared out, if it has too few tiles for the device."""
+        model, region = self.model, self.region
+        sizes = sorted(model.value(region.root.shape[k]) for k in self.axes) or [1]
+        programs = math.prod(sizes[:-1]) * math.ceil(sizes[-1] / 128)
+        passes = Passes(Derivation(set(region.wires)), model, self.signs, WIDEST, online)
+        if 2 * programs <= model.target.units and (group := passes.first_pass([region.root])):
+            most = min(2 * model.target.units // programs, model.value(group.extent) // 128)
+            counts = [n for n in range(2, most + 1) if isinstance(group.extent, int) and group.extent % n == 0]
+            if counts:
+                yield shared(region, passes, group, max(counts, key=lambda n: n / (1 + (group.extent // n % 64 != 0))))
+
+    def _search(self, space: _Space, split: Shared | None) -> list[tuple[float, Tiled]]:
+        prices: dict[Plan, float] = {}
+        forms: dict[Wire, tuple[float, Tiled]] = {}
+
+        def price(plan: Plan) -> float:
             if plan not in prices:
-                wire, _ = tile(region, plan, model, signs)
-                problem = _obstacle(wire, region, model, outside)
-                obstacle = problem or obstacle
-                prices[plan] = math.inf if problem else model.total([wire], outside).seconds
+                tiled = self._derive(plan, split)
+                problem = self._obstacle(tiled.wire)
+                self.obstacle = problem or self.obstacle
+                prices[plan] = math.inf if problem else self.model.total([tiled.wire], self.outside).seconds
+                forms.update({} if problem else {tiled.wire: (prices[plan], tiled)})
             return prices[plan]
 
-        plan = _descend(*_space(region, axes, model, online), price)
-        if prices[plan] == math.inf:
-            return obstacle if must else None
-        if prices[plan] > 2 * untiled and not must:
+        _descend(space, price)
+        return sorted(forms.values(), key=lambda pair: pair[0])
+
+    def _derive(self, plan: Plan, split: Shared | None) -> Tiled:
+        roots, region = (split.partials, split.region) if split else ([self.region.root], self.region)
+        wires, derivation = tile(roots, region, plan, self.model, self.signs)
+        if split is None:
+            return Tiled(wires[0], derivation.steps, list(derivation.blocked))
+        combined = replace([split.combined], dict(zip(roots, wires, strict=True)))[split.combined]
+        return Tiled(combined, [*split.steps, *derivation.steps], list(derivation.blocked))
+
+    def _obstacle(self, wire: Wire) -> str | None:
+        model = self.model
+        made = [w for w in walk([wire], self.outside.__contains__) if w not in self.outside]
+        if self.region.peak in made or wire is self.region.root:
+            return "its largest intermediate is needed whole"
+        if not model.fused:
             return None
-        wire, derivation = tile(region, plan, model, signs)
-        try:
-            _confirm(region.root, wire, derivation.steps)
-        except ProofError as error:
-            obstacle = f"the checker refused a step: {error}"
-        else:
-            return Tiled(wire, derivation.steps, list(derivation.blocked))
-    return obstacle
+        inner = [w for w in made if any(s.kind == "loop" for s in w.free) and not isinstance(w.op, ops.Scan)]
+        room = min(_REGISTERS, model.target.fast_bytes // 8)
+        if any(model.count(w.shape) > room for w in inner if w.operands and not isinstance(w.op, ops.Cast)):
+            return "its tiles do not fit in registers"
+        nests = [w for w in made if isinstance(w.op, ops.Scan) and not any(s.kind == "loop" for s in w.free)]
+        return next((found for w in nests if (found := kernel_obstacle(w, model.target))), None)
+
+    def _row(self, root: Wire, axes: list[int]) -> tuple[int | None, list[int]]:
+        """The longest axis, and the others."""
+        row = max(axes, key=lambda k: (self.model.value(root.shape[k]), k), default=None)
+        return row, [k for k in axes if k != row]
+
+    def _kernel(self, root: Wire, shares: list[int], axes: list[int], wide: list[int], online: bool) -> _Space:
+        """A program has some rows of the longest axis, and one position of the others."""
+        row, batch = self._row(root, axes)
+
+        def plan(choice: Choice) -> Plan:
+            rows = [(row, min(choice[0] or 1, self._bound(root, row)))] if row is not None else []
+            tiles = (*((k, 1) for k in shares + batch), *((k, WIDEST // 2) for k in wide), *rows)
+            return Plan(tiles, choice[1], online)
+
+        return _Space([(1, 4, 16, 32, 64, 128), (16, 32, 64, 128, 256)], (4, 2), plan)
+
+    def _bound(self, root: Wire, k: int) -> int:
+        return 1 << (n - 1).bit_length() if isinstance(n := root.shape[k], int) else WIDEST
+
+    def _loops(self, online: bool) -> _Space:
+        """A step has some rows of the longest axis, and as much of the others as fits in some room."""
+        model, region, target = self.model, self.region, self.model.target
+        shape = [model.value(n) for n in region.root.shape]
+        row, batch = self._row(region.root, self.axes)
+        reduced = max([model.value(n) for w in region.wires for n in w.operands[0].shape[w.degree :]], default=1)
+
+        def plan(choice: Choice) -> Plan:
+            rows, reduction, room = choice[0] or 1, choice[1], choice[2] or 1
+            size = model.size(region.peak) / math.prod(shape[k] for k in self.axes)
+            size *= min(1, (reduction or reduced) / reduced)
+            tiles = []
+            for k in [] if row is None else [row, *reversed(batch)]:
+                step = min(shape[k], rows if k == row else max(1, int(room / size)))
+                step = step if k == row else math.ceil(shape[k] / math.ceil(shape[k] / step))
+                tiles += [(k, step)] * (step < shape[k] or (k == row and not isinstance(region.root.shape[k], int)))
+                size *= step
+            return Plan(tuple(reversed(tiles)), reduction, online)
+
+        rows = [n * (8 if target.gpu else 1) for n in (4, 8, 16, 32, 64, 128, 256, 512, 1024)]
+        rooms = [target.fast_bytes * target.units * (64 if target.gpu else 1) * n // 2 for n in (1, 2, 4, 8)]
+        reductions = [n * (8 if target.gpu else 1) for n in (128, 256, 512, 1024, 2048, 4096)]
+        return _Space([rows, (*reductions, None), rooms], (5, 3, 1), plan)
 
 
-def _confirm(root: Wire, wire: Wire, steps: Sequence[Use | Step]) -> None:
+def _confirm(root: Wire, tiled: Tiled) -> None:
     nothing = Hypergraph((), ())
     checker = Checker(Proof(nothing, nothing))
-    for step in steps:
+    for step in tiled.steps:
         checker.accept(as_step(step))
-    if not checker.same(root, wire):
+    if not checker.same(root, tiled.wire):
         raise ProofError("the steps do not join the region to its tiled form")
 
 
-def _obstacle(wire: Wire, region: Region, model: Model, outside: set[Wire]) -> str | None:
-    made = [w for w in walk([wire], outside.__contains__) if w not in outside]
-    if region.peak in made or wire is region.root:
-        return "its largest intermediate is needed whole"
-    if not model.fused:
-        return None
-    inner = [w for w in made if any(s.kind == "loop" for s in w.free) and not isinstance(w.op, ops.Scan)]
-    if any(model.count(w.shape) > _REGISTERS for w in inner if w.operands and not isinstance(w.op, ops.Cast)):
-        return "its tiles do not fit in registers"
-    nests = [w for w in made if isinstance(w.op, ops.Scan) and not any(s.kind == "loop" for s in w.free)]
-    return next((found for w in nests if (found := kernel_obstacle(w, model.target))), None)
-
-
-Options = Sequence[Sequence[int | None]]
-
-
-def _space(
-    region: Region, axes: list[int], model: Model, online: bool
-) -> tuple[Options, Sequence[int], Callable[[Sequence[int | None]], Plan]]:
-    """The choices for the rows of a tile, the length of a reduction's tile and its bytes; a first guess; the plan."""
-    shape = [model.value(n) for n in region.root.shape]
-    row = max(axes, key=lambda k: (shape[k], k), default=None)
-    batch = [k for k in axes if k != row]
-    fast = model.target.fast_bytes * model.target.units
-    if model.fused:
-        wide = [
-            k
-            for k, n in enumerate(region.root.shape)
-            if k not in axes and (shape[k] > WIDEST or not isinstance(n, int))
-        ]
-
-        def kernel(choice: Sequence[int | None]) -> Plan:
-            rows = [(row, choice[0] or 1)] if row is not None else []
-            return Plan((*((k, 1) for k in batch), *((k, WIDEST // 2) for k in wide), *rows), choice[1], online)
-
-        return [(16, 32, 64, 128), (16, 32, 64, 128)], (2, 2), kernel
-
-    def loops(choice: Sequence[int | None]) -> Plan:
-        rows, reduction, room = choice[0] or 1, choice[1], choice[2] or 1
-        reduced = max([model.value(n) for w in region.wires for n in w.operands[0].shape[w.degree :]], default=1)
-        size = model.size(region.peak) / math.prod(shape[k] for k in axes) * min(1, (reduction or reduced) / reduced)
-        tiles = []
-        for k in [] if row is None else [row, *reversed(batch)]:
-            step = min(shape[k], rows if k == row else max(1, int(room / size)))
-            step = step if k == row else math.ceil(shape[k] / math.ceil(shape[k] / step))
-            tiles += [(k, step)] * (step < shape[k] or (k == row and not isinstance(region.root.shape[k], int)))
-            size *= step
-        return Plan(tuple(reversed(tiles)), reduction, online)
-
-    scale = 64 if model.target.gpu else 1
-    rows = [n * (8 if model.target.gpu else 1) for n in (4, 8, 16, 32, 64, 128, 256, 512, 1024)]
-    return (
-        [rows, (128, 256, 512, 1024, 2048, 4096, None), [fast * scale * n // 2 for n in (1, 2, 4, 8)]],
-        (5, 3, 1),
-        loops,
-    )
-
-
-def _descend(
-    options: Options, first: Sequence[int], make: Callable[[Sequence[int | None]], Plan], price: Callable[[Plan], float]
-) -> Plan:
+def _descend(space: _Space, price: Callable[[Plan], float]) -> None:
     """Change one choice at a time for as long as the predicted time falls."""
 
-    def plan(at: Sequence[int]) -> Plan:
-        return make([values[k] for values, k in zip(options, at, strict=True)])
+    def at(point: Sequence[int]) -> float:
+        return price(space.plan([values[k] for values, k in zip(space.options, point, strict=True)]))
 
-    best = tuple(first)
+    best = tuple(space.first)
     while True:
         # While nothing fits, every other value is tried, and not only the neighbours.
-        reach = 2 if price(plan(best)) < math.inf else len(max(options, key=len))
+        reach = 2 if at(best) < math.inf else max(map(len, space.options))
         near = [
             (*best[:axis], k, *best[axis + 1 :])
-            for axis, values in enumerate(options)
+            for axis, values in enumerate(space.options)
             for k in range(len(values))
-            if abs(k - best[axis]) < reach or (values[k] is None)
+            if abs(k - best[axis]) < reach or values[k] is None
         ]
-        near += [(0,) * len(options)] * (reach > 2)
-        better = min(near, key=lambda at: price(plan(at)))
-        if price(plan(better)) >= 0.995 * price(plan(best)):
-            return plan(best)
+        near += [(k, *[0] * (len(best) - 1)) for k in range(best[0] if reach > 2 else 0)]
+        better = min(near, key=at)
+        if at(better) >= 0.995 * at(best):
+            return
         best = better

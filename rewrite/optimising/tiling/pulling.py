@@ -50,8 +50,8 @@ class Puller:
         self._derivation, self._starts, self._also = derivation, starts, also
         self._edges: dict[Wire, Wire] = {}
         self._resolved: dict[Wire, Wire] = {}
-        self.sources: set[Wire] = set()
-        """The wires that have been slid through."""
+        self.sources: dict[Wire, tuple[int, ...]] = {}
+        """The wires that have been slid through, each with the axes that are tiled."""
 
     def tile(self, x: Array) -> Array:
         wire, degree = x.wire, x.wire.degree
@@ -67,7 +67,7 @@ class Puller:
         if copy not in self._edges:
             edge = materialise(apply(wire.op, [self.tile(y) for y in inlined(tiled)], len(axes)))
             self._edges[copy] = edge
-            self.sources.add(wire)
+            self.sources[wire] = tuple(k for k in range(degree) if moves[k])
             self._derivation.steps += [Use("Yoneda sliding: slide tile", copy, edge)] * (edge is not copy)
         return copy.array.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
 

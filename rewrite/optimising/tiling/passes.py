@@ -1,0 +1,132 @@
+"""Which long reductions can share one pass over their axis, and which maximum stabilises which sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.dtypes import LOWEST
+from hypergraph.index import Ix, symbols_of
+from hypergraph.wire import Array, Wire, walk
+from rewrite.optimising.cost import Model
+from rewrite.optimising.tiling.pulling import Derivation, Puller
+from rewrite.optimising.tiling.support import Dependence, is_maximum, separate
+from rules.laws.axes import keep
+from rules.signs import FINITE, SignAnalysis
+
+WIDEST = 256
+"""The longest axis that a kernel holds whole."""
+NEUTRAL = {"contract": 0, "max": -math.inf, "min": math.inf}
+
+
+@dataclass
+class Pass:
+    """Reductions that share one loop, each with the axis that is split."""
+
+    extent: Ix
+    axes: dict[Wire, int] = field(default_factory=dict)
+    stabilised: dict[Wire, Dependence] = field(default_factory=dict)
+    stabilisers: dict[Wire, Wire] = field(default_factory=dict)
+    """Each wire that stands for a maximum which only keeps exponentials in range, with that maximum."""
+    floors: dict[Wire, list[Array]] = field(default_factory=dict)
+    """For such a maximum, the other values that the shift is at least."""
+
+    def floor(self, peak: Wire) -> Array:
+        """Where a running maximum starts. It is finite, which keeps a tile of −∞ from giving ∞ − ∞."""
+        start = b.constant(LOWEST[peak.dtype], peak.dtype, peak.shape)
+        for other in self.floors.get(peak, ()):
+            start = b.pointwise("maximum", start, b.pointwise("detach", other))
+        return start
+
+
+def accumulator(wire: Wire) -> str:
+    return "float32" if wire.dtype in ("float16", "bfloat16") and isinstance(wire.op, ops.Contract) else wire.dtype
+
+
+@dataclass
+class Passes:
+    """`step` is the length of a tile. Without `online`, a sum never shares the pass of a maximum that it uses."""
+
+    derivation: Derivation
+    model: Model
+    signs: SignAnalysis
+    step: int
+    online: bool
+
+    def long_axis(self, wire: Wire, nested: bool) -> int | None:
+        if wire not in self.derivation.inside or wire.op.label not in NEUTRAL or wire.dtype not in LOWEST:
+            return None
+        shape = wire.operands[0].shape
+        k = max(range(wire.degree, len(shape)), key=lambda k: self.model.value(shape[k]), default=None)
+        if k is None or any(s.kind == "loop" for s in symbols_of(shape[k])):
+            return None
+        if self.model.fused and (self.model.value(shape[k]) > WIDEST or not isinstance(shape[k], int)):
+            return k
+        produced = any(x.uses(k) and x.wire in self.derivation.inside for x in wire.operands)
+        grows = self.model.value(shape[k]) >= min(self.step, WIDEST // 2)
+        return k if produced and grows and not nested else None
+
+    def first_pass(self, roots: Sequence[Wire], nested: bool = False) -> Pass | None:
+        """The reductions that can run together before any other."""
+        axes: dict[Wire, int] = {}
+        pending, seen = list(roots), set()
+        while pending:
+            wire = pending.pop()
+            if wire in seen or wire not in self.derivation.inside:
+                continue
+            seen.add(wire)
+            if (k := self.long_axis(wire, nested)) is None:
+                pending += wire.inputs
+            else:
+                axes[wire] = k
+                pending += self._across(wire, k)
+        group: Pass | None = None
+        for wire in sorted(axes, key=lambda w: (w.depth, w.digest)):
+            extent = wire.operands[0].shape[axes[wire]]
+            earlier = [w for w in self.cone([wire]) if w in axes and w is not wire]
+            group = group or Pass(extent)
+            if extent == group.extent and (not earlier or self._joins(roots, wire, earlier, group)):
+                group.axes[wire] = axes[wire]
+        return group
+
+    def cone(self, roots: Iterable[Wire]) -> list[Wire]:
+        return [w for w in walk(roots, lambda w: not self.derivation.slides(w)) if self.derivation.slides(w)]
+
+    def _across(self, wire: Wire, k: int) -> set[Wire]:
+        """What a reduction reads that is the same for all its tiles."""
+        probe = ops.Scan("probe", (0,), (wire.operands[0].shape[k],), 2, 0)
+        puller = Puller(Derivation(set(self.derivation.inside)), {probe.start})
+        tiles = [puller.resolved(puller.tile(x.narrow(k, probe.start.ix, probe.length)).wire) for x in wire.operands]
+        return {w for w in walk(tiles, lambda w: probe.start not in w.free) if probe.start not in w.free}
+
+    def _joins(self, roots: Sequence[Wire], wire: Wire, earlier: list[Wire], group: Pass) -> bool:
+        """Whether a sum can share the pass of the one maximum that it uses. If so, that is recorded."""
+        peak = earlier[0]
+        if not self.online or len(earlier) > 1 or peak not in group.axes or not is_maximum(peak):
+            return False
+        names, users, floors = {peak}, {peak}, []
+        for w in self.cone(roots):
+            own = [x for x in w.operands if x.wire in users]
+            if w.op.label in ("detach", "clamp_min", "maximum") and len(own) == 1 and own[0].wire in names:
+                names.update([w] * own[0].is_whole)
+                floors += [x for x in w.operands if w in names and x not in own and b.value_of(x) != LOWEST[w.dtype]]
+            users.update([w] if not users.isdisjoint(w.inputs) else ())
+        found = separate(wire.operands, names, users) if isinstance(wire.op, ops.Contract) else None
+        if found is None or any(found.r.uses(k) for k in range(wire.degree, found.r.rank)):
+            return False
+        group.stabilised[wire] = found._replace(r=keep(Array(peak, found.r.index, found.r.shape), range(wire.degree)))
+        group.stabilisers.update(dict.fromkeys(names, peak))
+        group.floors[peak] = floors
+        return True
+
+    def cuts(self, roots: Iterable[Wire], group: Pass) -> frozenset[Wire]:
+        """Where spelling out may stop: at wires that are finite, hold no mask and use no reduction of the pass."""
+        cone = self.cone(roots)
+        soft = set(group.axes)
+        for w in cone:
+            if b.HOLDS in w.inputs or not soft.isdisjoint(w.inputs) or not self.signs.of(w) <= FINITE:
+                soft.add(w)
+        return frozenset(v for w in soft for v in w.inputs if v not in soft and v.operands)
