@@ -162,7 +162,7 @@ class Checker:
 
     def _induction(self, step: Induction) -> list[Pair]:
         stated = [x for x in step.invariants if x is not None] + [w.array for w in step.claims if w is not None]
-        self._validate([step.scan.array, *stated])
+        self._validate([step.scan.array, (step.beside or step.scan).array, *stated])
         duties = list(obligations(step))
         meaning = self._meaning(step.cuts, self.signs.given(self.signs.carries(step.scan)))
         for duty in duties:

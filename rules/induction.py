@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import Ix, Symbol, substitute, symbols_of
+from hypergraph.index import Ix, Symbol, axis, linear_in, positions, substitute, symbols_of
 from hypergraph.wire import Array, Wire, free_in, walk
 from rules.proof import Induction, ProofError
+
+MAX_UNROLLED = 1024
+_RUNNING = {"cumsum": (b.add, 0), "cumprod": (b.mul, 1)}
 
 
 class Obligation(NamedTuple):
@@ -20,71 +24,253 @@ class Obligation(NamedTuple):
     given: frozenset[Ix] = frozenset()
 
 
+class Loop(NamedTuple):
+    """A scan, taken apart. `carries`, `following` and `outputs` belong to one step."""
+
+    op: ops.Scan
+    first: tuple[Array, ...]
+    carries: tuple[Array, ...]
+    following: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    results: tuple[Array, ...]
+
+    @staticmethod
+    def of(scan: Wire) -> Loop:
+        op, operands = scan.op, scan.operands
+        if not isinstance(op, ops.Scan):
+            raise ProofError(f"an induction needs a scan, not {op.label}")
+        count = op.carries
+        carries = tuple(b.carry(op, k, x) for k, x in enumerate(operands[:count]))
+        results = tuple(scan.sibling(port).array for port in range(scan.ports))
+        return Loop(op, operands[:count], carries, operands[count : 2 * count], operands[2 * count :], results)
+
+    @property
+    def own(self) -> set[Symbol]:
+        return {self.op.start, *symbols_of(self.op.length)}
+
+    @property
+    def wire(self) -> Wire:
+        return Wire(self.op, [*self.first, *self.following, *self.outputs])
+
+    def holding(self, values: Sequence[Array]) -> dict[Wire, Array]:
+        return {slot.wire: x for slot, x in zip(self.carries, values, strict=True)}
+
+    def step(self, start: Ix, state: Sequence[Array], length: Ix = 1) -> list[Array]:
+        """The next values and the outputs, for the step that begins at `start` in some state."""
+        values = {self.op.start: start, **dict.fromkeys(symbols_of(self.op.length), length)}
+        return instances([*self.following, *self.outputs], values, self.holding(state))
+
+    def within(self, tiles: ops.Scan) -> Loop:
+        """The steps of this loop that one step of `tiles` covers. They start from the carries of `tiles`."""
+        op = ops.Scan(f"{tiles.name}_step", (0,), (tiles.length,), 1, self.op.carries)
+        body = self.step(tiles.start.ix + op.start.ix, [b.carry(op, k, x) for k, x in enumerate(self.first)])
+        return Loop.of(Wire(op, [*(b.carry(tiles, k, x) for k, x in enumerate(self.first)), *body]))
+
+    def unrolled(self) -> list[Array]:
+        """The results, with every step written out."""
+        op, count = self.op, self.op.carries
+        lows, highs = ([x for x in ends if isinstance(x, int)] for ends in (op.lows, op.highs))
+        if len(lows + highs) != len(op.lows + op.highs):
+            raise ProofError("a scan of a symbolic length cannot be unrolled")
+        starts = range(max(lows), min(highs), op.step)
+        if not 0 < len(starts[: MAX_UNROLLED + 1]) <= MAX_UNROLLED:
+            raise ProofError(f"only a scan of 1 to {MAX_UNROLLED:,} steps can be unrolled")
+        state, rows = list(self.first), []
+        for start in starts:
+            values = self.step(start, state, min(op.step, starts.stop - start))
+            state = values[:count]
+            rows.append(values[count:])
+        return [*state, *(b.concat(parts, 0) for parts in zip(*rows, strict=True))]
+
+
 def obligations(step: Induction) -> Iterator[Obligation]:
-    scan, op = step.scan, step.scan.op
-    if not isinstance(op, ops.Scan) or len(step.invariants) != op.carries or len(step.claims) != scan.ports:
-        raise ProofError("an induction needs a scan, an invariant for each carry and a claim for each result")
-    count, start, own = op.carries, op.start.ix, {op.start, *symbols_of(op.length)}
-    first, following = scan.operands[:count], scan.operands[count : 2 * count]
-    results = [scan.sibling(port).array for port in range(scan.ports)]
-    slots = [Wire(ops.Carry(x.type, op.start, k)) for k, x in enumerate(first)]
-    loose = [k for k, invariant in enumerate(step.invariants) if invariant is None]
-    known = {k: x for k, x in enumerate(step.invariants) if x is not None}
-    if step.reached.kind != "loop" or step.reached.lows or step.reached.highs or step.reached in scan.free:
+    loop, guide = _checked(step.scan), _checked(step.beside or step.scan)
+    if len(step.invariants) != loop.op.carries or len(step.claims) != len(loop.results):
+        raise ProofError("an induction needs an invariant for each carry and a claim for each result")
+    claims = {port: w.array for port, w in enumerate(step.claims) if w is not None}
+    for port, x in claims.items():
+        endless = isinstance(x.wire.op, ops.Position)
+        if endless or x.type != loop.results[port].type or not x.free.isdisjoint({*loop.own, *guide.own, step.reached}):
+            raise ProofError(f"claim {port} does not fit its result")
+    if step.unroll:
+        written = loop.unrolled()
+        unlike = (port for port, x in claims.items() if x.wire is not b.materialise(written[port]))
+        if step.beside or next(unlike, None) is not None:
+            raise ProofError("its claims are not the scan written out")
+    elif step.beside is None:
+        yield from _inductive(step, loop, loop, claims)
+    elif (loop.op.lows, loop.op.highs) != (guide.op.lows, guide.op.highs) or None in step.invariants:
+        raise ProofError("an induction beside a second scan needs one range for both, and every invariant")
+    elif not step.scan.free.isdisjoint(guide.own) or not step.beside.free.isdisjoint(loop.own):
+        raise ProofError("neither scan may lie inside the other")
+    elif loop.op.step == guide.op.step:
+        body = loop.step(guide.op.start.ix, _unknown(loop), guide.op.length)
+        count = loop.op.carries
+        alongside = Loop(guide.op, loop.first, _unknown(loop), tuple(body[:count]), tuple(body[count:]), loop.results)
+        yield from _inductive(step, alongside, guide, claims)
+    else:
+        yield from _tiled(step, loop, guide, claims)
+
+
+def _checked(scan: Wire) -> Loop:
+    """A loop in which the step's symbols and carries can mean only its own."""
+    loop = Loop.of(scan)
+    if not scan.free.isdisjoint(loop.own):
+        raise ProofError("a scan has the name of one around it")
+    inside = walk(scan.inputs, lambda w: loop.op.start not in w.free)
+    if any(isinstance(w.op, ops.Carry) and w.op.loop is loop.op.start and w.array not in loop.carries for w in inside):
+        raise ProofError("a scan reads a carry that it does not have")
+    return loop
+
+
+def _unknown(loop: Loop) -> tuple[Array, ...]:
+    """Leaves for the carries that cannot be taken for those of any other scan."""
+    return tuple(b.carry(loop.op, -1 - k, x) for k, x in enumerate(loop.first))
+
+
+def _tiled(step: Induction, loop: Loop, tiles: Loop, claims: Mapping[int, Array]) -> Iterator[Obligation]:
+    """Two scans are equal if they start alike, and each step of one does what the steps that it covers do."""
+    if loop.op.step != 1 or [x.type for x in loop.results] != [x.type for x in tiles.results]:
+        raise ProofError("only a scan of single steps can be split, and only into one with results of the same types")
+    if loop.op.carries != tiles.op.carries or any(x != tiles.results[port] for port, x in claims.items()):
+        raise ProofError("the claims of a split scan must be the results of its tiles")
+    for k, (ours, theirs) in enumerate(zip(loop.first, tiles.first, strict=True)):
+        yield Obligation(f"carry {k} at the start", ours, theirs)
+    inner, body = loop.within(tiles.op), dict(enumerate([*tiles.following, *tiles.outputs]))
+    if any(not x.free.isdisjoint(inner.own) for x in (*loop.results, *tiles.results)) or None in step.invariants:
+        raise ProofError("a scan has the name of one around it")
+    if any(step.reached in x.free for x in body.values()):
         raise ProofError("the position of an invariant must be a new loop symbol with no bounds")
-    for k, x in known.items():
+    yield from _inductive(step, inner, inner, body)
+
+
+def _inductive(step: Induction, loop: Loop, guide: Loop, claims: Mapping[int, Array]) -> Iterator[Obligation]:
+    """The invariants may read the carries of `guide`: another scan's, or those of `loop` that have no invariant."""
+    op, reached, count = loop.op, step.reached, len(loop.first)
+    known = {k: x for k, x in enumerate(step.invariants) if x is not None}
+    loose = [k for k in range(guide.op.carries) if guide is not loop or k not in known]
+    outside = frozenset[Symbol]().union(*(x.free for x in (*loop.results, *guide.results)))
+    if reached.kind != "loop" or reached.lows or reached.highs or reached in outside:
+        raise ProofError("the position of an invariant must be a new loop symbol with no bounds")
+
+    def state(position: Ix, values: Sequence[Array]) -> dict[int, Array]:
+        given = {guide.carries[k].wire: values[k] for k in loose}
+        return dict(zip(known, instances(list(known.values()), {reached: position}, given), strict=True))
+
+    for k, x in state(0, guide.first).items():
         # Apart from the loose carries, an invariant may not look at the step that is being taken.
-        probe = _instance(x, {}, {slots[j]: first[j] for j in loose})
-        if x.type != first[k].type or not probe.free.isdisjoint(own):
+        (probe,) = instances([known[k]], {}, {guide.carries[j].wire: guide.first[j] for j in loose})
+        if x.type != loop.first[k].type or not probe.free.isdisjoint(loop.own):
             raise ProofError(f"invariant {k} does not fit its carry")
-
-    def state(position: Ix, values: list[Array] | tuple[Array, ...]) -> dict[int, Array]:
-        given = {slots[j]: values[j] for j in loose}
-        return {k: _instance(x, {step.reached: position}, given) for k, x in known.items()}
-
     for low in op.lows:
         latest = frozenset(low - other for other in op.lows)
-        for k, x in state(low, first).items():
-            yield Obligation(f"invariant {k} at the start", x, first[k], latest)
-    before = {slots[k]: x for k, x in state(start, [slot.array for slot in slots]).items()}
-    after = [_instance(x, {}, before) for x in following]
-    for k, x in state(start + op.length, after).items():
-        yield Obligation(f"invariant {k} after a step", after[k], x)
-    for port, claim in enumerate(step.claims):
-        if claim is None:
-            continue
-        if claim.type != results[port].type or not claim.free.isdisjoint({*own, step.reached}) or port in loose:
-            raise ProofError(f"claim {port} does not fit its result")
+        for k, x in state(low, guide.first).items():
+            yield Obligation(f"invariant {k} at the start", x, loop.first[k], latest)
+
+    before = {loop.carries[k].wire: x for k, x in state(op.start.ix, guide.carries).items()}
+    body = instances([*loop.following, *loop.outputs], {}, before)
+    after = state(op.start.ix + op.length, body if guide is loop else guide.following)
+    duties = [(f"invariant {k} after a step", body[k], x) for k, x in after.items()]
+    for port, claim in claims.items():
         if port >= count:
-            part = claim.array.narrow(0, start - op.lows[0], op.length)
-            yield Obligation(
-                f"output {port - count} of a step", _instance(scan.operands[count + port], {}, before), part
-            )
-            continue
+            part = claim.narrow(0, op.start.ix - op.lows[0], op.length)
+            duties.append((f"output {port - count} of a step", body[port], part))
+        elif port not in known:
+            raise ProofError(f"claim {port} is about a carry that has no invariant")
+    current = _current(guide, step.cuts, guide is not loop)
+    for what, *sides in duties:
+        left, right = _replaced(sides, current, step.cuts)
+        yield Obligation(what, left, right)
+
+    for port in (port for port in claims if port < count):
         for high in op.highs:
             ends = frozenset([*(other - high for other in op.highs), *(high - low for low in op.lows)])
-            yield Obligation(f"result {port}", state(high, results)[port], claim.array, ends)
+            yield Obligation(f"result {port}", state(high, guide.results)[port], claims[port], ends)
             for low in op.lows:
                 empty = frozenset([low - high - 1])
-                yield Obligation(f"result {port} of no steps", first[port], claim.array, empty)
+                yield Obligation(f"result {port} of no steps", loop.first[port], claims[port], empty)
 
 
-def _instance(x: Array, values: Mapping[Symbol, Ix], carries: Mapping[Wire, Array]) -> Array:
-    """An array with a symbol of its reindexings, and some carries, replaced."""
+def _current(loop: Loop, cuts: Collection[Wire], outputs: bool) -> dict[Wire, Array]:
+    """Arrays that are made step by step, each with the entries of this step spelled out and the rest unknown.
+
+    They are the loop's `outputs`, and the running sums and products among the cuts that are as long as it is.
+    """
+    op, found = loop.op, {}
+    if len(op.lows) != 1 or len(op.highs) != 1:
+        return {}
+    done, whole = op.start.ix - op.lows[0], op.highs[0] - op.lows[0]
+
+    def spliced(x: Array, part: Array, number: int) -> Array:
+        rest = x.narrow(number, done + op.length, whole - done - op.length)
+        return b.concat([x.narrow(number, 0, done), part, rest], number)
+
+    for x, part in zip(loop.results[op.carries :], loop.outputs, strict=True) if outputs else ():
+        found[x.wire] = spliced(x, part, 0)
+    for wire in cuts:
+        running = isinstance(wire.op, ops.Defined) and wire.op.name in _RUNNING and len(wire.operands) == 1
+        if running and op.step == 1 and wire.shape[-1:] == (whole,) and wire.operands[0].type == wire.type:
+            (combine, unit), (x,), so_far = _RUNNING[wire.op.label], wire.operands, wire.array
+            if (begun := _begun(x, unit)) is not None:
+                so_far = b.where(begun, so_far, unit)
+            latest = combine(b.pad(so_far, -1, 1, 0, unit).narrow(-1, done, 1), x.narrow(-1, done, 1))
+            found[wire] = spliced(so_far, latest, -1)
+    return found
+
+
+def _begun(x: Array, unit: int) -> Array | None:
+    """A mask that stays true along the last axis once it is, and outside which `x` is the unit."""
+    if x.wire.op != ops.Map("where"):
+        return None
+    mask, _, otherwise = (x.over(y) for y in x.wire.operands)
+    line = linear_in(mask.index[0], axis(x.rank - 1, x.shape[-1])) if mask.wire is b.HOLDS else None
+    return mask if line is not None and line[0] in (0, 1) and b.value_of(otherwise) == unit else None
+
+
+def _replaced(arrays: Sequence[Array], equal: Mapping[Wire, Array], cuts: Collection[Wire]) -> list[Array]:
+    """The same values, with some wires swapped for equal arrays wherever the normal form will meet them."""
+    image = dict(equal)
+
+    def ends(wire: Wire) -> bool:
+        return wire in equal or wire in cuts or isinstance(wire.op, ops.Scan)
+
+    def moved(x: Array) -> Array:
+        return x.over(image[x.wire]) if x.wire in image else x
+
+    for wire in walk((x.wire for x in arrays), ends) if equal else ():
+        if not ends(wire) and any(w in image for w in wire.inputs):
+            image[wire] = Wire(wire.op, [moved(x) for x in wire.operands], wire.degree, wire.port).array
+    return [moved(x) for x in arrays]
+
+
+def instances(arrays: Sequence[Array], values: Mapping[Symbol, Ix], carries: Mapping[Wire, Array]) -> list[Array]:
+    """Arrays with some loop symbols and some carries replaced, all at once."""
+    values = {s: x for s, x in values.items() if x != s.ix}
     changing = {*values, *(op.loop for slot in carries if isinstance(op := slot.op, ops.Carry))}
     image = dict(carries)
 
-    def moved(y: Array) -> Array:
-        if not free_in(y.shape).isdisjoint(values):
-            raise ProofError("no size may depend on the position of an invariant")
-        y = Array(y.wire, tuple(substitute(part, values) for part in y.index), y.shape)
-        if any(not free_in(s.lows + s.highs).isdisjoint(values) for part in y.index for s in symbols_of(part)):
-            raise ProofError("no bound may depend on the position of an invariant")
-        return y.over(image[y.wire]) if y.wire in image else y
+    def require(holds: bool) -> None:
+        if not holds:
+            raise ProofError("an induction cannot follow its position into the bounds or the carries of another scan")
 
-    for wire in walk([x.wire], lambda w: w.free.isdisjoint(changing)):
-        if wire.operands and not wire.free.isdisjoint(changing):
-            if isinstance(wire.op, ops.Scan):
-                raise ProofError("an induction cannot look into a nested scan that uses its carries or its position")
-            image[wire] = Wire(wire.op, [moved(y) for y in wire.operands], wire.degree, wire.port).array
-    return moved(x)
+    def moved(x: Array) -> Array:
+        others = [s for s in free_in(x.index + x.shape) if s not in values]
+        require(all(free_in(s.lows + s.highs).isdisjoint(values) for s in others))
+        shape = tuple(substitute(n, values) for n in x.shape)
+        at = {axis(k, n): p for k, (n, p) in enumerate(zip(x.shape, positions(shape), strict=True))}
+        x = Array(x.wire, tuple(substitute(part, {**values, **at}) for part in x.index), shape)
+        return x.over(image[x.wire]) if x.wire in image else x
+
+    for wire in walk((x.wire for x in arrays), lambda w: w.free.isdisjoint(changing)):
+        if wire in carries or wire.free.isdisjoint(changing):
+            continue
+        if isinstance(wire.op, ops.Scan):
+            raise ProofError("an induction cannot look into a nested scan that uses its carries or its position")
+        if not wire.operands:
+            require(wire.free.isdisjoint(values))
+            continue
+        made = Wire(wire.op, [moved(x) for x in wire.operands], wire.degree, wire.port)
+        if made.shape != tuple(substitute(n, values) for n in wire.shape):
+            raise ProofError(f"the size of {wire.op.label} may not depend on the position of an induction")
+        image[wire] = made.array
+    return [moved(x) for x in arrays]

@@ -48,6 +48,10 @@ class Induction:
     invariants: tuple[Array | None, ...]
     claims: tuple[Wire | None, ...]
     cuts: frozenset[Wire] = frozenset()
+    beside: Wire | None = None
+    """A second scan over the same range, whose carries the invariants may read."""
+    unroll: bool = False
+    """Whether the claims are simply the steps written out."""
 
 
 @dataclass(frozen=True)
