@@ -14,9 +14,12 @@ from rewrite import loading
 from rewrite.cli.inputs import Example
 from rewrite.cli.models import Request, open_models
 from rewrite.cli.options import (
+    byte_count,
+    cache_option,
     freeze_option,
     graph_of,
     json_option,
+    keep_option,
     model_options,
     output_option,
     target_option,
@@ -58,7 +61,7 @@ def show(model: str, request: Request, target: str | None, output: str | None, a
         graph = graph_of(opened, example)
         from rewrite.optimising import describe
 
-        cost = "give the free sizes values with --size" if graph.sizes else describe(graph, target or "cpu")
+        cost = describe(graph, target or "cpu")
     summary = Summary(model, opened, graph, cost)
     report(str(summary), summary.to_json(), as_json, output)
 
@@ -68,7 +71,10 @@ def show(model: str, request: Request, target: str | None, output: str | None, a
 @model_options
 @target_option
 @click.option("--limit", default=10, type=click.IntRange(1), metavar="N", help="The most forms to list (10).")
+@freeze_option
+@keep_option
 @timeout_option
+@cache_option
 @output_option("Write the report here.")
 @json_option
 def forms(model: str, request: Request, output: str | None, as_json: bool, **options: Any) -> None:
@@ -90,7 +96,11 @@ def forms(model: str, request: Request, output: str | None, as_json: bool, **opt
 @target_option
 @click.option("--backend", type=click.Choice(["torch", "inductor", "triton"]), help="What the source runs on.")
 @freeze_option
+@keep_option
+@click.option("--measure", is_flag=True, help="Time the best few forms and tile sizes, and keep the fastest.")
+@click.option("--memory-limit", callback=byte_count, metavar="BYTES", help="A bound on the peak, as 512M or 2G.")
 @timeout_option
+@cache_option
 @output_option("Write the form's Python source here.")
 @click.option("--proof", metavar="FILE", help="Write the proof that the form equals the model here.")
 @json_option

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,16 @@ timeout_option = click.option(
     "--timeout", default=60.0, callback=_finite, metavar="SECONDS", help="The search's budget (60)."
 )
 freeze_option = click.option("--freeze", is_flag=True, help="Allow work on the weights ahead of time.")
+keep_option = click.option("--keep", multiple=True, metavar="PATH", help="A submodule whose result must survive.")
+cache_option = click.option("--no-cache", "cache", flag_value=False, default=True, help="Leave the disk cache alone.")
+
+
+def byte_count(ctx: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(?:i?b)?", text.lower())):
+        raise click.BadParameter("give a number of bytes, as 1000000, 512M or 2G")
+    return float(found[1]) * (1 << 10 * " kmgt".index(found[2] or " "))
 
 
 def output_option(text: str, required: bool = False) -> Callable[[Command], Command]:

@@ -15,7 +15,7 @@ _MAX_LISTED = 12
 
 @dataclass(frozen=True)
 class Summary:
-    """`cost` is what `optimising.describe` predicts, or why it cannot."""
+    """`cost` is what `optimising.describe` predicts."""
 
     name: str
     model: Any
@@ -49,7 +49,7 @@ class Summary:
             "operators": self.operators,
             "opaque": list(graph.opaque),
             "assumptions": list(graph.assumptions),
-            "cost": None if isinstance(self.cost, str) else self.cost.to_json(),
+            "cost": self.cost.to_json(),
             "digest": graph.digest,
         }
 
@@ -66,14 +66,14 @@ class Summary:
             "edges": [f"{facts['edges']:,}: " + ", ".join(f"{n} {kind}" for kind, n in self.operators.items())],
             "opaque": list(dict.fromkeys(facts["opaque"])),
             "assumes": facts["assumptions"],
-            "predicted": str(self.cost).removeprefix("predicted: ").splitlines(),
         }
         lines = [self.name]
         for title, entries in rows.items():
             more = len(entries) - _MAX_LISTED
             entries = [*filter(None, entries[:_MAX_LISTED]), *[f"and {more:,} more"] * (more > 0)]
             lines += [f"  {'' if k else title:<12}{entry}" for k, entry in enumerate(entries)]
-        return "\n".join(lines)
+        head, *kernels = str(self.cost).removeprefix("predicted: ").splitlines()
+        return "\n".join([*lines, f"  {'predicted':<12}{head}", *(f"    {line}" for line in kernels)])
 
 
 def _kind(wire: Wire) -> str:

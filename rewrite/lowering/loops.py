@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from hypergraph import build, ops
 from hypergraph.index import Ix, exact_quotient, nonnegative, symbols_of
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, listed, spell
 from rewrite.lowering.schedule import prerequisites
@@ -53,8 +53,10 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
     for before in prerequisites(wire):
         if isinstance(before.op, ops.Contract):
             w.read(before.array)
+    launcher = None if w.in_backward else launcher
     with _function(w) as slow_lines:
-        slow = _loop(w, wire, None)
+        other = _for_gradients(w, wire) if launcher else None
+        slow = _loop(w, wire, None) if other is None else _instead(w, other)
         slow_lines[:] = finished(w, [*slow_lines, *slow.lines, Line((), f"return {listed(slow.names)}")], 0)
     w.differentiable = False
     with _function(w) as fast_lines:
@@ -73,6 +75,27 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
     shares = tuple(parameters) if carried else ()
     w.stack[0].lines.append(Line(tuple(names), text, comment, shares=shares, host=True))
     return Loop([], names, slow.dims)
+
+
+def _for_gradients(w: Writer, wire: Wire) -> Array | None:
+    """The array that autograd should go through, moved from a scan of the same kind onto this one's inputs."""
+    own = children(wire)
+    for kind, x in w.for_gradients.items():
+        if kind.op == wire.op and [v.type for v in children(kind)] == [v.type for v in own]:
+            given = dict(zip(children(kind), own, strict=True))
+            image = replace([kind, x.wire], given)
+            leaves = (v for v in walk([x.wire], given.__contains__) if not v.operands and v not in given)
+            if image[kind] is wire and all(isinstance(v.op, ops.Constant | ops.Position | ops.Carry) for v in leaves):
+                return Array(image[x.wire], x.index, x.shape)
+    return None
+
+
+def _instead(w: Writer, x: Array) -> Loop:
+    w.in_backward = True
+    value = w.expand(x)
+    w.in_backward = False
+    dims = apart(layout([x], range(x.rank)))
+    return Loop([], [view(w, value, dims, full=True)], [dims])
 
 
 @contextmanager

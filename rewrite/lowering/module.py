@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +16,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.ops import Table
 from rewrite.capturing import Signature
+from rewrite.lowering.hooks import Hooks, part
 from rewrite.lowering.modes import reads_mode
 from rewrite.lowering.program import Program
 from rewrite.lowering.weights import adopt, fetch
@@ -48,8 +49,8 @@ def _stamp(x: Tensor) -> tuple[int, int]:
 class _Runner:
     """All of a module's own state, in one attribute so that it hides none of the model's names."""
 
-    def __init__(self, graph: Hypergraph, program: Program, original: object) -> None:
-        self.program, self.signature = program, Signature.of(graph)
+    def __init__(self, graph: Hypergraph, program: Program, original: object, keep: Sequence[str]) -> None:
+        self.program, self.signature, self.hooks = program, Signature.of(graph), Hooks(graph, keep, original)
         self.paths = {name: name.split(".") for name in program.weights}
         self.fixed: dict[str, str] = dict(graph.meta.get("fixed", {}))
         self.modes: list[tuple[list[str], bool]] = []
@@ -78,11 +79,12 @@ class _Runner:
         inputs = self.signature.flatten(args, kwargs)
         options = {"folded": self._fold(weights)} if self.program.folds and not tracing else {}
         results = self._code.forward(weights, *inputs, **options)
-        return self.signature.unflatten(list(results) if isinstance(results, tuple) else [results])
+        results = list(results) if isinstance(results, tuple) else [results]
+        return self.signature.unflatten(self.hooks.fire(module, results))
 
     def _check_mode(self, module: Any, path: list[str], mode: bool) -> None:
-        for part in path:
-            module = module._modules[part]
+        for name in path:
+            module = module._modules[name]
         if module.training != mode:
             made, wanted = ("train", "eval") if mode else ("eval", "train")
             raise RewriteError(
@@ -116,11 +118,13 @@ class _Runner:
 class Rewritten(nn.Module):
     """A model's parameters and buffers, with generated code in the place of its `forward`."""
 
-    def __init__(self, graph: Hypergraph, program: Program, original: object) -> None:
+    def __init__(self, graph: Hypergraph, program: Program, original: object, keep: Sequence[str] = ()) -> None:
         super().__init__()
         original = getattr(original, "__self__", original)  # A method stands for its module.
         adopt(self, graph, original)
-        self._rewrite_runner = _Runner(graph, program, original)
+        for name in keep:
+            part(self, name.partition("@")[0]).kept = True
+        self._rewrite_runner = _Runner(graph, program, original, keep)
         self.register_load_state_dict_post_hook(_forget)  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hypergraph import ops
@@ -13,7 +13,7 @@ from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import linear_in, symbols_of
-from hypergraph.wire import Wire
+from hypergraph.wire import Array, Wire
 from rewrite.lowering import runtime
 from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, Names, listed, names_in, needed, quoted, render, tupled
@@ -53,12 +53,14 @@ class Program:
     """Whether the source has a function `fold`, for the work on weights alone."""
 
 
-def write(graph: Hypergraph, *, compiled: bool, freeze: bool, launcher: Launcher | None) -> Program:
+def write(
+    graph: Hypergraph, launcher: Launcher | None, for_gradients: Mapping[Wire, Array], *, compiled: bool, freeze: bool
+) -> Program:
     leaves = [*graph.inputs, *graph.weights.values()]
     floats = {wire.dtype for wire in leaves if is_float(wire.dtype)}
     floating = floats.pop() if len(floats) == 1 and floats <= _TINY.keys() else None
     w = Writer(graph, Names(_RESERVED), floating, functools.partial(emit, launcher=launcher))
-    w.compiled = compiled
+    w.compiled, w.for_gradients = compiled, for_gradients
     given = graph.meta.get("input_names", ())
     labels = [str(given[k]) if k < len(given) else f"x{k}" for k in range(len(graph.inputs))]
     parameters = [w.names.new(label) for label in labels]

@@ -12,6 +12,7 @@ from hypergraph.dtypes import BITS, is_float
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire
+from rewrite.lowering.hooks import part
 
 MOST_BYTES = 1 << 32
 """New weights that need more memory than this are made on the meta device."""
@@ -45,8 +46,8 @@ def place(root: nn.Module, name: str, value: Tensor) -> None:
 def fetch(root: nn.Module, path: list[str]) -> Tensor | None:
     """A parameter or buffer. It is looked up on every call, as torch.export and `functional_call` swap them."""
     owner: Any = root
-    for part in path[:-1]:
-        owner = owner._modules.get(part)
+    for name in path[:-1]:
+        owner = owner._modules.get(name)
         if owner is None:
             return None
     value: Tensor | None = owner._parameters.get(path[-1])
@@ -54,16 +55,13 @@ def fetch(root: nn.Module, path: list[str]) -> Tensor | None:
 
 
 def _owner(root: nn.Module, name: str) -> tuple[nn.Module, str]:
-    """The tables are filled directly, as a name may be any text, and may hide a method."""
-    *path, key = name.split(".")
-    for part in path:
-        root = root._modules.get(part) or root._modules.setdefault(part, nn.Module()) or root
-    return root, key
+    path, _, key = name.rpartition(".")
+    return part(root, path), key
 
 
 def _mirror(root: nn.Module, original: nn.Module) -> None:
     for path, module in original.named_modules(remove_duplicate=False):
-        owner, _ = _owner(root, f"{path}." if path else "")
+        owner = part(root, path)
         owner._parameters.update(module._parameters)
         owner._buffers.update(module._buffers)
         owner._non_persistent_buffers_set.update(module._non_persistent_buffers_set)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from hypergraph import ops
@@ -34,6 +34,10 @@ class Writer(Scopes):
         self.differentiable = True
         """Whether autograd may be recording the code that is being written."""
         self.checkpointed = False
+        self.for_gradients: Mapping[Wire, Array] = {}
+        self.in_backward = False
+        """Whether the code is what autograd goes through in the place of a kernel."""
+        self._named: dict[str, str] = {}
         self._readers: Counter[Wire] = Counter(x.wire for x in graph.results)
         self._heights: dict[Wire, int] = {}
         self._put_off: dict[Wire, int] = {}
@@ -112,6 +116,14 @@ class Writer(Scopes):
             text = "\n" + textwrap.fill(text, 120, initial_indent="    ", subsequent_indent="    ") + "\n"
         head = Line((), f"def {name}({text}):", body=list(lines))
         self.definitions.append("\n".join([decorator] * bool(decorator) + render([head])))
+
+    def define_once(self, hint: str, parameters: Sequence[str], lines: Sequence[Line], decorator: str) -> str:
+        """The name of a function with this very text."""
+        text = "\n".join([listed(parameters), *render(lines)])
+        if text not in self._named:
+            self._named[text] = self.names.new(hint)
+            self.define(self._named[text], parameters, lines, decorator)
+        return self._named[text]
 
     def captured(self, lines: Sequence[Line], level: int) -> list[str]:
         """The variables that some lines at a level use and do not make."""

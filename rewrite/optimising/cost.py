@@ -43,9 +43,9 @@ class Cost:
 
     def rows(self) -> dict[str, str]:
         return {
-            "time": amount(self.seconds * 1e6, ("µs", "ms", "s"), 1000),
+            "time": duration(self.seconds),
             "peak memory": amount(self.peak_bytes),
-            "arithmetic": amount(self.flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"), 1000),
+            "arithmetic": operations(self.flops),
             "bytes moved": amount(self.bytes),
             "kernels": f"{self.kernels:,.0f}",
         }
@@ -62,6 +62,14 @@ def amount(value: float, units: Sequence[str] = ("B", "KiB", "MiB", "GiB", "TiB"
     while value >= 999.5 and k < len(units) - 1:
         value, k = value / step, k + 1
     return f"{value:.3g} {units[k]}"
+
+
+def duration(seconds: float) -> str:
+    return amount(seconds * 1e6, ("µs", "ms", "s"), 1000)
+
+
+def operations(flops: float) -> str:
+    return amount(flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"), 1000)
 
 
 @dataclass
@@ -257,24 +265,32 @@ class Model:
         """For a loop in a kernel: its operations, their time, the bytes that it loads, and its parallel programs."""
         op = wire.op
         assert isinstance(op, ops.Scan)
-        body = schedule([x.wire for x in wire.operands[op.carries :]], set(children(wire)))
-        edges = list({(w.op, w.operands): w for w in body}.values())
+        edges, loaded = body_of(wire), tiles_loaded(wire)
         plain = [w for w in edges if not isinstance(w.op, ops.Scan)]
-        loaded = {
-            x
-            for w in plain
-            for x in w.operands
-            if op.start in x.free and not any(s.kind == "loop" for s in x.wire.free)
-        }
         totals = [0.0] * 4
         for step, weight in self._steps(wire):
             parts = [step._inside(w) for w in edges if isinstance(w.op, ops.Scan)]
             programs = 0 if op.carries else max([1, *(part[3] for part in parts)])
             parts += [(*step.arithmetic(w), 0, 0) for w in plain]
-            parts += [(0, 0, step.read(x), 0) for x in loaded if not isinstance(x.wire.op, ops.Position)]
+            parts += [(0, 0, step.read(x), 0) for x in loaded]
             for k, value in enumerate([*(sum(part[k] for part in parts) for k in range(3)), programs]):
                 totals[k] += weight * value
         return totals[0], totals[1], totals[2], totals[3]
+
+
+@lru_cache(256)
+def body_of(scan: Wire) -> tuple[Wire, ...]:
+    """One wire for each edge of a loop's step. A loop inside counts as one edge."""
+    assert isinstance(scan.op, ops.Scan)
+    wires = schedule([x.wire for x in scan.operands[scan.op.carries :]], set(children(scan)))
+    return tuple({(w.op, w.operands): w for w in wires}.values())
+
+
+def tiles_loaded(scan: Wire) -> set[Array]:
+    """What each step of a loop reads anew from outside all loops."""
+    assert isinstance(scan.op, ops.Scan)
+    reads = (x for w in body_of(scan) if not isinstance(w.op, ops.Scan) for x in w.operands if scan.op.start in x.free)
+    return {x for x in reads if not isinstance(x.wire.op, ops.Position) and all(s.kind != "loop" for s in x.wire.free)}
 
 
 @lru_cache(256)

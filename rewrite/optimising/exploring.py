@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from hypergraph import ops
 from hypergraph.definitions import DEFINITIONS
-from hypergraph.graph import Hypergraph
-from hypergraph.wire import Wire
+from hypergraph.wire import Array, Wire
 from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Budget, Search
+from rewrite.optimising.chains import can_chain
 from rewrite.optimising.cost import Model, is_view
-from rewrite.optimising.tiling.plans import best_tiling
+from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
 from rules.declare import Context, Rule
 from rules.laws import RULES
@@ -45,19 +45,24 @@ class Findings:
     blocked: dict[Wire, None] = field(default_factory=dict)
     untiled: dict[Wire, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
+    for_gradients: dict[Wire, Array] = field(default_factory=dict)
+    """For a kernel's scan, the same values from loops over larger tiles, which suit torch's backward pass."""
 
     def include(self, other: Findings) -> None:
         self.stops |= other.stops
         self.faults |= other.faults
+        self.for_gradients |= other.for_gradients
         self.rounds, self.nodes = max(self.rounds, other.rounds), self.nodes + other.nodes
 
-    def lines(self, graph: Hypergraph) -> list[str]:
+    def lines(self) -> tuple[tuple[str | Wire, ...], ...]:
+        """Notes, in which a wire stands for where it came from."""
         stops = [stop for stop in self.stops if stop != "saturated"] or ["saturated"]
-        lines = [f"search: {' and '.join(stops)}, after {self.rounds} rounds and {self.nodes:,} nodes"]
-        lines += [f"sliding is blocked at the random edge {graph.origin(w)}" for w in self.blocked]
-        lines += [f"not tiled: {graph.origin(w)}, as {why}" for w, why in self.untiled.items()]
-        lines += [f"a rewrite was left out, as its rule failed ({law}): {why}" for law, why in self.faults.items()]
-        return lines + [f"not looked into: the opaque call {name}" for name in dict.fromkeys(graph.opaque)]
+        return (
+            (f"search: {' and '.join(stops)}, after {self.rounds} rounds and {self.nodes:,} nodes",),
+            *(("sliding is blocked at the random edge ", w) for w in self.blocked),
+            *(("not tiled: ", w, f", as {why}"[:200]) for w, why in self.untiled.items()),
+            *((f"a rewrite was left out, as its rule failed ({law}): {why}",) for law, why in self.faults.items()),
+        )
 
 
 @dataclass
@@ -70,6 +75,10 @@ class Explorer:
     banned: set[tuple[Wire, Wire]] = field(default_factory=set)
     findings: Findings = field(default_factory=Findings)
     progress: Callable[[str], None] = lambda _: None
+    rank: int = 0
+    """Asks for the tile sizes that are predicted to be this far down the list."""
+    room: float | None = None
+    """The bytes that a tiled loop may hold."""
 
     def explore(
         self, roots: Sequence[Wire], variety: bool = False, rules: Sequence[Rule] = RULES, tile: bool = True
@@ -91,8 +100,11 @@ class Explorer:
             return tuple(chosen[root] for root in roots)
 
         best = extract(time_of)
-        if tile and (needless := self._tile(search, [best, extract(self._streamed)], signs)) is not None:
-            best = extract(lambda w: _NEVER if w in needless else time_of(w))
+        if tile and (peaks := self._tile(search, [best, extract(self._streamed)], signs)):
+            # Several regions may share an intermediate, and then it pays to tile all of them or none.
+            options = [extract(lambda w: _NEVER if peaks.get(w) else time_of(w))]
+            options += [extract(lambda w: _NEVER if w in peaks else time_of(w))] if not all(peaks.values()) else []
+            best = min(options, key=lambda wires: model.total(wires).seconds)
         found = [best, *map(extract, self._other_prices(original, time_of) if variety else ())]
         self.findings.stops[search.stop] = None
         self.findings.rounds = max(self.findings.rounds, search.rounds)
@@ -118,9 +130,10 @@ class Explorer:
         moved = sum(model.size(x.wire) for x in whole) + (not is_view(wire)) * model.size(wire) / 16
         return (model.arithmetic(wire)[0] + 100 * moved) / model.target.vector_flops + 1e-9
 
-    def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> set[Wire] | None:
-        """Add tiled forms to the e-graph. Returns the wires that must not be stored, or None if nothing was added."""
-        found = dict.fromkeys(region for roots in graphs for region in regions(roots, self.model))
+    def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> dict[Wire, bool]:
+        """Add tiled forms to the e-graph. Returns the wires that need not be stored, each with whether it must not."""
+        model = self.model
+        found = dict.fromkeys(r for roots in graphs for r in regions(roots, model) if not _is_chain(r, model))
         search.add(region.root for region in found)
         tiled: dict[Region, bool] = {}
         refused: dict[Wire, str] = {}
@@ -130,20 +143,24 @@ class Explorer:
                 break
             self.progress(f"tiling region {number} of {len(found)}")
             must = self.kernels and _is_streamed(region, self.model)
-            outcome = best_tiling(region, self.model, signs, must)
+            cramped = self.room is not None and 2 * self.model.size(region.peak) > self.room
+            planner = Planner(region, self.model, signs, self.budget.deadline, self.room)
+            outcome = planner.best(must or cramped, self.rank)
             if isinstance(outcome, str):
                 refused[region.root] = outcome
             elif outcome is not None:
                 search.include(outcome.steps, [(region.root, outcome.wire)])
                 self.findings.blocked |= dict.fromkeys(outcome.blocked)
+                self.findings.for_gradients |= planner.for_gradients(outcome) if self.model.fused else {}
                 tiled[region] = must
         classes = search.engine.classes()
         covered = {classes[w] for region in tiled for w in region.wires}
         self.findings.untiled |= {
             search.engine.terms[classes[w]]: why for w, why in refused.items() if classes[w] not in covered
         }
-        peaks = {classes[w] for region, must in tiled.items() if must for w in _largest(region, self.model)}
-        return {w for w, c in classes.items() if c in peaks} if tiled else None
+        ordered = sorted(tiled, key=tiled.__getitem__)
+        peaks = {classes[w]: tiled[region] for region in ordered for w in _largest(region, self.model)}
+        return {w: peaks[c] for w, c in classes.items() if c in peaks}
 
     def _other_prices(self, original: set[Wire], time_of: Price) -> list[Price]:
         model = self.model
@@ -167,6 +184,11 @@ def _is_loop(wire: Wire) -> bool:
 
 def _largest(region: Region, model: Model) -> list[Wire]:
     return [w for w in region.wires if model.count(w.shape) == model.count(region.peak.shape)]
+
+
+def _is_chain(region: Region, model: Model) -> bool:
+    """Whether a region, such as a norm, is left to become a kernel with the chain that it lies in."""
+    return model.fused and not _is_streamed(region, model) and all(can_chain(w, model) for w in region.wires)
 
 
 def _is_streamed(region: Region, model: Model) -> bool:

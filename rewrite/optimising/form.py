@@ -13,6 +13,7 @@ from hypergraph.graph import Hypergraph
 from hypergraph.index import Shape
 from hypergraph.wire import Wire
 from rewrite.lowering import Lowered
+from rewrite.optimising.breakdown import Breakdown, Kernel
 from rewrite.optimising.cost import Cost
 from rules.proof import Proof
 
@@ -26,14 +27,32 @@ class Form:
 
     graph: Hypergraph
     proof: Proof
-    cost: Cost
     original_cost: Cost
+    _breakdown: Breakdown
     target: str
     backend: str
     label: str
     """What sets this form apart from the original."""
+    lost_activations: tuple[str, ...]
+    """The original's submodules and labelled blocks whose results this form never computes."""
     _notes: tuple[str, ...]
     _lower: Callable[[bool], Lowered] = field(repr=False)
+    measured_seconds: float | None = None
+    """The time of one call, if `measure=True` took it."""
+
+    @property
+    def cost(self) -> Cost:
+        return self._breakdown.total
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The predictions for each kernel, as formulas where sizes are symbolic."""
+        return self._breakdown.kernels
+
+    @property
+    def activations(self) -> tuple[str, ...]:
+        """The original's submodules and labelled blocks whose results survive. Hooks fire on those in `keep=`."""
+        return tuple(self.graph.activations)
 
     @cached_property
     def _lowered(self) -> Lowered:
@@ -61,9 +80,14 @@ class Form:
         return (*self._notes, *self._lowered.notes)
 
     def to_json(self) -> dict[str, Any]:
-        facts = {"label": self.label, "target": self.target, "backend": self.backend}
-        costs = {"cost": self.cost.to_json(), "original_cost": self.original_cost.to_json()}
-        return facts | costs | {"steps": list(self.steps), "loops": _loops(self.graph), "notes": list(self.notes)}
+        facts: dict[str, Any] = {"label": self.label, "target": self.target, "backend": self.backend}
+        facts |= {"activations": list(self.activations), "lost_activations": list(self.lost_activations)}
+        facts |= {
+            "cost": self.cost.to_json() | self._breakdown.to_json(),
+            "original_cost": self.original_cost.to_json(),
+        }
+        facts["measured_seconds"] = self.measured_seconds
+        return facts | {"steps": list(self.steps), "loops": _loops(self.graph), "notes": list(self.notes)}
 
     def __str__(self) -> str:
         before, after = self.original_cost.rows(), self.cost.rows()
@@ -73,7 +97,11 @@ class Form:
             f"{'predicted':14}{'original':>14}{'this form':>14}",
         ]
         lines += [f"{name:14}{before[name]:>14}{after[name]:>14}" for name in after]
-        for title, items in (("steps", self.steps), ("loops", _loops(self.graph)), ("notes", self.notes)):
+        lost = self.lost_activations
+        named = [f"{len(self.activations)} of {len(self.activations) + len(lost)} survive"] * bool(lost)
+        named += ["lost: " + ", ".join(lost[:8]) + f" and {len(lost) - 8} more" * (len(lost) > 8)] * bool(lost)
+        parts = {"steps": self.steps, "loops": _loops(self.graph), "kernels": self._breakdown.lines()}
+        for title, items in (parts | {"activations": named, "notes": self.notes}).items():
             lines += ["", title, *(f"  {item}" for item in items)] if items else []
         return "\n".join(lines)
 

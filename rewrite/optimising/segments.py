@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -42,6 +43,9 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
         explorer.progress(f"searching piece {number} of {len(pieces)}")
         blank = _blanks(ends, given)
         key = tuple(map(replace(ends, blank).__getitem__, ends))
+        if key not in known and known and time.monotonic() > explorer.budget.deadline:
+            explorer.findings.stops["time limit reached"] = None
+            known[key] = [Candidate(key, ())] * len(changes), Findings()
         if key not in known:
             own = dataclasses.replace(explorer, findings=Findings(), progress=lambda _: None)
             known[key] = own.explore(key, variety), own.findings

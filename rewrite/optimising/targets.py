@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from hypergraph.errors import RewriteError
+from rewrite.optimising.calibration import rates
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -40,11 +41,10 @@ class Target:
 
 
 def _cpu() -> Target:
-    cores = torch.get_num_threads()
-    matmul = {"float32": 60e9 * cores, "float64": 30e9 * cores, "bfloat16": 60e9 * cores, "float16": 15e9 * cores}
-    # The last rate includes the page faults of a fresh allocation, which is what a large intermediate is.
-    memory = ((MIB * cores, 30e9 * cores), (24 * MIB, 15e9 * cores), (math.inf, 4e9 * cores**0.7))
-    return Target("cpu", matmul, 30e9 * cores, memory, MIB, 4e-6, cores, gpu=False)
+    cores, measured = torch.get_num_threads(), rates()
+    matmul = {name: rate for name, rate in measured.items() if "float" in name}
+    memory = ((MIB * cores, measured["near"]), (24 * MIB, measured["far"]), (math.inf, measured["main"]))
+    return Target("cpu", matmul, measured["vector"], memory, MIB, 4e-6, cores, gpu=False)
 
 
 def _gpu(name: str, half: float, single: float, l2: tuple[int, float], hbm: float, shared: int, units: int) -> Target:

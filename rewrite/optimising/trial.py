@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +29,8 @@ from rules.laws import sliding
 _LARGE = 30.0
 """Inputs this many times larger overflow an exponential that has lost its shift."""
 _MAX_SECONDS, _MAX_BYTES = 3.0, 2 << 30
+_WRITING = 1e-3
+"""About the seconds that writing the code for one wire takes."""
 _ROWS = 24
 _TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
@@ -43,25 +47,29 @@ class Trial:
     model: Model
     inputs: Sequence[Tensor] | None
     state: Mapping[str, Tensor]
+    _code: dict[Hypergraph, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
-    def run(self, graph: Hypergraph) -> str:
-        """What was run, or why nothing was. Raises `Unsafe` if the form fails."""
+    def run(self, graph: Hypergraph, seconds: float) -> tuple[bool, str]:
+        """Whether the form was run, and what was or why nothing was. Raises `Unsafe` if the form fails."""
+        if seconds <= 0:
+            return False, "not run against the original, as the time ran out"
         given = [*(self.inputs or ()), *self.state.values()]
         if any(x.is_meta for x in given):
-            return "not run against the original, as the model is on the meta device"
+            return False, "not run against the original, as the model is on the meta device"
         if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.effects):
-            return "not run against the original, as it makes calls with side effects"
+            return False, "not run against the original, as it makes calls with side effects"
         host = Model(resolve(None, given[0].device if given else None), self.model.sizes)
         costs = [host.graph(self._sampled), host.graph(graph)]
         drawn = sum(host.size(w) for name, w in self.original.weights.items() if name not in self.state)
-        if sum(c.seconds for c in costs) > _MAX_SECONDS or max(drawn, *(c.peak_bytes for c in costs)) > _MAX_BYTES:
-            return "not run against the original, as that would take too long or too much memory"
+        slow = sum(c.seconds for c in costs) + _WRITING * len(graph.wires) > min(_MAX_SECONDS, seconds / 3 + 0.3)
+        if slow or max(drawn, *(c.peak_bytes for c in costs)) > _MAX_BYTES:
+            return False, "not run against the original, as that would take too long or too much memory"
         for scale, expected in self._expected.items():
             for want, got, x in zip(expected, self._call(graph, scale), self.original.results, strict=True):
                 k, rows = self._rows(x)
                 _compare(want, got if k is None else got[(slice(None),) * k + (rows,)], scale)
         part = "some rows of " * (self._sampled.results != self.original.results)
-        return f"agrees with {part}the original on ordinary inputs, and is as finite on large ones"
+        return True, f"agrees with {part}the original on ordinary inputs, and is as finite on large ones"
 
     def _rows(self, x: Array) -> tuple[int | None, slice]:
         """Evenly spaced positions along the longest axis but the last, the final one included."""
@@ -112,15 +120,38 @@ class Trial:
 
     def _call(self, graph: Hypergraph, scale: float) -> list[Tensor]:
         pure = dataclasses.replace(graph, outputs=graph.results, updates=())
+        if graph not in self._code:
+            self._code[graph] = load(lower(pure).source).forward
         inputs, weights = self._leaves
-        devices = {x.device for x in inputs if x.is_cuda}
+        with self._quietly():
+            inputs = [x * scale if x.is_floating_point() and scale != 1 else x for x in inputs]
+            results = self._code[graph](weights, *inputs)
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def runner(self, source: str) -> Callable[[], object]:
+        """A call of a form's code on the example. What the code writes to is a copy."""
+        inputs, weights = self._leaves
+        code, written = load(source), {target for target, _ in self.original.updates}
+        inputs = [x.clone() if w in written else x for w, x in zip(self.original.inputs, inputs, strict=True)]
+        weights = weights | {name: weights[name].clone() for name, w in self.original.weights.items() if w in written}
+        with torch.no_grad():
+            options = {"folded": code.fold(weights)} if hasattr(code, "fold") else {}
+
+        def run() -> object:
+            with self._quietly():
+                return code.forward(weights, *inputs, **options)
+
+        return run
+
+    @contextlib.contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """With one seed, and with no trace in the caller's random state or autograd."""
+        devices = {x.device for x in self._leaves[0] if x.is_cuda}
         with torch.no_grad(), torch.random.fork_rng(devices=list(devices)):
             torch.default_generator.manual_seed(0)
             for device in devices:
                 torch.cuda.default_generators[device.index].manual_seed(0)
-            inputs = [x * scale if x.is_floating_point() and scale != 1 else x for x in inputs]
-            results = load(lower(pure).source).forward(weights, *inputs)
-        return list(results) if isinstance(results, tuple) else [results]
+            yield
 
 
 def _compare(want: Tensor, got: Tensor, scale: float) -> None:

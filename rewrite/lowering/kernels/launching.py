@@ -88,8 +88,7 @@ def launch(w: Writer, wire: Wire, dims: Sequence[Dims], target: Device | None) -
         body.insert(0, Line((), "if WIDE:", body=widen))
     if any("BFLOAT16" in line.uses for line in body) and _BFLOAT16 not in w.definitions:
         w.definitions.append(_BFLOAT16)
-    name = w.names.new("kernel")
-    w.define(name, [*parameters, "WIDE: tl.constexpr", "PRECISION: tl.constexpr"], body, "@triton.jit")
+    name = w.define_once("kernel", [*parameters, "WIDE: tl.constexpr", "PRECISION: tl.constexpr"], body, "@triton.jit")
     numbers = w.sizes(size.ix for size in kernel.sizes)
     call = [name, w.spell(kernel.programs), tupled(arrays), numbers, f"num_warps={warps}", f"num_stages={stages}"]
     return Loop([*lines, Line((), f"launch({listed(call)})")], results, list(dims))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.wire import Array, Wire, walk
+from rewrite.lowering.kernels.reading import inverse, is_permutation
 from rewrite.optimising.cost import Model
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.regions import Region
@@ -23,6 +24,7 @@ class Plan:
     reduction: int | None
     """The tile size for long reductions, or None to leave them whole."""
     online: bool = True
+    name: str = "tile"
 
 
 def parallel_axes(region: Region) -> dict[int, tuple[int, ...]]:
@@ -43,12 +45,19 @@ def _needs(tile: Wire, region: Region) -> bool:
     return region.peak in walk([tile], lambda w: w.depth <= region.peak.depth and not w.free - region.peak.free)
 
 
+def as_scan(tiled: Wire, equal: Wire) -> dict[Wire, Array]:
+    """The scan that a tiled wire is but for the order of its axes, with an equal wire read in that order."""
+    x = tiled.operands[0] if tiled.op == ops.Map("copy") else tiled.array
+    whole = isinstance(x.wire.op, ops.Scan) and x.wire.ports == 1 and is_permutation(x)
+    return {x.wire: inverse(x, equal.array)} if whole else {}
+
+
 def tile(
     roots: Sequence[Wire], region: Region, plan: Plan, model: Model, signs: SignAnalysis
 ) -> tuple[list[Wire], Derivation]:
     """Wires equal to `roots`, and the steps that show it. Several roots share the axes that the plan tiles."""
     derivation, cuts = Derivation(set(region.wires)), frozenset(roots)
-    names = ["tile"] if len(plan.tiles) == 1 else [f"tile{k}" for k, _ in plan.tiles]
+    names = [plan.name] if len(plan.tiles) == 1 else [f"{plan.name}{k}" for k, _ in plan.tiles]
     named = zip(names, plan.tiles, strict=True)
     loops = [(k, ops.Scan(name, (0,), (roots[0].shape[k],), step, 0)) for name, (k, step) in named]
     starts = {loop.start for _, loop in loops}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +12,11 @@ from typing import NamedTuple
 
 from hypergraph import ops
 from hypergraph.graph import Hypergraph
-from hypergraph.wire import Wire, replace, walk
+from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.egraph.saturation import Use, as_step
 from rewrite.lowering import kernel_obstacle
 from rewrite.optimising.cost import Model
-from rewrite.optimising.tiling.loops import Plan, parallel_axes, tile
+from rewrite.optimising.tiling.loops import Plan, as_scan, parallel_axes, tile
 from rewrite.optimising.tiling.passes import WIDEST, Passes
 from rewrite.optimising.tiling.pulling import Derivation
 from rewrite.optimising.tiling.regions import Region
@@ -43,35 +45,46 @@ class _Space(NamedTuple):
     plan: Callable[[Choice], Plan]
 
 
-def best_tiling(region: Region, model: Model, signs: SignAnalysis, must: bool, rank: int = 0) -> Tiled | str | None:
-    """The cheapest tiled form of a region, or that of a later `rank`, or the reason why there is none.
-
-    None says that tiling is predicted not to pay, which `must` overrules.
-    """
-    if not must and not model.fused and model.size(region.peak) <= model.target.fast_bytes * model.target.units:
-        return None
-    planner, refusal = _Planner(region, model, signs), None
-    for online in (True, False):
-        ranked = planner.ranked(online)
-        if not ranked:
-            return refusal or (planner.obstacle if must else None)
-        if ranked[0][0] > 2 * model.total([region.root], planner.outside).seconds and not must:
-            return refusal
-        for _, tiled in ranked[min(rank, len(ranked) - 1) :][:2]:
-            try:
-                _confirm(region.root, tiled)
-                return tiled
-            except ProofError as error:
-                refusal = f"the checker refused a step: {error}"
-    return refusal
-
-
 @dataclass
-class _Planner:
+class Planner:
+    """Tiles one region. It prices no more plans after `deadline`, and none that hold more than `room` bytes."""
+
     region: Region
     model: Model
     signs: SignAnalysis
+    deadline: float = math.inf
+    room: float | None = None
     obstacle: str = "no axis of its result can be split"
+
+    def best(self, must: bool, rank: int = 0) -> Tiled | str | None:
+        """The cheapest tiled form, or that of a later `rank`, or the reason why there is none.
+
+        None says that tiling is predicted not to pay, which `must` overrules.
+        """
+        region, model, refusal = self.region, self.model, None
+        if not must and not model.fused and model.size(region.peak) <= model.target.fast_bytes * model.target.units:
+            return None
+        for online in (True, False):
+            ranked = self.ranked(online)
+            if not ranked:
+                return refusal or (self.obstacle if must else None)
+            if ranked[0][0] > 2 * model.total([region.root], self.outside).seconds and not must:
+                return refusal
+            for _, tiled in ranked[min(rank, len(ranked) - 1) :][:2]:
+                if (refusal := _refusal(region.root, tiled)) is None:
+                    return tiled
+        return refusal
+
+    def for_gradients(self, kernel: Tiled) -> dict[Wire, Array]:
+        """The scan of a kernel, with an equal loop over far fewer tiles. Empty if there is none."""
+        loops = dataclasses.replace(self, model=Model(self.model.target, self.model.sizes))
+        root, size = self.region.root, self.model.size(self.region.peak)
+        row, _ = self._row(root, self.axes)
+        if row is None or not as_scan(kernel.wire, root):
+            return {}
+        rows = min(1024, max(32, 1 << (self.model.value(root.shape[row]) // 8).bit_length() >> 1))
+        tiled = loops._derive(loops._loops(online=True).plan((rows, 8192, min(size // 8, 1 << 28))), None)
+        return {} if loops._obstacle(tiled.wire) or _refusal(root, tiled) else as_scan(kernel.wire, tiled.wire)
 
     @cached_property
     def outside(self) -> set[Wire]:
@@ -111,6 +124,8 @@ class _Planner:
         forms: dict[Wire, tuple[float, Tiled]] = {}
 
         def price(plan: Plan) -> float:
+            if plan not in prices and time.monotonic() > self.deadline:
+                self.obstacle, prices[plan] = "the time ran out", math.inf
             if plan not in prices:
                 tiled = self._derive(plan, split)
                 problem = self._obstacle(tiled.wire)
@@ -135,6 +150,8 @@ class _Planner:
         made = [w for w in walk([wire], self.outside.__contains__) if w not in self.outside]
         if self.region.peak in made or wire is self.region.root:
             return "its largest intermediate is needed whole"
+        if self.room is not None and model.total([wire], self.outside).peak_bytes > self.room:
+            return "its tiles do not fit the memory limit"
         if not model.fused:
             return None
         inner = [w for w in made if any(s.kind == "loop" for s in w.free) and not isinstance(w.op, ops.Scan)]
@@ -184,17 +201,20 @@ class _Planner:
 
         rows = [n * (8 if target.gpu else 1) for n in (4, 8, 16, 32, 64, 128, 256, 512, 1024)]
         rooms = [target.fast_bytes * target.units * (64 if target.gpu else 1) * n // 2 for n in (1, 2, 4, 8)]
+        rooms = [min(room, int(self.room // 8) or 1) if self.room else room for room in rooms]
         reductions = [n * (8 if target.gpu else 1) for n in (128, 256, 512, 1024, 2048, 4096)]
         return _Space([rows, (*reductions, None), rooms], (5, 3, 1), plan)
 
 
-def _confirm(root: Wire, tiled: Tiled) -> None:
+def _refusal(root: Wire, tiled: Tiled) -> str | None:
     nothing = Hypergraph((), ())
     checker = Checker(Proof(nothing, nothing))
-    for step in tiled.steps:
-        checker.accept(as_step(step))
-    if not checker.same(root, tiled.wire):
-        raise ProofError("the steps do not join the region to its tiled form")
+    try:
+        for step in tiled.steps:
+            checker.accept(as_step(step))
+    except ProofError as error:
+        return f"the checker refused a step: {error}"
+    return None if checker.same(root, tiled.wire) else "the steps do not join the region to its tiled form"
 
 
 def _descend(space: _Space, price: Callable[[Plan], float]) -> None:

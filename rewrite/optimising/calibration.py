@@ -1,0 +1,86 @@
+"""Measuring this machine's CPU, once."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import platform
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+
+from hypergraph.errors import RewriteError
+from rewrite.optimising import store
+
+MIB = 1 << 20
+_VERSION = 1
+_USUAL = {
+    "float32": 60e9,
+    "float64": 30e9,
+    "bfloat16": 60e9,
+    "float16": 15e9,
+    "vector": 30e9,
+    "near": 30e9,
+    "far": 15e9,
+}
+"""For each core: operations a second in matrix products and in vectors, and bytes a second from two caches."""
+
+
+def rates() -> dict[str, float]:
+    """The keys of `_USUAL`, and "main" for the bandwidth of main memory, for all the cores that torch uses.
+
+    With REWRITE_CALIBRATE=0 they are those of a usual core, which makes every choice the same on every machine.
+    """
+    cores = torch.get_num_threads()
+    if os.environ.get("REWRITE_CALIBRATE") == "0":
+        return {name: rate * cores for name, rate in _USUAL.items()} | {"main": 4e9 * cores**0.7}
+    machine = (platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.__version__)
+    return _calibrated(repr(("calibration", _VERSION, *machine, cores)))
+
+
+@cache
+def _calibrated(key: str) -> dict[str, float]:
+    if (found := store.read(key)) is None:
+        with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            # Steps of a quarter of an octave hide most of the noise.
+            found = {name: 2 ** (round(4 * math.log2(rate)) / 4) for name, rate in _measured().items()}
+        with contextlib.suppress(RewriteError):  # Each search says that it could not be cached.
+            store.write(key, found)
+    return dict(found)
+
+
+def _measured() -> dict[str, float]:
+    cores, found = torch.get_num_threads(), {}
+    for name in ("float32", "float64", "bfloat16", "float16"):
+        found[name] = _products(getattr(torch, name))
+    near, far, main = (torch.ones(size // 4, dtype=torch.float32) for size in (MIB * cores // 4, 6 * MIB, 64 * MIB))
+    for name, x in (("near", near), ("far", far)):
+        found[name] = 2 * x.nbytes / _fastest(partial(torch.neg, x, out=torch.empty_like(x)))
+    # This includes the page faults of a fresh allocation, which is what a large intermediate is.
+    found["main"] = 2 * main.nbytes / _fastest(main.neg)
+    # Pointwise functions run at about half the rate of matrix products, where memory does not hold them up.
+    return found | {"vector": found["float32"] / 2}
+
+
+def _products(dtype: torch.dtype) -> float:
+    """The matrices grow only while that is quick, as a datatype that is emulated may be very slow."""
+    rate = 0.0
+    for n in (128, 384, 768):
+        x = torch.ones(n, n, dtype=dtype)
+        seconds = _fastest(partial(torch.mm, x, x))
+        rate = max(rate, 2 * n**3 / seconds)
+        if seconds > 0.003:
+            break
+    return rate
+
+
+def _fastest(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < 0.03 and len(times) < 200):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)

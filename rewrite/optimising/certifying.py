@@ -1,0 +1,117 @@
+"""From what the search found to proofs that the checker accepts, and which activations survive in each."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import fnmatch
+import time
+from collections.abc import Iterable, Sequence
+
+from hypergraph import ops
+from hypergraph.build import materialise
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph
+from hypergraph.wire import Array, Wire, walk
+from rewrite.egraph.saturation import merged_by
+from rewrite.optimising.exploring import Candidate
+from rules.checker import Checker
+from rules.congruence import Congruence
+from rules.conventions import read_masks
+from rules.proof import Lemma, Proof, ProofError, Step
+
+
+class Late(Exception):
+    """The time ran out before any proof was checked."""
+
+
+def kept_names(graph: Hypergraph, keep: Iterable[str]) -> tuple[str, ...]:
+    """The activations that some paths or shell patterns name, with every call of each module."""
+    if not isinstance(keep, Iterable):
+        raise RewriteError(f"keep takes the paths of submodules, such as ['layers.0.mlp'], not {keep!r}")
+    paths = {name: name.partition("@")[0] for name in graph.activations}
+    chosen: set[str] = set()
+    for wanted in [keep] if isinstance(keep, str) else keep:
+        if not isinstance(wanted, str):
+            raise RewriteError(f"keep takes the paths of submodules as text, not a {type(wanted).__name__}")
+        found = [name for name, path in paths.items() if wanted in (name, path)]
+        found = found or [name for name, path in paths.items() if fnmatch.fnmatchcase(path, wanted)]
+        if not found:
+            near = difflib.get_close_matches(wanted, paths, 5, 0) if paths else ["none"]
+            raise RewriteError(f"there is no activation {wanted!r} to keep. The nearest are: {', '.join(near)}")
+        chosen.update(found)
+    return tuple(name for name in paths if name in chosen)
+
+
+class Certifier:
+    """A candidate has a wire for each of `roots`: the results, the activations to keep and the effects."""
+
+    def __init__(self, graph: Hypergraph, keep: Sequence[str], deadline: float) -> None:
+        self._graph, self._keep, self._deadline = graph, keep, deadline
+        self.read, _ = read_masks(graph, exactly=True)
+        if any(name not in self.read.activations for name in keep):
+            self.read = graph
+        arrays = [*self.read.results, *(x for name in keep for x in self.read.activations[name])]
+        self.roots = [*map(materialise, arrays), *self.read.effects]
+        self.banned: set[tuple[Wire, Wire]] = set()
+        """The steps that the checker has refused, which later searches avoid."""
+        self.refusals: list[str] = []
+
+    def proofs(self, candidates: Iterable[Candidate]) -> list[Proof]:
+        found: list[Proof] = []
+        try:
+            for candidate in candidates:
+                found += filter(None, [self._proved(candidate.roots, candidate.steps)])
+        except Late:
+            if not found:
+                raise
+            self.refusals.append("some forms were left out, as the time ran out while their proofs were checked")
+        return found
+
+    def _proved(self, roots: Sequence[Wire], steps: Sequence[Step]) -> Proof | None:
+        read, count = self.read, len(self.roots) - len(self.read.effects)
+        arrays = [w.operands[0] if w.op == ops.Map("copy") else w.array for w in roots[:count]]
+        graph = dataclasses.replace(read.with_results(arrays[: len(read.results)]), effects=tuple(roots[count:]))
+        proof = Proof(self._graph, graph, masks=read is not self._graph)
+        checker = Checker(proof)
+        # A copy of a whole wire is that wire.
+        ends = [(w, materialise(x)) for w, x in zip(roots, arrays, strict=False)]
+        for step in [*steps, *(Lemma("symmetry: axis order", a, b, frozenset([b])) for a, b in ends if a is not b)]:
+            if time.monotonic() > self._deadline:
+                raise Late
+            try:
+                checker.accept(step)
+            except ProofError as error:
+                self.refusals.append(f"a rewrite was left out, as the checker refused it ({step.law}): {error}"[:300])
+                self.banned.update([(step.left, step.right)] if isinstance(step, Lemma) else ())
+                return None
+        goals = [*checker.goals, *zip(self.roots[len(read.results) : count], roots[len(read.results) :], strict=False)]
+        if not all(checker.same(a, b) for a, b in goals):
+            self.refusals.append("a form was left out, as its steps do not join it to the original")
+            return None
+        named = self._named(graph, steps, arrays[len(read.results) :])
+        return dataclasses.replace(proof, right=named, steps=checker.explain(goals))
+
+    def _named(self, graph: Hypergraph, steps: Sequence[Step], kept: Sequence[Array]) -> Hypergraph:
+        """Each new wire takes the origin and the names of an original one that it equals."""
+        classes: Congruence[int] = Congruence()
+        for a, b in (pair for step in steps for pair in merged_by(step)):
+            classes.merge(a, b, 0)
+        wires = list(dict.fromkeys([*graph.wires, *walk(x.wire for x in kept)]))
+        for wire in (*wires, *self.read.wires):
+            classes.find(wire)
+        known = {classes.find(w): origin for w, origin in self.read.origins.items()}
+        twins = {classes.find(w): w.array for w in wires}
+        for wire in (w for w in self.read.wires if classes.find(w) not in twins):
+            # The same values may be there with their axes in another order.
+            copies = (w.operands[0] for w in classes.members(wire) if w.op == ops.Map("copy"))
+            moved = (x.over(twins[classes.find(x.wire)]) for x in copies if classes.find(x.wire) in twins)
+            twins |= {classes.find(wire): x for x in list(moved)[:1]}
+        activations, rest = {}, iter(kept)
+        for name, arrays in self.read.activations.items():
+            if name in self._keep:
+                activations[name] = tuple(next(rest) for _ in arrays)
+            elif all(classes.find(x.wire) in twins for x in arrays):
+                activations[name] = tuple(x.over(twins[classes.find(x.wire)]) for x in arrays)
+        origins = {w: known[classes.find(w)] for w in wires if classes.find(w) in known}
+        return dataclasses.replace(graph, origins=origins, activations=activations)

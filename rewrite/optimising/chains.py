@@ -1,0 +1,123 @@
+"""Chains of norms and pointwise edges, each as a loop over tiles that becomes one kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from hypergraph import ops
+from hypergraph.build import materialise
+from hypergraph.dtypes import is_float
+from hypergraph.graph import Hypergraph
+from hypergraph.wire import Array, Wire, children, replace, walk
+from rewrite.lowering import kernel_obstacle
+from rewrite.optimising.cost import Model, is_view, schedule
+from rewrite.optimising.tiling.loops import Plan, as_scan, tile
+from rewrite.optimising.tiling.pulling import Derivation, Puller
+from rewrite.optimising.tiling.regions import Region, is_pointwise
+from rules.signs import SignAnalysis
+
+_BLOCK, _LONGEST_ROW = 2048, 8192
+"""The entries that one program works on, and the most that it may reduce."""
+_HOST_SECONDS = 30e-6
+"""What launching a generated kernel from Python takes, beyond a call to torch."""
+_BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax")
+
+
+def can_chain(wire: Wire, model: Model) -> bool:
+    if not wire.operands or not wire.op.broadcasts or is_view(wire) or wire.dtype == "float64":
+        return False
+    if (model.freeze and model.is_fixed(wire)) or not any(is_float(w.dtype) for w in (wire, *wire.inputs)):
+        return False
+    row = wire.operands[0].shape[wire.degree :]
+    reduces = isinstance(wire.op, ops.Contract | ops.Reduce) and model.matmul_sides(wire) is None
+    short = all(isinstance(n, int) for n in row) and model.count(row) <= _LONGEST_ROW
+    return is_pointwise(wire) or (short and (reduces or wire.op.label in _BY_ROWS))
+
+
+@dataclass
+class Chains:
+    """Without `always`, a chain is fused only where that is predicted to pay."""
+
+    model: Model
+    always: bool
+    _known: dict[Wire, Wire | None] = field(default_factory=dict)
+
+    def fused(self, graph: Hypergraph, keep: Sequence[str]) -> tuple[Hypergraph, dict[Wire, Array]]:
+        """The graph with its chains as scans, and for each kind of scan the plain edges that it stands for."""
+        arrays = [*graph.results, *(x for name in keep for x in graph.activations[name])]
+        roots = [*(x.wire for x in arrays), *graph.effects]
+        kernels: dict[Wire, tuple[Wire, dict[Wire, Wire]]] = {}
+        plain: dict[Wire, Array] = {}
+        for root, members in self._chains(roots):
+            outside = [w for w in walk([root], lambda w: w not in members) if w not in members and w.shape]  # noqa: B023
+            given = [w for w in outside if not isinstance(w.op, ops.Position)]
+            blanks = {w: Wire(ops.Input(w.type, f"_{k}")) for k, w in enumerate(given)}
+            image = replace([root], blanks)
+            if image[root] not in self._known:
+                self._known[image[root]] = self._tiled(image[root], frozenset(image[w] for w in members))
+            if (tiled := self._known[image[root]]) is not None:
+                kernels[root] = tiled, {blank: w for w, blank in blanks.items()}
+                plain |= as_scan(tiled, image[root])
+        image = {}
+        for wire in walk(roots):
+            if wire in kernels:
+                tiled, real = kernels[wire]
+                image[wire] = replace([tiled], {blank: image[w] for blank, w in real.items()})[tiled]
+            else:
+                image[wire] = wire.with_inputs(image[w] for w in wire.inputs)
+
+        def moved(x: Array) -> Array:
+            return Array(image[x.wire], x.index, x.shape)
+
+        named = {name: tuple(map(moved, graph.activations[name])) for name in keep}
+        origins = {image[w]: origin for w, origin in graph.origins.items() if w in image}
+        result = graph.with_results([*map(moved, graph.results)])
+        effects = tuple(image[w] for w in graph.effects)
+        return dataclasses.replace(result, effects=effects, origins=origins, activations=named), plain
+
+    def _chains(self, roots: Sequence[Wire]) -> Iterator[tuple[Wire, set[Wire]]]:
+        """Each last edge, with the edges that nothing else reads."""
+        order = schedule(roots, set())
+        readers: dict[Wire, set[Wire | None]] = defaultdict(set, {root: {None} for root in roots})
+        for wire in order:
+            for source in children(wire):
+                readers[source].add(wire)
+        last: dict[Wire | None, Wire] = {}
+        members: dict[Wire, set[Wire]] = defaultdict(set)
+        for wire in (w for w in reversed(order) if can_chain(w, self.model)):
+            ends = {last.get(reader) for reader in readers[wire]}
+            last[wire] = (ends.pop() if len(ends) == 1 else None) or wire
+            members[last[wire]].add(wire)
+        return ((root, wires) for root, wires in members.items() if len(wires) > 1 or root.op.label in _BY_ROWS[:2])
+
+    def _tiled(self, root: Wire, members: frozenset[Wire]) -> Wire | None:
+        model = self.model
+        axes = [k for k in range(root.degree) if root.shape[k] != 1 and _follows(root, k, members)]
+        block = max(model.count(w.operands[0].shape) for w in members) // model.count(root.shape[k] for k in axes) or 1
+        tiles: list[tuple[int, int]] = []
+        for k in reversed(axes):
+            step, extent = 1 << max(0, (_BLOCK // block).bit_length() - 1), root.shape[k]
+            step = min(step, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else step
+            block *= step
+            if not isinstance(extent, int) or step < extent or (k == axes[0] and not tiles):
+                tiles.insert(0, (k, step))
+        if not tiles or block > 2 * _LONGEST_ROW:
+            return None
+        region = Region(root, members, root, frozenset())
+        (tiled,), _ = tile([root], region, Plan(tuple(tiles), None, name="chain"), model, SignAnalysis())
+        scans = [w for w in schedule([tiled], set()) if isinstance(w.op, ops.Scan)]
+        if len(scans) != 1 or kernel_obstacle(scans[0], model.target):
+            return None
+        pays = model.total([tiled]).seconds + _HOST_SECONDS < model.total([root]).seconds
+        return tiled if self.always or pays else None
+
+
+def _follows(root: Wire, k: int, members: frozenset[Wire]) -> bool:
+    """Whether a tile along an axis needs only a tile of each reduction in a chain."""
+    probe = ops.Scan("probe", (0,), (root.shape[k],), 2, 0)
+    puller = Puller(Derivation(set(members)), {probe.start})
+    part = puller.resolved(materialise(puller.tile(root.array.narrow(k, probe.start.ix, probe.length))))
+    return all(is_pointwise(w) for w in walk([part]) if w in members)
