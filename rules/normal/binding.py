@@ -143,7 +143,8 @@ def _count(v: Symbol, variables: Variables, t: Term) -> tuple[Variables, Poly] |
         rest = [x for x in t.guard if v not in symbols_of(x)]
         pieces: list[tuple[Guard, Ix]]
         if (only := next((low for low in lows if low in highs), None)) is not None:
-            pieces = [(frozenset(plain(ix.substitute(x, {v: only})) for x in t.guard), 1)]
+            left = (ix.substitute(x, {v: only}) for x in t.guard)
+            pieces = [(frozenset(plain(x) for x in left if not ix.nonnegative(x)), 1)]
         elif t.is_member:
             pieces = [(frozenset([*rest, *(plain(high - low) for low in lows for high in highs)]), 1)]
         else:
