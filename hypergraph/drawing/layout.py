@@ -1,0 +1,172 @@
+"""From nodes to a picture: rows of a limited width, straight lines where possible, and frames around loops."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from xml.etree.ElementTree import Element
+
+import networkx as nx
+
+from hypergraph.drawing import svg
+from hypergraph.drawing.nodes import Bundle, Node, through
+from hypergraph.drawing.ordering import Link, columns_of, linked, untangle
+from hypergraph.drawing.shapes import Shape, bend, bundle_line, rise, shape_of
+
+_GAP = 8
+"""The least distance between columns."""
+_BETWEEN = 7
+"""And between the nodes of a column."""
+
+
+class Layout:
+    def __init__(self) -> None:
+        self.frames: dict[Node, Shape] = {}
+        self.joints = itertools.count(1)
+
+    def rows(self, nodes: Sequence[Node], width: float) -> Iterator[Shape]:
+        """A diagram that is too wide goes on in further rows. Numbers join the lines that are cut."""
+        columns = columns_of(nodes)
+        row_of = {n: k for k, row in enumerate(self._broken(columns, width)) for column in row for n in column}
+        rows: list[list[Node]] = [[] for _ in range(max(row_of.values(), default=-1) + 1)]
+        for node in nodes:
+            # An input starts in the row that first reads it.
+            if node.end == "first":
+                readers = (row_of[n] for n in nodes if any(port.bundle is node.outs[0] for port in n.ins))
+                row_of[node] = min(readers, default=0) if len(rows) > 1 else 0
+            rows[row_of[node]].append(node)
+        made = {bundle: row_of[node] for node in nodes for bundle in node.outs}
+        names: dict[Bundle, str] = {}
+        for k, row in enumerate(rows):
+            for bundle in dict.fromkeys(port.bundle for node in row for port in node.ins if made[port.bundle] < k):
+                if bundle not in names:
+                    names[bundle] = f"({next(self.joints)})"
+                    rows[made[bundle]].append(Node("plain", names[bundle], [through(bundle)], [_copy(bundle)], end="last"))
+                row.insert(0, Node("plain", names[bundle], outs=[bundle], end="first"))
+        return (self._placed(row)[0] for row in rows if row)
+
+    def _broken(self, columns: list[list[Node]], width: float) -> list[list[list[Node]]]:
+        """Rows of about one width, cut where few bundles cross."""
+        widths = [max(self._shape(node).width for node in column) + 2 * _GAP for column in columns]
+        if sum(widths) <= width or len(columns) < 4:
+            return [columns]
+        last = {port.bundle: k for k, column in enumerate(columns) for node in column for port in node.ins}
+        crossing = [0] * (len(columns) + 1)
+        for k, column in enumerate(columns):
+            for bundle in (b for node in column if node.end != "first" or k for b in node.outs):
+                for cut in range(k + 1, last.get(bundle, k) + 1):
+                    crossing[cut] += 1
+        best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(columns)
+        for end in (*range(2, len(columns) - 1), len(columns)):
+            used = 30.0 * (end < len(columns))
+            for start in reversed(range(end)):
+                used += widths[start]
+                share = (used + 130 * bool(start)) / width
+                cost = 4 + 3 * (1 - share) ** 2 + 200 * max(0, share - 1) + 0.4 * crossing[end]
+                best[end] = min(best[end], (best[start][0] + cost, start))
+                if share > 1 and best[end][0] < math.inf:
+                    break
+        cuts = [len(columns)]
+        while cuts[-1]:
+            cuts.append(best[cuts[-1]][1])
+        return [columns[a:b] for a, b in itertools.pairwise(reversed(cuts))]
+
+    def _shape(self, node: Node) -> Shape:
+        if node.passing:
+            return Shape(Element("g"), 0, -rise(len(node.outs[0].strands)) - 4, 4, [0], [0])
+        if node.kind != "frame":
+            return shape_of(node)
+        if node not in self.frames:
+            self.frames[node] = self._frame(node)
+        return self.frames[node]
+
+    def _frame(self, node: Node) -> Shape:
+        body, firsts, lasts = self._placed(node.inner)
+        node.ins, node.outs = [n.ins[0] for n in firsts], [n.outs[0] for n in lasts]
+        g = Element("g")
+        width = max(body.width + 8, svg.width_of(node.label) + 16, svg.width_of(node.detail, "small") + 16)
+        top, bottom = body.top - 38, body.bottom + 7
+        svg.add(g, "rect", "frame", x=0, y=top, width=width, height=bottom - top, rx=8)
+        if node.marked:
+            svg.add(g, "rect", "marked", x=0, y=top, width=width, height=bottom - top, rx=8, fill_opacity="0")
+        svg.text(g, 8, top + 13, node.label, "name", "loop")
+        svg.text(g, 8, top + 27, node.detail, "small", "faint")
+        for port, y in zip(node.ins, body.ins, strict=True):
+            bundle_line(g, port.bundle, (0, y), (4, y))
+        for bundle, y in zip(node.outs, body.outs, strict=True):
+            bundle_line(g, bundle, (body.width + 4, y), (width, y))
+        svg.place(g, body.element, 4, 0)
+        return Shape(g, width, top - 2, bottom + 2, body.ins, body.outs)
+
+    def _placed(self, nodes: Sequence[Node]) -> tuple[Shape, list[Node], list[Node]]:
+        """One row, with its first and last nodes from the top."""
+        for node in nodes:
+            if node.kind == "frame":
+                self._shape(node)  # That settles the order of its operands.
+        columns = columns_of(nodes)
+        links = linked(columns)
+        untangle(columns, links)
+        shapes = {node: self._shape(node) for column in columns for node in column}
+        y = _heights(columns, [link for group in links for link in group], shapes)
+        g, lines = Element("g"), Element("g")
+        g.append(lines)
+        left: dict[Node, float] = {}
+        x = 0.0
+        for column, group in zip(columns, links, strict=True):
+            ends = [(y[a] + shapes[a].outs[i], y[b] + shapes[b].ins[j]) for a, i, b, j in group]
+            gap = max([_GAP * bool(left), *(bend(abs(a - b)) for a, b in ends)])
+            width = max(shapes[node].width for node in column)
+            for node in column:
+                alone = not node.ins and node.kind != "frame"
+                left[node] = x + gap + (width - shapes[node].width) * alone
+                if not node.passing:
+                    svg.place(g, shapes[node].element, left[node], y[node])
+            drawn: set[tuple[Node, int]] = set()
+            for (a, i, b, _), (start, end) in zip(group, ends, strict=True):
+                first = x if (a, i) in drawn else left[a] + shapes[a].width
+                bundle_line(lines, a.outs[i], (first, start), (x, start), (x + gap, end), (left[b], end))
+                drawn.add((a, i))
+            x += gap + width
+        firsts, lasts = ([n for column in columns for n in column if n.end == end] for end in ("first", "last"))
+        for node in (node for node in lasts if not node.label and not node.tip):
+            at = y[node] + shapes[node].outs[0]
+            bundle_line(lines, node.outs[0], (left[node] + shapes[node].width, at), (x, at))
+        top = min((y[node] + shape.top for node, shape in shapes.items()), default=0)
+        bottom = max((y[node] + shape.bottom for node, shape in shapes.items()), default=0)
+        ins = [y[node] + at for node in firsts for at in shapes[node].ins]
+        return Shape(g, x, top, bottom, ins, [y[node] + shapes[node].outs[0] for node in lasts]), firsts, lasts
+
+
+def _copy(bundle: Bundle) -> Bundle:
+    return Bundle(bundle.strands, bundle.style)
+
+
+def _heights(columns: Sequence[Sequence[Node]], links: Sequence[Link], shapes: dict[Node, Shape]) -> dict[Node, int]:
+    """The heights at which the lines rise and fall least in all. That linear program is the dual of a flow."""
+    nodes = [node for column in columns for node in column]
+    number = {node: k for k, node in enumerate(nodes)}
+    # An arc (a, b, d) asks for y[b] - y[a] <= d, and its capacity is the price of each unit beyond that.
+    arcs: list[tuple[int, int, int, float]] = []
+    for column in columns:
+        for upper, lower in itertools.pairwise(column):
+            room = math.ceil(shapes[upper].bottom + _BETWEEN - shapes[lower].top)
+            arcs += [(number[lower], number[upper], -room, math.inf), (number[upper], number[lower], room, 1)]
+    for a, i, b, j in links:
+        level, price = round(shapes[a].outs[i] - shapes[b].ins[j]), 24 if a.passing and b.passing else 8
+        arcs += [(number[a], number[b], level, price), (number[b], number[a], -level, price)]
+    if not arcs:
+        return dict.fromkeys(nodes, 0)
+    network: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+    for key, (u, v, d, capacity) in enumerate(arcs):
+        network.add_edge(u, v, key, weight=d, **({"capacity": capacity} if capacity < math.inf else {}))
+    _, flow = nx.network_simplex(network)
+    slack = [(u, v, d) for key, (u, v, d, capacity) in enumerate(arcs) if flow[u][v][key] < capacity]
+    slack += [(v, u, -d) for key, (u, v, d, _) in enumerate(arcs) if flow[u][v][key] > 0]
+    y, moved = [0] * len(nodes), True
+    while moved:
+        moved = False
+        for u, v, d in slack:
+            if y[u] + d < y[v]:
+                y[v], moved = y[u] + d, True
+    return dict(zip(nodes, y, strict=True))

@@ -1,0 +1,143 @@
+"""A whole drawing: a diagram of the model, and under it one for each kind of module that it folds."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element
+
+from hypergraph import ops
+from hypergraph.drawing import svg
+from hypergraph.drawing.layout import Layout
+from hypergraph.drawing.modules import Box, Call, Folder
+from hypergraph.drawing.nodes import Node
+from hypergraph.drawing.scene import Scene
+from hypergraph.drawing.subject import Subject
+from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph
+from hypergraph.terms.term import Term
+from hypergraph.wire import Wire
+
+_MARGIN = 16
+_MOST_PANELS = 40
+
+
+@dataclass
+class _Panel:
+    title: str
+    nodes: list[Node]
+    remark: str = ""
+
+
+def draw(
+    model: Term | Hypergraph | Mapping[str, Term | Hypergraph],
+    *,
+    depth: int | None = None,
+    module: str = "",
+    flat: bool = False,
+    axes: Mapping[str, int] | None = None,
+    marked: Collection[Wire] = (),
+    width: int = 1200,
+    theme: svg.Theme = "auto",
+) -> str:
+    """A string diagram, as the text of an SVG file. A mapping gives several models, each under its title.
+
+    Modules are boxes. Those down to `depth` levels are also opened, each kind once, in diagrams of their own; with
+    `flat` there are no boxes. `module` draws only the one at that path. `axes` names the unnamed axes of given sizes.
+    The `marked` wires are highlighted. A diagram wider than `width` pixels goes on in further rows.
+    """
+    if depth is not None and (not isinstance(depth, int) or depth < 0):
+        raise RewriteError(f"depth counts the levels of modules to open, so it is 0 or more, not {depth!r}")
+    if not isinstance(width, int | float) or not width >= 300:
+        raise RewriteError(f"width is a number of pixels, at least 300, not {width!r}")
+    if theme not in svg.THEMES:
+        raise RewriteError(f"there is no theme called {theme!r}: choose from {', '.join(svg.THEMES)}")
+    if not isinstance(axes or {}, Mapping) or not all(isinstance(n, int) for n in (axes or {}).values()):
+        raise RewriteError(f"axes maps names to sizes, as in {{'tokens': 512}}, but is {axes!r}")
+    colours: dict[str, int] = {}
+    panels: list[_Panel] = []
+    for title, each in model.items() if isinstance(model, Mapping) else [("", model)]:
+        subject = Subject(_graph_of(each), marked, axes or {}, colours)
+        panels += _panels(subject, str(title), module, depth, flat)
+    return _page(panels, width, theme)
+
+
+def _graph_of(model: object) -> Hypergraph:
+    if isinstance(model, Term | Hypergraph):
+        return model.graph() if isinstance(model, Term) else model
+    raise RewriteError(
+        f"a {type(model).__name__} is no term or hypergraph. For a torch model, use rewrite.draw(model, args)."
+    )
+
+
+def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: bool) -> Iterator[_Panel]:
+    folder, graph = Folder(subject), subject.graph
+    if module:
+        if not (edges := folder.under(module)):
+            known = [name for name in dict.fromkeys(subject.modules[e] for e in subject.wires if e.operands) if name]
+            raise RewriteError(f"no operator lies in a module {module!r}. Some that have: {', '.join(known[:8]) or 'none'}")
+        call = folder.call(module, edges)
+        parts = folder.parts(module, edges, flat, depth is None)
+        yield _Panel(title or module, _opened(subject, call, parts))
+    else:
+        parts = folder.parts("", folder.edges, flat, depth is None)
+        outputs = [("out" + f" {k}" * (len(graph.outputs) > 1), x) for k, x in enumerate(graph.outputs)]
+        outputs += [(f"new {_input_name(graph, target)}", x) for target, x in graph.updates]
+        inputs = [(_input_name(graph, wire), wire) for wire in dict.fromkeys(graph.inputs)]
+        yield _Panel(title, Scene(subject, "").diagram(inputs, parts, outputs))
+    pending = deque((box, 1) for box in parts if isinstance(box, Box))
+    shown: dict[Hashable, tuple[_Panel, list[str]]] = {}
+    while pending:
+        box, level = pending.popleft()
+        for call in box.calls[: box.period] if (depth is None or level <= depth) and box.calls[0].path else ():
+            name = box.name() if box.period == 1 else call.path
+            if call.kind in shown:
+                panel, others = shown[call.kind]
+                others.append(name)
+                panel.remark += f"{', ' if others[1:] else '  and likewise '}{svg.clean(name)}" * (len(others) < 3)
+                panel.remark += ", …" * (len(others) == 3)
+            elif len(shown) == _MOST_PANELS:
+                yield _Panel("", [], f"Only {_MOST_PANELS} kinds of module are opened. Draw another by its path.")
+                return
+            else:
+                parts = folder.parts(call.path, call.edges, flat, False)
+                remark = f"one of {len(box.calls) // box.period}" * (len(box.calls) > 1)
+                shown[call.kind] = _Panel(name, _opened(subject, call, parts), remark), []
+                yield shown[call.kind][0]
+                pending += ((inner, level + 1) for inner in parts if isinstance(inner, Box))
+
+
+def _opened(subject: Subject, call: Call, parts: list[Wire | Box]) -> list[Node]:
+    inputs = [("in" + f" {k}" * (len(call.inputs) > 1), wire) for k, wire in enumerate(call.inputs)]
+    outputs = [("out" + f" {k}" * (len(call.outputs) > 1), wire.array) for k, wire in enumerate(call.outputs)]
+    return Scene(subject, call.path).diagram(inputs, parts, outputs)
+
+
+def _input_name(graph: Hypergraph, wire: Wire) -> str:
+    if not isinstance(wire.op, ops.Input):
+        return wire.op.label if isinstance(wire.op, ops.Weight) else graph.origin(wire).label.partition("(")[0]
+    names, k = graph.meta.get("input_names"), int(wire.op.name) if wire.op.name.isdecimal() else -1
+    return str(names[k]) if isinstance(names, list) and 0 <= k < len(names) else f"x{wire.op.name}"
+
+
+def _page(panels: list[_Panel], width: float, theme: svg.Theme) -> str:
+    body, layout = Element("g"), Layout()
+    y, widest, rules = float(_MARGIN), 40.0, []
+    for panel in panels:
+        if panel is not panels[0]:
+            rules.append(y + 2)
+            y += 14
+        if panel.title or panel.remark:
+            title, remark = svg.clean(panel.title, 100), panel.remark.strip()
+            after = svg.width_of(title, "title") + 10 * bool(title)
+            svg.text(body, _MARGIN, y + 7, title, "title")
+            svg.text(body, _MARGIN + after, y + 8, remark, "name", "faint")
+            y, widest = y + 24, max(widest, after + svg.width_of(remark))
+        for row in layout.rows(panel.nodes, width - 2 * _MARGIN):
+            svg.place(body, row.element, _MARGIN, y - row.top)
+            y, widest = y + row.bottom - row.top + 14, max(widest, row.width)
+    for at in rules:
+        svg.line(body, "rule", (_MARGIN, at), (_MARGIN + widest, at))
+    titles = ", ".join(panel.title for panel in panels[:4] if panel.title)
+    return svg.document(body, widest + 2 * _MARGIN, y + 2, theme, "A string diagram" + f": {titles}" * bool(titles))

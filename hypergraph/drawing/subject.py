@@ -1,0 +1,87 @@
+"""The graph that is being drawn, with what every part of the drawing asks about its wires."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+
+from hypergraph import ops
+from hypergraph.drawing.axes import Axes
+from hypergraph.graph import Hypergraph
+from hypergraph.wire import Wire, walk
+
+
+class Subject:
+    """The graph's inputs may be any wires: the drawing stops there."""
+
+    def __init__(
+        self, graph: Hypergraph, marked: Collection[Wire], axes: Mapping[str, int], colours: dict[str, int]
+    ) -> None:
+        self.graph, self.marked = graph, frozenset(marked)
+        self.given = frozenset(graph.inputs)
+        self.roots = [*(x.wire for x in graph.results), *graph.effects]
+        self.wires = list(walk([*graph.inputs, *self.roots], self.given.__contains__))
+        self.axes = Axes(graph, walk(self.wires), axes, colours)
+        self.fixed: set[Wire] = set()
+        """The wires that depend on positions and constants alone. They are side inputs, as weights are."""
+        for wire in self.wires:
+            plain = isinstance(wire.op, ops.Constant | ops.Position | ops.Table) or bool(wire.operands)
+            if plain and wire not in self.given and self.fixed.issuperset(wire.inputs):
+                self.fixed.update([wire] if not isinstance(wire.op, ops.Opaque) else ())
+        if self.fixed.issuperset(self.roots):
+            self.fixed = {wire for wire in self.fixed if not wire.operands}
+        self.modules = self._modules()
+        self._reads: dict[Wire, tuple[Wire, ...]] = {}
+
+    def _modules(self) -> dict[Wire, str]:
+        """A wire that a rewrite made has no origin. It lies in the module of the first wire that reads it."""
+        origins = self.graph.origins
+        found: dict[Wire, str] = {}
+        for wire in reversed(self.wires):
+            found[wire] = origins[wire].module if wire in origins else found.get(wire, "")
+            found.update((w, found[wire]) for w in wire.inputs)
+        return found
+
+    def is_side(self, wire: Wire) -> bool:
+        return wire not in self.given and (wire in self.fixed or isinstance(wire.op, ops.Weight))
+
+    def edge(self, wire: Wire) -> Wire:
+        """One wire that stands for all the results of an edge."""
+        return wire if wire.ports == 1 or wire in self.given else wire.sibling(0)
+
+    def is_outside(self, scan: Wire, wire: Wire) -> bool:
+        return wire in self.given or all(s.kind != "loop" or s in scan.free for s in wire.free)
+
+    def reads(self, wire: Wire) -> tuple[Wire, ...]:
+        """The wires that are drawn going into an edge. A scan reads what its body takes from outside."""
+        if wire not in self._reads:
+            found: Iterable[Wire] = wire.inputs
+            if isinstance(wire.op, ops.Scan):
+                body = walk(wire.inputs, lambda w: self.is_outside(wire, w) or self.is_side(w))
+                found = (w for w in body if self.is_outside(wire, w))
+            self._reads[wire] = tuple(w for w in dict.fromkeys(found) if not self.is_side(w))
+        return self._reads[wire]
+
+    def edges(self, roots: Iterable[Wire], scan: Wire | None = None) -> list[Wire]:
+        """The edges that the roots need, each after those that it reads. With a scan, only those of its body."""
+        order: list[Wire] = []
+        seen: set[Wire] = set()
+        stack = [(wire, False) for wire in reversed(list(roots))]
+        while stack:
+            wire, ready = stack.pop()
+            wire = self.edge(wire)
+            if ready:
+                order.append(wire)
+            elif not (wire in seen or wire in self.given or self.is_side(wire) or scan and self.is_outside(scan, wire)):
+                seen.add(wire)
+                stack += [(wire, True), *((w, False) for w in reversed(self.reads(wire)))]
+        return order
+
+    def within(self, edges: Collection[Wire]) -> list[Wire]:
+        """Every wire that some edges compute, the bodies of their loops included, inputs first."""
+        own = set(edges)
+        outside = {w for edge in edges for w in self.reads(edge) if self.edge(w) not in own}
+
+        def stop(wire: Wire) -> bool:
+            return wire in outside or self.is_side(wire)
+
+        return [wire for wire in walk(edges, stop) if not stop(wire)]
