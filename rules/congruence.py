@@ -49,7 +49,10 @@ class Congruence(Generic[Reason]):
         used: set[Wire] = set()
         pending = list(pairs)
         while pending:
-            paths = [self._path(wire) for wire in pending.pop()]
+            pair = pending.pop()
+            if not self.same(*pair):
+                raise ValueError("only equal wires can be explained")
+            paths = [self._path(wire) for wire in pair]
             for wire in set(paths[0]).symmetric_difference(paths[1]) - used:
                 used.add(wire)
                 other, reason = self._link[wire]
