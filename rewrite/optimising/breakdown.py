@@ -53,8 +53,8 @@ class Breakdown:
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
-        graph, model = self._graph, self._model
-        wires = schedule([*(x.wire for x in graph.results), *graph.effects], set())
+        model = self._model
+        wires = schedule(model.roots(self._graph), set())
         edges = [w for w in {(w.op, w.operands): w for w in wires}.values() if model.edge(w).kernels]
 
         def kind(w: Wire) -> tuple[object, ...]:
@@ -179,7 +179,7 @@ class _Formulas:
         return math.prod(map(self._value, shape))
 
     def _bytes(self, x: Array) -> Quantity:
-        if isinstance(x.wire.op, ops.Position):
+        if isinstance(x.wire.op, ops.Position | ops.Constant):
             return 0
         shape = [x.shape[k] for k in used(x)]
         return self._count(min(shape, x.wire.shape, key=self.model.count)) * (BITS[x.dtype] / 8)

@@ -45,10 +45,9 @@ class Chains:
     always: bool
     _known: dict[Wire, Wire | None] = field(default_factory=dict)
 
-    def fused(self, graph: Hypergraph, keep: Sequence[str]) -> tuple[Hypergraph, dict[Wire, Array]]:
+    def fused(self, graph: Hypergraph) -> tuple[Hypergraph, dict[Wire, Array]]:
         """The graph with its chains as scans, and for each kind of scan the plain edges that it stands for."""
-        arrays = [*graph.results, *(x for name in keep for x in graph.activations[name])]
-        roots = [*(x.wire for x in arrays), *graph.effects]
+        roots = self.model.roots(graph)
         kernels: dict[Wire, tuple[Wire, dict[Wire, Wire]]] = {}
         plain: dict[Wire, Array] = {}
         for root, members in self._chains(roots):
@@ -72,7 +71,7 @@ class Chains:
         def moved(x: Array) -> Array:
             return Array(image[x.wire], x.index, x.shape)
 
-        named = {name: tuple(map(moved, graph.activations[name])) for name in keep}
+        named = {name: tuple(map(moved, graph.activations[name])) for name in self.model.keep}
         origins = {image[w]: origin for w, origin in graph.origins.items() if w in image}
         result = graph.with_results([*map(moved, graph.results)])
         effects = tuple(image[w] for w in graph.effects)

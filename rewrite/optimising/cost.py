@@ -80,6 +80,8 @@ class Model:
     sizes: Mapping[Symbol, int] = field(default_factory=dict)
     fused: bool = False
     freeze: bool = False
+    keep: Sequence[str] = ()
+    """The activations that a graph has to compute, beside its results."""
     _costs: dict[Wire, Cost] = field(default_factory=dict)
     _fixed: dict[Wire, bool] = field(default_factory=dict)
 
@@ -127,7 +129,11 @@ class Model:
         return self._costs[wire]
 
     def graph(self, graph: Hypergraph) -> Cost:
-        return self.total([*(x.wire for x in graph.results), *graph.effects])
+        return self.total(self.roots(graph))
+
+    def roots(self, graph: Hypergraph) -> list[Wire]:
+        kept = (x for name in self.keep for x in graph.activations[name])
+        return [*(x.wire for x in (*graph.results, *kept)), *graph.effects]
 
     def total(self, roots: Sequence[Wire], outside: Iterable[Wire] = ()) -> Cost:
         """The cost of computing some wires from those `outside`, each value being freed after its last use."""
@@ -289,8 +295,13 @@ def body_of(scan: Wire) -> tuple[Wire, ...]:
 def tiles_loaded(scan: Wire) -> set[Array]:
     """What each step of a loop reads anew from outside all loops."""
     assert isinstance(scan.op, ops.Scan)
-    reads = (x for w in body_of(scan) if not isinstance(w.op, ops.Scan) for x in w.operands if scan.op.start in x.free)
-    return {x for x in reads if not isinstance(x.wire.op, ops.Position) and all(s.kind != "loop" for s in x.wire.free)}
+    edges = [w for w in body_of(scan) if not isinstance(w.op, ops.Scan)]
+
+    def is_outside(x: Array) -> bool:
+        return not isinstance(x.wire.op, ops.Position) and all(s.kind != "loop" for s in x.wire.free)
+
+    gathered = {w.array for w in edges if isinstance(w.op, ops.Gather) and is_outside(w.operands[0])}
+    return gathered | {x for w in edges for x in w.operands if scan.op.start in x.free and is_outside(x)}
 
 
 @lru_cache(256)

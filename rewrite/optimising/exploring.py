@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from hypergraph import ops
 from hypergraph.definitions import DEFINITIONS
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Budget, Search
 from rewrite.optimising.chains import can_chain
@@ -104,7 +104,8 @@ class Explorer:
             # Several regions may share an intermediate, and then it pays to tile all of them or none.
             options = [extract(lambda w: _NEVER if peaks.get(w) else time_of(w))]
             options += [extract(lambda w: _NEVER if w in peaks else time_of(w))] if not all(peaks.values()) else []
-            best = min(options, key=lambda wires: model.total(wires).seconds)
+            forced = any(peaks.values()) and any(map(_is_loop, walk(options[0])))
+            best = min(options + [best] * (not forced), key=lambda wires: model.total(wires).seconds)
         found = [best, *map(extract, self._other_prices(original, time_of) if variety else ())]
         self.findings.stops[search.stop] = None
         self.findings.rounds = max(self.findings.rounds, search.rounds)
@@ -124,8 +125,8 @@ class Explorer:
         model = self.model
         if isinstance(wire.op, ops.Defined) and wire.op.name in ("softmax", "log_softmax", "logsumexp", "attention"):
             return _NEVER * DEFINITIONS[wire.op.name].safe(wire) * (1 + (wire.op.name == "attention"))
-        if model.freeze and model.is_fixed(wire):
-            return 0
+        if (model.freeze and model.is_fixed(wire)) or (model.fused and wire.op == ops.Cast("float32")):
+            return 1e-9
         whole = [x for x in wire.operands if x.wire.operands and isinstance(wire.op, ops.Gather | ops.Concat)]
         moved = sum(model.size(x.wire) for x in whole) + (not is_view(wire)) * model.size(wire) / 16
         return (model.arithmetic(wire)[0] + 100 * moved) / model.target.vector_flops + 1e-9

@@ -93,7 +93,8 @@ class Job:
         # A Triton kernel is tiled for a GPU, even where it is only interpreted.
         target = resolve(options.target or ("a100" if options.backend == "triton" and not device else None), device)
         self.backend = options.backend or ("triton" if target.gpu and importlib.util.find_spec("triton") else "torch")
-        self.model = Model(target, _sizes(graph, self.inputs or ()), self.backend == "triton", options.freeze)
+        sizes = _sizes(graph, self.inputs or ())
+        self.model = Model(target, sizes, self.backend == "triton", options.freeze, self.keep)
         self.kernels = options.backend == "triton"
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
         self.trial = Trial(graph, self.model, self.inputs, state_of(source))
@@ -172,7 +173,7 @@ class Job:
 
         @cache
         def fused(backend: str) -> tuple[Hypergraph, dict[Wire, Array]]:
-            return chains.fused(graph, keep) if backend == "triton" else (graph, {})
+            return chains.fused(graph) if backend == "triton" else (graph, {})
 
         @cache
         def lowered(backend: str) -> Lowered:

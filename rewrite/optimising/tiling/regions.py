@@ -34,6 +34,9 @@ def is_pointwise(wire: Wire) -> bool:
 
 def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
     wires = [w for w in schedule(roots, set()) if w.operands and w.op.broadcasts]
+    if model.fused:
+        # A kernel widens what it loads, so that is no intermediate.
+        wires = [w for w in wires if w.op != ops.Cast("float32") or w.inputs[0].operands]
     entries = {w: model.count(w.shape) for w in wires}
     readers: dict[Wire, list[Wire]] = defaultdict(list)
     for wire in schedule(roots, set()):
