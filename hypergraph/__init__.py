@@ -1,5 +1,6 @@
 """What a model is: axes, reindexings, operators, terms and hypergraphs. docs/language.md describes the terms."""
 
+from hypergraph.drawing import draw
 from hypergraph.errors import AxisError, FormatError, RewriteError
 from hypergraph.evaluate import evaluate
 from hypergraph.graph import Hypergraph
@@ -65,6 +66,7 @@ __all__ = [
     "concat",
     "constant",
     "convolution",
+    "draw",
     "dropout",
     "einsum",
     "elementwise",

@@ -119,6 +119,11 @@ class Hypergraph:
 
         return pickled(self)
 
+    def _repr_svg_(self) -> str:
+        from hypergraph.drawing import display
+
+        return display(self)
+
     def __repr__(self) -> str:
         def listed(arrays: Sequence[Wire | Array]) -> str:
             return ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)

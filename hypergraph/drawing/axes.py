@@ -107,6 +107,7 @@ class Axes:
             carried = wire.port < op.carries
             operands = operands[wire.port :: op.carries][:2] if carried else (operands[op.carries + wire.port],)
             shared = len(wire.shape)
+            self.same.union((wire, 0), *[op.start] * (not carried))
             for k in range(shared) if carried and (op.start, wire.port) in carries else ():
                 self.same.union((wire, k), (carries[op.start, wire.port], k))
         elif isinstance(op, ops.Contract):
@@ -117,6 +118,9 @@ class Axes:
             for k in range(len(x.index)) if not isinstance(x.wire.op, ops.Position) else ():
                 used, found = numbers(x.index[k]), offset(x, k)
                 tile = found and found[1] == 1 and any(s.kind == "loop" for s in symbols_of(found[0]))
+                loops = [s for s in symbols_of(x.index[k]) if s.kind == "loop"]
+                if found and len(loops) == 1 and found[:2] == (loops[0].ix, 1):
+                    self.same.union(loops[0], (x.wire, k))
                 if len(used) == 1 and (used[0] < shared or keeps) and (tile or note(x, k) is None):
                     self.same.union((wire, used[0]), (x.wire, k))
 
@@ -128,7 +132,9 @@ class Axes:
             symbolic = isinstance(whole, Index) and all(s.kind == "size" for s in whole.symbols)
             name = size_text(whole) if symbolic else self.given.get(whole) if isinstance(whole, int) else None
             name = self.names[group] = name or next(self.letters)
-        colour = self.colours.setdefault(name, len(self.colours) % COLOURS)
+        # The first two colours go to axes that run through most of a model, so they are not used again.
+        count = len(self.colours)
+        colour = self.colours.setdefault(name, count if count < 2 else 2 + (count - 2) % (COLOURS - 2))
         shown = "" if len(name) > _LONGEST_NAME and not name.isidentifier() else clean(name, 20)
         return Strand(k, shown, size_text(whole if size is None else size), colour)
 

@@ -12,11 +12,11 @@ from hypergraph.build import value_of
 from hypergraph.drawing.axes import numbers
 from hypergraph.drawing.modules import relative
 from hypergraph.drawing.nodes import Tag
-from hypergraph.drawing.subject import Subject
+from hypergraph.drawing.subject import SUBSCRIPTS, Subject, is_pointwise
 from hypergraph.drawing.svg import clean
 from hypergraph.dtypes import BITS, LOWEST
 from hypergraph.exact import Exact, Irrational
-from hypergraph.index import from_terms, product, substitute, symbol, symbols_of, terms_of
+from hypergraph.index import Shape, from_terms, product, substitute, symbol, symbols_of, terms_of
 from hypergraph.wire import Array, Wire, walk
 
 MARKS = "".join(map(chr, range(0xE000, 0xE040)))
@@ -25,8 +25,7 @@ MARKS = "".join(map(chr, range(0xE000, 0xE040)))
 _SUM, _PRODUCT, _ATOM = range(3)
 _INFIX = {"lt": "<", "le": "≤", "eq": "=", "and": "and", "or": "or", "floordiv": "//", "mod": "%"}
 _NAMES = {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "concat": "cat"}
-_SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
-_ROOM = {1: 44, 2: 22, 3: 11}
+_ROOM = {1: 44, 2: 26, 3: 11}
 """The longest formula of so many operands."""
 
 
@@ -37,17 +36,16 @@ def number(value: Exact) -> str:
             return "−" * (value.ratio < 0) + (f"√{top}" if bottom == 1 else f"1/√{bottom}")
     if isinstance(value, Fraction):
         if abs(value) > 1e30 and any(value == low for low in LOWEST.values()):
-            return "−max"
-        if len(str(value)) <= 7 and str(value.denominator).rstrip("0") != "1" or value.denominator == 1 and abs(value) < 1e6:
+            return "lowest"
+        if (
+            len(str(value)) <= 7
+            and str(value.denominator).rstrip("0") != "1"
+            or value.denominator == 1
+            and abs(value) < 1e6
+        ):
             return str(value).replace("-", "−")
         value = float(value) if abs(value) < 1e300 else math.inf if value > 0 else -math.inf
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{float(value):.4g}").replace("inf", "∞").replace("-", "−")
-
-
-def is_pointwise(wire: Wire) -> bool:
-    if isinstance(wire.op, ops.Contract):
-        return wire.operands[0].rank == wire.degree
-    return isinstance(wire.op, ops.Map | ops.Cast | ops.Concat)
 
 
 def side_input(subject: Subject, x: Array, path: str) -> tuple[str, Tag | None]:
@@ -55,6 +53,8 @@ def side_input(subject: Subject, x: Array, path: str) -> tuple[str, Tag | None]:
     wire, op = x.wire, x.wire.op
     if isinstance(op, ops.Constant):
         return number(op.value), None
+    if wire in subject.carries:
+        return subject.carries[wire], None
     if isinstance(op, ops.Weight):
         return "w", Tag(clean(relative(op.name, path).removesuffix(".weight"), 32))
     if isinstance(op, ops.Position):
@@ -103,7 +103,7 @@ class Formula:
         reads = self.sources[self.key(x)]
         parts = sorted(dict.fromkeys(r.index for r in reads if _is_part(r)), key=_start)
         several = len({r.index for r in reads}) > 1 and x.index in parts
-        subscript = str(parts.index(x.index) + 1).translate(_SUBSCRIPTS) if several else ""
+        subscript = str(parts.index(x.index) + 1).translate(SUBSCRIPTS) if several else ""
         return MARKS[list(self.sources).index(self.key(x))] + subscript, _ATOM
 
     def _edge(self, wire: Wire) -> tuple[str, int]:
@@ -118,7 +118,7 @@ class Formula:
             return " + ".join(terms).replace(" + −", " − "), _SUM
         if op == ops.Map("recip"):
             return f"1/{_within(parts[0], _ATOM)}", _PRODUCT
-        if op == ops.Map("where") and parts[0][0] == "mask" and parts[2][0] in ("−∞", "−max"):
+        if op == ops.Map("where") and parts[0][0] == "mask" and parts[2][0] in ("−∞", "lowest"):
             return f"mask({parts[1][0]})", _ATOM
         if isinstance(op, ops.Map) and op.name in _INFIX:
             return f" {_INFIX[op.name]} ".join(_within(part, _PRODUCT) for part in parts), _SUM
@@ -154,8 +154,8 @@ def _is_part(x: Array) -> bool:
     return product(n for k, n in enumerate(x.shape) if x.uses(k)) != product(x.wire.shape)
 
 
-def _start(index: Sequence[object]) -> list[int]:
-    return [dict(terms_of(part)).get((), 0) for part in index]  # type: ignore[arg-type]
+def _start(index: Shape) -> list[int]:
+    return [dict(terms_of(part)).get((), 0) for part in index]
 
 
 def is_unseen(subject: Subject, wire: Wire) -> bool:

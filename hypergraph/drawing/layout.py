@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
-
-import networkx as nx
 
 from hypergraph.drawing import svg
 from hypergraph.drawing.nodes import Bundle, Node, through
 from hypergraph.drawing.ordering import Link, columns_of, linked, untangle
-from hypergraph.drawing.shapes import Shape, bend, bundle_line, rise, shape_of
+from hypergraph.drawing.shapes import Shape, bend, bundle_line, level, rise, shape_of
+from hypergraph.drawing.spacing import Wish, positions
 
-_GAP = 8
+_GAP = 10
 """The least distance between columns."""
 _BETWEEN = 7
 """And between the nodes of a column."""
@@ -42,13 +42,15 @@ class Layout:
             for bundle in dict.fromkeys(port.bundle for node in row for port in node.ins if made[port.bundle] < k):
                 if bundle not in names:
                     names[bundle] = f"({next(self.joints)})"
-                    rows[made[bundle]].append(Node("plain", names[bundle], [through(bundle)], [_copy(bundle)], end="last"))
+                    rows[made[bundle]].append(
+                        Node("plain", names[bundle], [through(bundle)], [_copy(bundle)], end="last")
+                    )
                 row.insert(0, Node("plain", names[bundle], outs=[bundle], end="first"))
         return (self._placed(row)[0] for row in rows if row)
 
     def _broken(self, columns: list[list[Node]], width: float) -> list[list[list[Node]]]:
         """Rows of about one width, cut where few bundles cross."""
-        widths = [max(self._shape(node).width for node in column) + 2 * _GAP for column in columns]
+        widths = [max(self._shape(node).width for node in column) + 2.4 * _GAP for column in columns]
         if sum(widths) <= width or len(columns) < 4:
             return [columns]
         last = {port.bundle: k for k, column in enumerate(columns) for node in column for port in node.ins}
@@ -85,6 +87,7 @@ class Layout:
         body, firsts, lasts = self._placed(node.inner)
         node.ins, node.outs = [n.ins[0] for n in firsts], [n.outs[0] for n in lasts]
         g = Element("g")
+        svg.tip(g, node.tip)
         width = max(body.width + 8, svg.width_of(node.label) + 16, svg.width_of(node.detail, "small") + 16)
         top, bottom = body.top - 38, body.bottom + 7
         svg.add(g, "rect", "frame", x=0, y=top, width=width, height=bottom - top, rx=8)
@@ -108,25 +111,36 @@ class Layout:
         links = linked(columns)
         untangle(columns, links)
         shapes = {node: self._shape(node) for column in columns for node in column}
-        y = _heights(columns, [link for group in links for link in group], shapes)
+        every = [link for group in links for link in group]
+        y = _heights(columns, every, shapes)
+        # A node that takes its operands apart from each other moves them to where their lines arrive.
+        apart = [link for link in every if link.target.kind != "frame" and not shapes[link.target].doors]
+        for _ in range(2 * any(link.operand for link in apart)):
+            arrivals: dict[Node, list[float]] = {}
+            for a, i, b, _ in sorted(apart, key=lambda link: link.operand):
+                arrivals.setdefault(b, []).append(y[a] + shapes[a].outs[i])
+            shapes |= {node: shape_of(node, heights) for node, heights in arrivals.items() if len(heights) > 1}
+            y = _heights(columns, every, shapes)
         g, lines = Element("g"), Element("g")
         g.append(lines)
         left: dict[Node, float] = {}
         x = 0.0
         for column, group in zip(columns, links, strict=True):
             ends = [(y[a] + shapes[a].outs[i], y[b] + shapes[b].ins[j]) for a, i, b, j in group]
-            gap = max([_GAP * bool(left), *(bend(abs(a - b)) for a, b in ends)])
+            doors = [shapes[b].doors[j] if shapes[b].doors else level(b.ins[j].bundle) for _, _, b, j in group]
+            drops = (start + p - end - q for (start, end), own in zip(ends, doors, strict=True) for _, p, q in own)
+            gap = max([_GAP * bool(left), *(bend(abs(drop)) for drop in drops)])
             width = max(shapes[node].width for node in column)
             for node in column:
                 alone = not node.ins and node.kind != "frame"
                 left[node] = x + gap + (width - shapes[node].width) * alone
                 if not node.passing:
                     svg.place(g, shapes[node].element, left[node], y[node])
-            drawn: set[tuple[Node, int]] = set()
-            for (a, i, b, _), (start, end) in zip(group, ends, strict=True):
-                first = x if (a, i) in drawn else left[a] + shapes[a].width
-                bundle_line(lines, a.outs[i], (first, start), (x, start), (x + gap, end), (left[b], end))
-                drawn.add((a, i))
+            for (a, i), start in {link[:2]: start for link, (start, _) in zip(group, ends, strict=True)}.items():
+                bundle_line(lines, a.outs[i], (left[a] + shapes[a].width, start), (x, start))
+            for (start, end), own in zip(ends, doors, strict=True):
+                for style, p, q in own:
+                    svg.line(lines, style, (x, start + p), (x + gap, end + q))
             x += gap + width
         firsts, lasts = ([n for column in columns for n in column if n.end == end] for end in ("first", "last"))
         for node in (node for node in lasts if not node.label and not node.tip):
@@ -143,30 +157,15 @@ def _copy(bundle: Bundle) -> Bundle:
 
 
 def _heights(columns: Sequence[Sequence[Node]], links: Sequence[Link], shapes: dict[Node, Shape]) -> dict[Node, int]:
-    """The heights at which the lines rise and fall least in all. That linear program is the dual of a flow."""
-    nodes = [node for column in columns for node in column]
-    number = {node: k for k, node in enumerate(nodes)}
-    # An arc (a, b, d) asks for y[b] - y[a] <= d, and its capacity is the price of each unit beyond that.
-    arcs: list[tuple[int, int, int, float]] = []
-    for column in columns:
-        for upper, lower in itertools.pairwise(column):
-            room = math.ceil(shapes[upper].bottom + _BETWEEN - shapes[lower].top)
-            arcs += [(number[lower], number[upper], -room, math.inf), (number[upper], number[lower], room, 1)]
+    """The heights at which the lines rise and fall least in all."""
+    wishes, forks = [], Counter(link[:2] for link in links)
+    for upper, lower in (pair for column in columns for pair in itertools.pairwise(column)):
+        room = math.ceil(shapes[upper].bottom + _BETWEEN - shapes[lower].top)
+        wishes += [Wish(lower, upper, -room), Wish(upper, lower, room, 1)]
     for a, i, b, j in links:
-        level, price = round(shapes[a].outs[i] - shapes[b].ins[j]), 24 if a.passing and b.passing else 8
-        arcs += [(number[a], number[b], level, price), (number[b], number[a], -level, price)]
-    if not arcs:
-        return dict.fromkeys(nodes, 0)
-    network: nx.MultiDiGraph[int] = nx.MultiDiGraph()
-    for key, (u, v, d, capacity) in enumerate(arcs):
-        network.add_edge(u, v, key, weight=d, **({"capacity": capacity} if capacity < math.inf else {}))
-    _, flow = nx.network_simplex(network)
-    slack = [(u, v, d) for key, (u, v, d, capacity) in enumerate(arcs) if flow[u][v][key] < capacity]
-    slack += [(v, u, -d) for key, (u, v, d, _) in enumerate(arcs) if flow[u][v][key] > 0]
-    y, moved = [0] * len(nodes), True
-    while moved:
-        moved = False
-        for u, v, d in slack:
-            if y[u] + d < y[v]:
-                y[v], moved = y[u] + d, True
-    return dict(zip(nodes, y, strict=True))
+        # A bend costs least where lines meet or part, as they bend there anyway.
+        price = (4 if len(b.ins) > 1 else 10 if forks[a, i] > 1 else 40) + 3 * (a.passing or b.passing)
+        drop = round(shapes[a].outs[i] - shapes[b].ins[j])
+        wishes += [Wish(a, b, drop, price), Wish(b, a, -drop, price)]
+    found = positions(wishes)
+    return {node: found.get(node, 0) for column in columns for node in column}

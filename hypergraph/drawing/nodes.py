@@ -46,10 +46,10 @@ class Port(NamedTuple):
 
 
 class Tag(NamedTuple):
-    """A side input: a weight, or something fixed such as a mask."""
+    """A side input: a weight, or something fixed such as a mask. Or the carry that a result becomes."""
 
     text: str
-    style: Literal["weight", "fixed"] = "weight"
+    style: Literal["weight", "fixed", "carry"] = "weight"
 
 
 @dataclass(eq=False)
@@ -64,6 +64,8 @@ class Node:
     tip: str = ""
     end: Literal["", "first", "last"] = ""
     """Whether it stands at an edge of its diagram."""
+    labels: Literal["all", "new", "none"] = "new"
+    """Which axes of its results it names."""
     commutes: bool = False
     """Whether the layout may reorder its operands."""
     marked: bool = False

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hypergraph.drawing.nodes import Bundle, Node, through
+from hypergraph.drawing.spacing import Wish, positions
+
+_EFFORT = 12_000
 
 
 class Link(NamedTuple):
@@ -20,26 +24,18 @@ class Link(NamedTuple):
 
 
 def columns_of(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Each node as early as its operands allow, except that one with none waits for its first reader."""
+    """The fewest columns, in which the bundles are shortest in all, and otherwise each node is early."""
     maker = {bundle: node for node in nodes for bundle in node.outs}
-    start = int(any(node.end == "first" for node in nodes))
-    column: dict[Node, int] = {}
-    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    wishes = [Wish("first", "last", 0, 10**8)]
     for node in nodes:
-        sources = [maker[port.bundle] for port in node.ins if node.end != "first"]
-        column[node] = 0 if node.end == "first" else max([start, *(column[source] + 1 for source in sources)])
-        for source in sources:
-            readers[source].append(node)
-    last = max((column[node] + (node.end != "last") for node in nodes), default=0)
-    anchored: set[Node] = set()
-    for node in nodes:
-        if node.end == "first" or (node.kind != "carry" and any(maker[port.bundle] in anchored for port in node.ins)):
-            anchored.add(node)
-    for node in reversed(nodes):
-        if node.end == "last":
-            column[node] = last
-        elif node not in anchored and readers[node] and not (node.kind == "carry" and node.ins):
-            column[node] = min(column[reader] for reader in readers[node]) - 1
+        wishes += [Wish(node, "first", -(node.end != "first")), Wish("last", node, -(node.end != "last"))]
+        wishes.append(Wish("first", node, 0, math.inf if node.end == "first" else 1))
+        wishes += [Wish(node, "last", 0)] * (node.end == "last")
+        wishes += [Wish(node, bundle, 0, 1000) for bundle in node.outs if node.end != "last"]
+        wishes += [Wish(bundle, node, 0) for bundle in node.outs]
+        for port in node.ins if node.end != "first" else ():
+            wishes += [Wish(node, maker[port.bundle], -1), Wish(port.bundle, node, 0)]
+    column = positions(wishes) if nodes else {}
     found: dict[int, list[Node]] = {}
     for node in nodes:
         found.setdefault(column[node], []).append(node)
@@ -60,18 +56,17 @@ def linked(columns: list[list[Node]]) -> list[list[Link]]:
 
 
 def untangle(columns: list[list[Node]], links: list[list[Link]]) -> None:
-    """Reorder each column, and the operands that commute: sweeps by mean position, then swaps of neighbours."""
+    """Reorder each column, and the operands that commute. The best of some tries from random orders is kept."""
     order = _Order(columns, links)
-    chance = random.Random(0)
     best, least = [list(column) for column in columns], order.crossings()
-    for attempt in range(min(24, 1 + 60_000 // (1 + sum(len(group) ** 2 * len(group) for group in links)))):
+    for attempt in range(min(30, 1 + _EFFORT // (1 + sum(len(group) ** 2 for group in links)))):
         if not least:
             break
         for column in columns if attempt else ():
-            chance.shuffle(column)
+            order.chance.shuffle(column)
             order.number(column)
-        for sweep in range(4):
-            order.sweep(forward=(sweep + attempt) % 2 == 0)
+        for sweep in range(12):
+            order.sweep(forward=(sweep + attempt) % 2 == 0, exact=sweep % 4 > 0)
             if (count := order.crossings()) < least:
                 best, least = [list(column) for column in columns], count
     columns[:] = best
@@ -89,7 +84,11 @@ def untangle(columns: list[list[Node]], links: list[list[Link]]) -> None:
 class _Order:
     def __init__(self, columns: list[list[Node]], links: list[list[Link]]) -> None:
         self.columns, self.links = columns, [*links, []]
+        self.chance = random.Random(0)
         self.at = {node: k for column in columns for k, node in enumerate(column)}
+        self.rank = {node: k for node, k in self.at.items() if node.end}
+        ends = ([node for node in column if node.end] for column in columns)
+        self.neighbours = [pair for nodes in ends for pair in itertools.pairwise(nodes)]
 
     def number(self, column: Sequence[Node]) -> None:
         self.at.update((node, k) for k, node in enumerate(column))
@@ -100,11 +99,14 @@ class _Order:
     def end(self, link: Link) -> float:
         return self.at[link.target] + (0 if link.target.commutes else link.operand / len(link.target.ins))
 
-    def crossings(self) -> int:
+    def crossings(self) -> float:
+        """Inputs and outputs that are out of their order count for a little too."""
         ends = ([(self.start(link), self.end(link)) for link in group] for group in self.links)
-        return sum((a - c) * (b - d) < 0 for group in ends for (a, b), (c, d) in itertools.combinations(group, 2))
+        count = sum((a - c) * (b - d) < 0 for group in ends for (a, b), (c, d) in itertools.combinations(group, 2))
+        return count + 0.1 * sum(self.at[a] > self.at[b] for a, b in self.neighbours)
 
-    def sweep(self, forward: bool) -> None:
+    def sweep(self, forward: bool, exact: bool) -> None:
+        """Sort each column by the mean position of its neighbours on one side, or, if `exact`, only swap nodes."""
         for k in range(len(self.columns))[:: 1 if forward else -1]:
             column = self.columns[k]
             before: dict[Node, list[float]] = {node: [] for node in column}
@@ -114,13 +116,15 @@ class _Order:
             for link in self.links[k + 1]:
                 after[link.source].append(self.end(link))
             near = before if forward else after
-            pulled = iter(sorted((n for n in column if near[n]), key=lambda n: sum(near[n]) / len(near[n])))
-            column[:] = [next(pulled) if near[node] else node for node in column]
-            # A node that nothing pulls on this side finds its place by the other.
-            for _ in range(min(len(column), 8)):
-                for n, (upper, lower) in enumerate(zip(column, column[1:], strict=False)):
-                    upper = column[n]
-                    sides = (near,) if near[upper] and near[lower] else (before, after)
-                    if sum((a > b) - (a < b) for side in sides for a in side[upper] for b in side[lower]) > 0:
-                        column[n : n + 2] = lower, upper
+            if not exact:
+                means = {node: sum(found) / len(found) for node, found in near.items() if found}
+                pulled = iter(sorted(means, key=means.__getitem__))
+                column[:] = [next(pulled) if node in means else node for node in column]
+            for n in (n for _ in range(min(len(column), 8) * exact) for n in range(len(column) - 1)):
+                upper, lower = column[n : n + 2]
+                gain = sum((a > b) - (a < b) for side in (before, after) for a in side[upper] for b in side[lower])
+                if gain + 0.1 * (self.rank.get(upper, 0) > self.rank.get(lower, math.inf)) > 0 or (
+                    not gain and not upper.end and self.chance.random() < 0.3
+                ):
+                    column[n : n + 2] = lower, upper
             self.number(column)

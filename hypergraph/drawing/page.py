@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import deque
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -63,6 +64,17 @@ def draw(
     return _page(panels, width, theme)
 
 
+def display(model: Term | Hypergraph) -> str:
+    """What a notebook shows: the drawing, or why there is none."""
+    try:
+        return draw(model, width=1000)
+    except RewriteError as error:
+        body, lines = Element("g"), textwrap.wrap(f"{model!r} cannot be drawn yet: {error}", 100)
+        for k, line in enumerate(lines):
+            svg.text(body, _MARGIN, _MARGIN + 18 * k, line)
+        return svg.document(body, max(map(svg.width_of, lines)) + 2 * _MARGIN, 18 * len(lines) + 14, "auto", lines[0])
+
+
 def _graph_of(model: object) -> Hypergraph:
     if isinstance(model, Term | Hypergraph):
         return model.graph() if isinstance(model, Term) else model
@@ -76,7 +88,9 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
     if module:
         if not (edges := folder.under(module)):
             known = [name for name in dict.fromkeys(subject.modules[e] for e in subject.wires if e.operands) if name]
-            raise RewriteError(f"no operator lies in a module {module!r}. Some that have: {', '.join(known[:8]) or 'none'}")
+            raise RewriteError(
+                f"no operator lies in a module {module!r}. Some that have: {', '.join(known[:8]) or 'none'}"
+            )
         call = folder.call(module, edges)
         parts = folder.parts(module, edges, flat, depth is None)
         yield _Panel(title or module, _opened(subject, call, parts))
@@ -122,22 +136,27 @@ def _input_name(graph: Hypergraph, wire: Wire) -> str:
 
 
 def _page(panels: list[_Panel], width: float, theme: svg.Theme) -> str:
-    body, layout = Element("g"), Layout()
-    y, widest, rules = float(_MARGIN), 40.0, []
+    """Diagrams stand side by side where they fit."""
+    body, layout, room = Element("g"), Layout(), width - 2 * _MARGIN
+    x, y, bottom, widest, rules = 0.0, float(_MARGIN), float(_MARGIN), 40.0, []
     for panel in panels:
-        if panel is not panels[0]:
-            rules.append(y + 2)
-            y += 14
+        g, wide, high = Element("g"), 0.0, 0.0
         if panel.title or panel.remark:
             title, remark = svg.clean(panel.title, 100), panel.remark.strip()
             after = svg.width_of(title, "title") + 10 * bool(title)
-            svg.text(body, _MARGIN, y + 7, title, "title")
-            svg.text(body, _MARGIN + after, y + 8, remark, "name", "faint")
-            y, widest = y + 24, max(widest, after + svg.width_of(remark))
-        for row in layout.rows(panel.nodes, width - 2 * _MARGIN):
-            svg.place(body, row.element, _MARGIN, y - row.top)
-            y, widest = y + row.bottom - row.top + 14, max(widest, row.width)
+            svg.text(g, 0, 7, title, "title")
+            svg.text(g, after, 8, remark, "name", "faint")
+            wide, high = after + svg.width_of(remark), 24
+        for row in layout.rows(panel.nodes, room):
+            svg.place(g, row.element, 0, high - row.top)
+            wide, high = max(wide, row.width), high + row.bottom - row.top + 14
+        if x and (x + wide > room or not panels[0].title and panel is panels[1]):
+            rules.append(bottom + 2)
+            x, y = 0, bottom + 14
+        svg.place(body, g, _MARGIN + x, y)
+        x, bottom, widest = x + wide + 3 * _MARGIN, max(bottom, y + high), max(widest, x + wide)
     for at in rules:
         svg.line(body, "rule", (_MARGIN, at), (_MARGIN + widest, at))
     titles = ", ".join(panel.title for panel in panels[:4] if panel.title)
-    return svg.document(body, widest + 2 * _MARGIN, y + 2, theme, "A string diagram" + f": {titles}" * bool(titles))
+    description = "A string diagram" + f": {titles}" * bool(titles)
+    return svg.document(body, widest + 2 * _MARGIN, bottom + 2, theme, description)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
@@ -9,13 +11,13 @@ from typing import TypeAlias
 from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.drawing.axes import follow, note, numbers, offset, size_text
-from hypergraph.drawing.formulas import MARKS, Formula, is_pointwise, is_unseen, number, regions, side_input
+from hypergraph.drawing.formulas import MARKS, Formula, is_unseen, number, regions, side_input
 from hypergraph.drawing.modules import Box
-from hypergraph.drawing.nodes import Bundle, Node, Port, Route, Tag, into, through
-from hypergraph.drawing.subject import Subject
+from hypergraph.drawing.nodes import Bundle, Node, Port, Route, Tag, into
+from hypergraph.drawing.subject import Subject, carry_name, is_pointwise
 from hypergraph.drawing.svg import clean
 from hypergraph.dtypes import is_float
-from hypergraph.graph import is_random
+from hypergraph.graph import Origin, is_random
 from hypergraph.index import Ix, Shape, product, symbols_of
 from hypergraph.wire import Array, Wire
 
@@ -53,17 +55,22 @@ class Scene:
         for (name, x), *more in ends.values():
             label = clean(name, 24) + f" ×{len(more) + 1}" * bool(more)
             self.nodes.append(self._end(x, label))
+        _name_results_once(self.nodes)
         return self.nodes
 
     def _end(self, x: Array, label: str) -> Node:
         port = self._viewed(x)
-        sources = {n: s for s, r in zip(port.bundle.strands, port.routes, strict=True) for n in r.passes if r.note is None}
+        sources = {
+            n: s for s, r in zip(port.bundle.strands, port.routes, strict=True) for n in r.passes if r.note is None
+        }
         strands = [
             sources[k]._replace(number=k) if k in sources else self.subject.axes.strand(_held(x), k)
             for k, size in enumerate(x.shape)
             if size != 1
         ]
-        return Node("plain", label, [port], [Bundle(tuple(strands), port.bundle.style)], tip=_type(x), end="last")
+        return Node(
+            "plain", label, [port], [Bundle(tuple(strands), port.bundle.style)], tip=_type(x), end="last", labels="all"
+        )
 
     def _draw(self, parts: Sequence[Wire | Box], roots: Collection[Wire]) -> None:
         subject = self.subject
@@ -149,7 +156,7 @@ class Scene:
         node.outs = [self._new(last.sibling(port)) for port in range(last.ports)]
         node.marked = any(w.sibling(port) in subject.marked for w in wires for port in range(w.ports))
         node.marked |= any(w in subject.marked for wire in wires for w in wire.inputs if subject.is_side(w))
-        origins = dict.fromkeys(str(subject.graph.origins[w]) for w in wires if w in subject.graph.origins)
+        origins = dict.fromkeys(placed(subject.graph.origins[w]) for w in wires if w in subject.graph.origins)
         node.tip = "\n".join([*origins, f"gives {_type(last)}"])
         self.nodes.append(node)
 
@@ -166,7 +173,7 @@ class Scene:
         node.random = is_random(wire)
         match op:
             case ops.Contract() if len(lines) > 1:
-                node.kind, node.commutes = "cup", True
+                node.kind, node.commutes, node.labels = "cup", True, "new" if self.loops else "all"
             case ops.Contract():
                 learned = any(tag.style == "weight" for tag in tags)
                 node.label = "linear" if learned and lines else "Σ" if len(wire.operands) == 1 else "Σ ×"
@@ -174,8 +181,11 @@ class Scene:
                 node.label = "look up"
             case ops.TopK(k=k):
                 node.label = f"top {size_text(k)}"
-            case ops.Scatter(add=True):
-                node.label = "scatter add"
+            case ops.Scatter(add=adds):
+                node.label += " add" * adds
+                values = [None if (v := value_of(x)) is None else number(v) for x in wire.operands]
+                node.detail = " ".join(f"{w}{v}" for w, v in (("", values[2]), ("into ", values[0])) if v)
+                node.tags = [tag for tag in tags if tag.text not in values]
             case ops.Draw(params=params):
                 node.detail = clean(", ".join(f"{name} = {_value(value)}" for name, value in params), 32)
             case ops.Defined(params=params) if dict(params).get("causal"):
@@ -225,26 +235,37 @@ class Scene:
         edges = subject.edges(scan.inputs, scan)
         views = {wire: [_result(wire)] for wire in used}
         # Loops that hold nothing but each other share a frame.
-        while len(edges) == 1 and _is_map(edges[0]) and _is_map(scans[-1]) and {*map(subject.edge, scans[-1].inputs)} == {*edges}:
+        while (
+            len(edges) == 1
+            and _is_map(edges[0])
+            and _is_map(scans[-1])
+            and {*map(subject.edge, scans[-1].inputs)} == {*edges}
+        ):
             scans.append(edges[0])
             edges = subject.edges(scans[-1].inputs, scans[-1])
             views = {wire: [_result(xs[0].wire), *xs] for wire, xs in views.items()}
         inner = Scene(subject, self.path, self, scans)
         op, operands = inner.own[-1], scans[-1].operands
         inner._draw(edges, scans[-1].inputs)
-        kept = []
         for slot, x in enumerate(operands[op.carries : 2 * op.carries]):
-            carried = inner._new(scan.sibling(slot))
-            kept.append(Node("carry", _carry_name(scan, slot), [inner._viewed(x)], [carried], tip="for the next step"))
-        inner.nodes += kept
+            bundle, name = inner._bundle(x), f"next {carry_name(scan, slot)}"
+            maker = next(node for node in inner.nodes if bundle in node.outs)
+            if maker.kind == "operator" and x.is_whole:
+                maker.tags.append(Tag(name, "carry"))
+            else:
+                inner.nodes.append(Node("carry", name, [into(bundle)]))
         for wire, (x, *outer) in views.items():
-            port = through(kept[wire.port].outs[0]) if wire.port < len(kept) else inner._viewed(x)
+            port = inner._viewed(x)
             for view in outer:
-                routes = (r._replace(passes=tuple(n for k in r.passes for n in numbers(view.index[k]))) for r in port.routes)
+                routes = (
+                    r._replace(passes=tuple(n for k in r.passes for n in numbers(view.index[k]))) for r in port.routes
+                )
                 port = port._replace(routes=tuple(routes))
             inner.nodes.append(Node("plain", "", [port], [self._new(wire)], end="last"))
         label = "  ".join(map(_range, inner.own))
         node = Node("frame", clean(label, 120), detail=_held_text(subject, scans[-1], edges), inner=inner.nodes)
+        starts = ((carry_name(scan, k), value_of(x)) for k, x in enumerate(operands[: op.carries]))
+        node.tip = "\n".join(f"{name} starts from {number(value)}" for name, value in starts if value is not None)
         node.ins = [n.ins[0] for n in inner.nodes if n.end == "first"]
         node.outs = [n.outs[0] for n in inner.nodes if n.end == "last"]
         node.marked = any(s.sibling(port) in subject.marked for s in scans for port in range(s.ports))
@@ -253,12 +274,26 @@ class Scene:
     def _carry(self, op: ops.Carry) -> Node:
         scan = self.scans[-1]
         first = scan.operands[op.slot]
-        node = Node("carry", _carry_name(scan, op.slot))
+        node = Node("carry", carry_name(scan, op.slot), labels="none")
         if (value := value_of(first)) is not None:
             node.detail = f"from {number(value)}"
         else:
             node.ins = [self._viewed(first)]
         return node
+
+
+def placed(origin: Origin) -> str:
+    """An origin without the folders of its file, as drawings get passed on."""
+    return str(dataclasses.replace(origin, source=re.split(r"[/\\]", origin.source)[-1]))
+
+
+def _name_results_once(nodes: Sequence[Node]) -> None:
+    """An output names its axes, so the node just before it need not."""
+    named = {n.ins[0].bundle for n in nodes if n.end == "last" and all(r.note is None for r in n.ins[0].routes)}
+    named -= {port.bundle for node in nodes if node.end != "last" for port in node.ins}
+    for node in (n for node in nodes for n in (node, *node.inner) if n.end != "first"):
+        if named.issuperset(node.outs):
+            node.labels = "none"
 
 
 def _type(x: Wire | Array) -> str:
@@ -276,7 +311,9 @@ def _value(value: object) -> str:
 def _count(count: Ix) -> str:
     if not isinstance(count, int):
         return "weights"
-    scale, unit = next((s, u) for s, u in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if count >= s * 0.9995 or s == 1)
+    scale, unit = next(
+        (s, u) for s, u in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if count >= s * 0.9995 or s == 1
+    )
     return f"{count / scale:.3g}{unit} weights"
 
 
@@ -290,17 +327,11 @@ def _result(wire: Wire) -> Array:
     return wire.operands[wire.op.carries + wire.port]
 
 
-def _carry_name(scan: Wire, slot: int) -> str:
-    """A carry is named for the way in which it is updated."""
-    assert isinstance(scan.op, ops.Scan)
-    known = {"maximum": "max", "minimum": "min", "add": "sum"}
-    following = scan.inputs[scan.op.carries : 2 * scan.op.carries]
-    names = [known.get(wire.op.label, "carry") if scan.op.step > 1 else "state" for wire in following]
-    return names[slot] + f" {names[: slot + 1].count(names[slot])}" * (names.count(names[slot]) > 1)
-
-
 def _range(op: ops.Scan) -> str:
-    low, high = (str(xs[0]) if len(xs) == 1 else f"{f}({', '.join(map(str, xs))})" for f, xs in (("max", op.lows), ("min", op.highs)))
+    low, high = (
+        str(xs[0]) if len(xs) == 1 else f"{f}({', '.join(map(str, xs))})"
+        for f, xs in (("max", op.lows), ("min", op.highs))
+    )
     return f"for {op.name} in range({f'{low}, {high}, {op.step}' if op.step > 1 else high if low == '0' else f'{low}, {high}'}):"
 
 
@@ -315,6 +346,6 @@ def _held_text(subject: Subject, scan: Wire, edges: Sequence[Wire]) -> str:
         size = size_text(product(wire.shape))
         return int(size) if size.isdecimal() else 1 << 62
 
-    held = [f"{_carry_name(scan, k)} [{shown(x.shape)}]" for k, x in enumerate(scan.operands[: scan.op.carries])]
+    held = [f"{carry_name(scan, k)} [{shown(x.shape)}]" for k, x in enumerate(scan.operands[: scan.op.carries])]
     held += [f"tiles up to [{shown(max(edges, key=entries).shape)}]"] if edges else []
     return clean(f"in fast memory: {', '.join(held)}", 110) if held else ""

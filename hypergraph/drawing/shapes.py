@@ -5,20 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 from xml.etree.ElementTree import Element
 
 from hypergraph.drawing import svg
-from hypergraph.drawing.nodes import Bundle, Node, Strand
+from hypergraph.drawing.nodes import Bundle, Node, Strand, Tag
 
 PITCH = 11
 """From one strand to the next."""
 LIFT = 15
 """From a value line to the strand above it."""
-APART = 14
+APART = 20
 """Between two bundles."""
 _HALF = 9
 _LINE = 13
 _DIE = 15
+
+
+Lead: TypeAlias = tuple[str, float, float]
+"""A line's style, and the heights at which it starts and ends."""
 
 
 @dataclass
@@ -29,6 +34,8 @@ class Shape:
     bottom: float
     ins: list[float]
     outs: list[float]
+    doors: Sequence[Sequence[Lead]] = ()
+    """For each operand, if its lines are to be led apart on their way in: their heights above its value line."""
 
 
 def rise(count: int) -> int:
@@ -43,23 +50,30 @@ def levels(count: int, y: float) -> list[float]:
 
 def bend(drop: float) -> float:
     """The width in which a line can change its height by so much."""
-    return min(16 + 0.22 * drop, 64) if drop > 0.05 else 0
+    return min(11 + 0.22 * drop, 64) if drop > 0.05 else 0
+
+
+def level(bundle: Bundle) -> list[Lead]:
+    lifts = zip(bundle.strands, levels(len(bundle.strands), 0), strict=True)
+    return [*((f"a{strand.colour}", lift, lift) for strand, lift in lifts), (bundle.style, 0, 0)]
 
 
 def bundle_line(parent: Element, bundle: Bundle, *points: tuple[float, float]) -> None:
-    for strand, lift in zip(bundle.strands, levels(len(bundle.strands), 0), strict=True):
-        svg.line(parent, f"a{strand.colour}", *((x, y + lift) for x, y in points))
-    svg.line(parent, bundle.style, *points)
+    for style, lift, _ in level(bundle):
+        svg.line(parent, style, *((x, y + lift) for x, y in points))
 
 
-def shape_of(node: Node) -> Shape:
-    return _Drawing(node).finished()
+def shape_of(node: Node, arriving: Sequence[float] = ()) -> Shape:
+    """The operands are spaced as the heights in `arriving` are, within reason."""
+    return _Drawing(node, arriving).finished()
 
 
-def _stacked(bundles: Sequence[Bundle]) -> list[float]:
-    heights: list[float] = []
-    for bundle in bundles:
-        heights.append(heights[-1] + APART + rise(len(bundle.strands)) if heights else 0)
+def _stacked(bundles: Sequence[Bundle], wanted: Sequence[float] = ()) -> list[float]:
+    heights: list[float] = [0] * bool(bundles)
+    for k, bundle in enumerate(bundles[1:]):
+        least = APART + rise(len(bundle.strands))
+        step = wanted[k + 1] - wanted[k] if wanted else least
+        heights.append(heights[-1] + (step if least - 7 <= step <= least + 45 else least))
     return heights
 
 
@@ -74,9 +88,11 @@ def _lines(node: Node) -> list[str]:
         return ["+" if "+" in words else "×"]
     if whole := re.fullmatch(f"(\\w+)\\({mark}\\)|(max|min)\\({mark}, {mark}\\)", words):
         return [whole[1] or whole[2]]
+    for sign, run in ((" + ", rf"(?<![^(]){mark}( \+ {mark})+(?![^)])"), ("·", rf"{mark}(·{mark})+(?![₀-₉²³])")):
+        words = re.sub(run, lambda m: sign.join(sorted(m[0].split(sign), key=marks.__getitem__)), words)  # noqa: B023
     words = svg.clean(words.translate(str.maketrans(marks)), 80)
     breaks = [m.end() for m in re.finditer(r", | (?=[+−] )", words)]
-    if len(words) <= 20 or not breaks:
+    if len(words) <= 26 or not breaks:
         return [words]
     at = min(breaks, key=lambda k: abs(k - len(words) / 2) + 4 * words.count("(", 0, k) - 4 * words.count(")", 0, k))
     return [words[:at].rstrip(), words[at:]]
@@ -85,15 +101,16 @@ def _lines(node: Node) -> list[str]:
 class _Drawing:
     """A node from left to right: notes on its operands, their way to the operator, the operator, and labels."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, wanted: Sequence[float]) -> None:
         self.node, self.g = node, Element("g")
+        self.doors: list[list[Lead]] = []
         svg.tip(self.g, node.tip)
-        self.ins, self.outs = _stacked([port.bundle for port in node.ins]), _stacked(node.outs)
+        self.ins, self.outs = _stacked([port.bundle for port in node.ins], wanted), _stacked(node.outs)
         self.x = 0.0
         heights = [rise(len(port.bundle.strands)) for port in node.ins]
-        self.top, self.bottom = -max(heights[:1], default=0) - 5.0, max(self.ins, default=0) + 5.0
+        self.top, self.bottom = -max(heights[:1], default=0) - 5.0, max(self.ins, default=0) + 8.0
         self.arriving = [
-            (strand, route, y)
+            (strand, route._replace(note=None) if route.targets and node.kind != "cup" and not route.note else route, y)
             for port, at in zip(node.ins, self.ins, strict=True)
             for strand, route, y in zip(port.bundle.strands, port.routes, levels(len(port.routes), at), strict=True)
         ]
@@ -114,7 +131,7 @@ class _Drawing:
             self._name(self.outs[0])
         for bundle, y in zip(node.outs, self.outs, strict=True):
             self.top, self.bottom = min(self.top, y - rise(len(bundle.strands)) - 5), max(self.bottom, y + 5)
-        return Shape(self.g, self.x, self.top, self.bottom, self.ins, self.outs)
+        return Shape(self.g, self.x, self.top, self.bottom, self.ins, self.outs, self.doors)
 
     def _name(self, y: float) -> None:
         if self.node.label:
@@ -141,7 +158,7 @@ class _Drawing:
             svg.line(self.g, port.bundle.style, (0, y), (width, y))
         self.x = width
 
-    def _join(self, links: Sequence[tuple[str, float, float]], least: float = 0) -> None:
+    def _join(self, links: Sequence[Lead], least: float = 0) -> None:
         width = max([least, *(bend(abs(a - b)) for _, a, b in links)])
         for style, a, b in links:
             svg.line(self.g, style, (self.x, a), (self.x + width, b))
@@ -199,7 +216,7 @@ class _Drawing:
     def _tags_width(self) -> float:
         return max((svg.width_of(tag.text, "small") + 10 for tag in self._shown_tags()), default=0)
 
-    def _shown_tags(self) -> list:  # type: ignore[type-arg]
+    def _shown_tags(self) -> list[Tag]:
         tags = self.node.tags
         return tags if len(tags) <= 4 else [*tags[:3], tags[3]._replace(text=f"and {len(tags) - 3} more")]
 
@@ -228,13 +245,22 @@ class _Drawing:
         ]  # fmt: skip
         inside = max(len(entering[0]) if entering else 0, len(born[0]) if born else 0)
         lanes = dict(zip(passing, levels(len(passing) + inside, 0), strict=False))
-        links = [(f"a{s.colour}", y, lanes[n]) for s, r, y in self.arriving if not r.targets for n in r.passes if n in lanes]
         doors: list[float] = []
+        leads: list[list[Lead]] = []
         for port, at, strands in zip(node.ins, self.ins, entering, strict=True):
             doors.append(doors[-1] + (0 if round_ else 8 + rise(len(strands))) if doors else 0)
-            links += [(f"a{s.colour}", y, to) for (s, y), to in zip(strands, levels(len(strands), doors[-1]), strict=True)]
-            links.append((port.bundle.style, at, doors[-1]))
-        self._join(links, least=0)
+            each = zip(port.bundle.strands, port.routes, levels(len(port.routes), at), strict=True)
+            own = [(f"a{s.colour}", y, lanes[n]) for s, r, y in each if not r.targets for n in r.passes if n in lanes]
+            own += [
+                (f"a{s.colour}", y, to) for (s, y), to in zip(strands, levels(len(strands), doors[-1]), strict=True)
+            ]
+            leads.append([*own, (port.bundle.style, at, doors[-1])])
+        if self.x:
+            self._join([lead for own in leads for lead in own])
+        else:
+            pairs = zip(leads, self.ins, doors, strict=True)
+            self.doors = [[(style, a - at, b - door) for style, a, b in own] for own, at, door in pairs]
+            self.ins, self.top, self.bottom = doors, 0, 0
 
         text_height = _LINE * len(lines) + 11 * bool(node.detail)
         top = -rise(inside) - 6 if inside else -_HALF
@@ -248,8 +274,8 @@ class _Drawing:
             svg.line(g, f"a{leaving[number][0].colour}", (self.x, y), (end, y))
         for port, door, strands in zip(node.ins, doors, entering, strict=True):
             bundle_line(g, Bundle(tuple(s for s, _ in strands), port.bundle.style), (self.x, door), (left, door))
-        for bundle, y, own in zip(node.outs, self.outs, born, strict=True):
-            bundle_line(g, Bundle(tuple(own), bundle.style), (left + width, y), (end, y))
+        for bundle, y, strands_ in zip(node.outs, self.outs, born, strict=True):
+            bundle_line(g, Bundle(tuple(strands_), bundle.style), (left + width, y), (end, y))
         style = "marked" if node.marked else {"operator": "box"}.get(node.kind, node.kind) + " random" * node.random
         corner = _HALF if round_ or node.kind == "carry" else 3
         for shift in (4, 2, 0) if node.repeats else (0,):
@@ -266,8 +292,8 @@ class _Drawing:
 
         self.x = end
         links = [(f"a{leaving[n][0].colour}", y, leaving[n][1]) for n, y in lanes.items()]
-        for k, (bundle, y, own) in enumerate(zip(node.outs, self.outs, born, strict=True)):
-            for strand, at in zip(own, levels(len(own), y), strict=True):
+        for k, (bundle, y) in enumerate(zip(node.outs, self.outs, strict=True)):
+            for strand, at in zip(born[k], levels(len(born[k]), y), strict=True):
                 links.append((f"a{strand.colour}", at, at if k else leaving[strand.number][1]))
             links.append((bundle.style, y, y))
         self._join(links)
@@ -276,16 +302,15 @@ class _Drawing:
         """An axis is named where it first appears or changes, and the others beside it if they fit."""
         node = self.node
         known = {(n, s.label) for s, r, _ in self.arriving if not r.targets for n in r.passes}
-        again = {s.label for s, r, _ in self.arriving if r.targets} if node.kind == "operator" else set()
-        always = node.kind == "cup" or (node.end == "last" and not node.marked and bool(node.tip))
+        again = {s.label for s, r, _ in self.arriving if r.targets}
         new = [
             s for bundle in node.outs for s in bundle.strands
-            if always or ((s.number, s.label) not in known and s.label not in again)
+            if node.labels == "all" or ((s.number, s.label) not in known and s.label not in again)
         ]  # fmt: skip
-        if not new or (node.kind == "carry" and node.ins and node.tip):
+        if not new or node.labels == "none":
             return
         room = max(svg.width_of(s.label, "small") for s in new)
-        start, end = self.x, self.x + room + 12
+        start, end = self.x, self.x + room + 10
         for bundle, at in zip(node.outs, self.outs, strict=True):
             svg.line(self.g, bundle.style, (start + 6 * (node.kind == "cup" and node.marked), at), (end, at))
             for strand, y in zip(bundle.strands, levels(len(bundle.strands), at), strict=True):

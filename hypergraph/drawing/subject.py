@@ -5,9 +5,27 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 
 from hypergraph import ops
+from hypergraph.build import carry, value_of
 from hypergraph.drawing.axes import Axes
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire, walk
+
+SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
+
+
+def is_pointwise(wire: Wire) -> bool:
+    if isinstance(wire.op, ops.Contract):
+        return wire.operands[0].rank == wire.degree
+    return isinstance(wire.op, ops.Map | ops.Cast | ops.Concat)
+
+
+def carry_name(scan: Wire, slot: int) -> str:
+    """A running maximum is m, a sum s, the state of a recurrence h, and any other carry c."""
+    assert isinstance(scan.op, ops.Scan)
+    following = scan.inputs[scan.op.carries : 2 * scan.op.carries]
+    names = [{"maximum": "m", "add": "s"}.get(w.op.label, "c") if scan.op.step > 1 else "h" for w in following]
+    turn = str(names[: slot + 1].count(names[slot])).translate(SUBSCRIPTS)
+    return names[slot] + turn * (names.count(names[slot]) > 1)
 
 
 class Subject:
@@ -30,6 +48,8 @@ class Subject:
         if self.fixed.issuperset(self.roots):
             self.fixed = {wire for wire in self.fixed if not wire.operands}
         self.modules = self._modules()
+        self.carries = self._carries()
+        """The carries that start from a constant and that only formulas read, by their names in those."""
         self._reads: dict[Wire, tuple[Wire, ...]] = {}
 
     def _modules(self) -> dict[Wire, str]:
@@ -41,8 +61,20 @@ class Subject:
             found.update((w, found[wire]) for w in wire.inputs)
         return found
 
+    def _carries(self) -> dict[Wire, str]:
+        names: dict[Wire, str] = {}
+        for scan in self.wires:
+            if isinstance(op := scan.op, ops.Scan):
+                for slot, x in enumerate(scan.operands[: op.carries]):
+                    if value_of(x) is not None:
+                        names.setdefault(carry(op, slot, x).wire, carry_name(scan, slot))
+        lines = {w for wire in self.wires if not is_pointwise(wire) for w in wire.inputs}
+        return {wire: name for wire, name in names.items() if wire not in lines}
+
     def is_side(self, wire: Wire) -> bool:
-        return wire not in self.given and (wire in self.fixed or isinstance(wire.op, ops.Weight))
+        return wire not in self.given and (
+            wire in self.fixed or wire in self.carries or isinstance(wire.op, ops.Weight)
+        )
 
     def edge(self, wire: Wire) -> Wire:
         """One wire that stands for all the results of an edge."""

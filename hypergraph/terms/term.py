@@ -107,6 +107,10 @@ class Term:
         """
         return _checked(Repeated(self, size_of(count), name, tied, sliced))
 
+    def folded(self, length: Size, name: str = "layers", *, sliced: int = 1) -> Term:
+        """A recurrence: as `repeated` with tied weights, but one scan edge, so that `length` may stay free."""
+        return _checked(Folded(self, size_of(length), name, True, sliced))
+
     def reparameterised(self, weights: str, source: Operand) -> Term:
         """Compute each weight whose name matches a glob pattern by `source`, from the stored weight or from none."""
         return Reparameterised(self, weights, term_of(source))
@@ -176,6 +180,11 @@ class Term:
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in self.__dict__.items() if key not in ("_whole", "_graph")}
+
+    def _repr_svg_(self) -> str:
+        from hypergraph.drawing import display
+
+        return display(self)
 
     def __repr__(self) -> str:
         text = str(self)
@@ -334,6 +343,12 @@ class Repeated(Wrapper):
 
 
 @dataclass(frozen=True, repr=False)
+class Folded(Repeated):
+    def __str__(self) -> str:
+        return f"{_bracketed(self.body)}.folded({self.count}, sliced={self.sliced})"
+
+
+@dataclass(frozen=True, repr=False)
 class Reparameterised(Wrapper):
     weights: str
     source: Term
@@ -378,6 +393,7 @@ RECORDS = (
     Lifted,
     Block,
     Repeated,
+    Folded,
     Reparameterised,
     Configured,
 )
