@@ -51,7 +51,7 @@ def unfold(wire: Wire) -> Array:
 
 
 def along(name: str, x: Array, number: int) -> Array:
-    """ "softmax", "log_softmax" or "cumsum" along any axis."""
+    """ "softmax", "log_softmax" or one of `RUNNING`, along any axis."""
     return define(name, [x.move(number, -1)], x.rank - 1).move(-1, number)
 
 
@@ -97,11 +97,35 @@ def _logsumexp(degree: int, x: Array) -> Array:
     return b.cast(b.add(_log_total(b.sub(wide, shift)), shift), x.dtype).select(-1, 0)
 
 
-@definition(safe=lambda _: False)
-def _cumsum(degree: int, x: Array) -> Array:
+RUNNING = ("cumsum", "cumprod", "cummax", "logcumsumexp")
+"""Reductions of every prefix. A library takes linear time over them, and their definitions quadratic."""
+
+
+def prefixes(x: Array, fill: float) -> Array:
+    """A row for each position of the last axis: the entries up to there, and `fill` after them."""
     spread = x.insert(-2, x.shape[-1])
     *_, i, j = positions(spread.shape)
-    return b.reduce("sum", b.where(b.holds(spread.shape, i - j), spread, 0), [-1])
+    return b.where(b.holds(spread.shape, i - j), spread, fill)
+
+
+@definition(safe=lambda _: False)
+def _cumsum(degree: int, x: Array) -> Array:
+    return b.reduce("sum", prefixes(x, 0), [-1])
+
+
+@definition(safe=lambda _: False)
+def _cumprod(degree: int, x: Array) -> Array:
+    return b.reduce("prod", prefixes(x, 1), [-1])
+
+
+@definition(safe=lambda _: False)
+def _cummax(degree: int, x: Array) -> Array:
+    return b.reduce("max", prefixes(x, -math.inf), [-1])
+
+
+@definition(safe=lambda _: False)
+def _logcumsumexp(degree: int, x: Array) -> Array:
+    return DEFINITIONS["logsumexp"].body(degree + 1, prefixes(x, -math.inf))
 
 
 def _normalised(degree: int, x: Array, eps: Exact) -> Array:

@@ -18,7 +18,7 @@ from rewrite.capturing.operators import operator_name, unbind
 _SAME_GRADIENTS = frozenset(
     """addcmul addcdiv lerp smooth_l1_loss huber_loss soft_margin_loss logit xlogy glu pixel_shuffle pixel_unshuffle
     channel_shuffle rot90 trace linalg_cross _weight_norm_interface deg2rad rad2deg addr addmv count_nonzero nansum
-    isin take lstm gru rnn_tanh rnn_relu upsample_linear1d upsample_bilinear2d upsample_trilinear3d""".split()
+    isin take block_diag lstm gru rnn_tanh rnn_relu upsample_linear1d upsample_bilinear2d upsample_trilinear3d""".split()
 )
 """Operators with kernels of their own, whose Python decompositions have the same values and gradients."""
 
@@ -48,7 +48,9 @@ def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]
     guards = mode.shape_env.guards if mode and mode.shape_env else []
     before = len(guards)
     try:
-        with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad():
+        # With oneDNN, a float32 LSTM would be spelled as one fused call.
+        plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # type: ignore[no-untyped-call]
+        with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad(), plain:
             # Each argument is an object of its own, as the tracer tells them apart by identity.
             examples = [s.example.detach() if isinstance(s.example, Tensor) else s.example for s in slots]
             module: GraphModule = make_fx(run, tracing_mode="real" if mode else "fake")(*examples)

@@ -81,7 +81,7 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
 
 def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: Sequence[dict[int, Any]]) -> Traced:
     owner = getattr(model, "__self__", model)
-    results: list[Layout] = []
+    signatures: list[Signature] = []
     rebound: list[str] = []
     notes: list[str] = []
     trees: dict[str, Layout] = {}
@@ -95,11 +95,8 @@ def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: S
         replaced = _replaced_buffers(owner, before, notes)
         rebound[:] = replaced
         outputs: list[Tensor] = []
-        results.append(take_apart(result, outputs))
-        held: list[Tensor] = []
-        take_apart(call, held)
-        if not {*map(id, held)} <= {*map(id, inputs), *map(id, outputs)}:
-            raise RewriteError("the model stores a new tensor in one of its arguments. Return that argument as well.")
+        returning = dataclasses.replace(signature, result=take_apart(result, outputs))
+        signatures.append(_with_stores(returning, [*call[0], *call[1].values()], inputs, outputs))
         return (*outputs, *replaced.values())
 
     watcher = Watcher(owner, run.__code__)
@@ -109,7 +106,7 @@ def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: S
             # Each input is an object of its own, or export would take `f(x, x)` for a function of one tensor.
             examples = tuple(x.clone() if x.is_inference() else x.detach() for x in tensors)
             shapes = (tuple(spec or None for spec in specs),) if any(specs) else None
-            program = torch.export.export(flat, examples, dynamic_shapes=shapes, strict=False)
+            program = _export(flat, examples, shapes)
         except RewriteError:
             raise
         except Exception as error:
@@ -119,7 +116,7 @@ def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: S
     conditions = tuple(node.shape_env.replace(test) for node, test in watcher.conditions)
     return Traced(
         program,
-        dataclasses.replace(signature, result=results[-1]),
+        signatures[-1],
         "model.",
         size_names(specs),
         tuple(notes),
@@ -128,6 +125,33 @@ def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: S
         lambda names: _trace(model, signature, *fixed_at_one(tensors, specs, names)),
         trees,
     )
+
+
+def _export(module: nn.Module, examples: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
+    export = functools.partial(torch.export.export, module, examples, dynamic_shapes=shapes, strict=False)
+    try:
+        return export()
+    except Exception as error:
+        if "satisfy the generated guard" not in str(error):
+            raise
+    # torch cannot show even `min(n, 2 * n) == n`. Such conditions are left in the program, and `Sizes` decides them.
+    return export(prefer_deferred_runtime_asserts_over_guards=True)
+
+
+def _with_stores(
+    signature: Signature, arguments: Sequence[Any], inputs: Sequence[Tensor], outputs: list[Tensor]
+) -> Signature:
+    """Note what the call has stored in its arguments. New tensors that it does not return join `outputs`."""
+    held: list[Tensor] = []
+    layouts = [take_apart(value, held) for value in arguments]
+    if layouts == signature.arguments and [*map(id, held)] == [*map(id, inputs)]:
+        return signature
+    places = {id(x): k for k, x in reversed(list(enumerate([*inputs, *outputs])))}
+    for x in held:
+        if id(x) not in places:
+            places[id(x)] = len(inputs) + len(outputs)
+            outputs.append(x)
+    return dataclasses.replace(signature, afterwards=layouts, stored=[places[id(x)] for x in held])
 
 
 def _attributes(model: Any) -> dict[tuple[str, nn.Module, str], Any]:
@@ -202,6 +226,8 @@ def _explain(error: BaseException, model: Any, inputs: Sequence[str]) -> str:
         return (
             f"cannot capture {name}: its control flow depends on the values in a tensor{where}\n"
             "Compute both branches and choose with torch.where, or move the decision out of the model."
+            + ' A transformers mixture of experts takes experts_implementation="batched_mm".'
+            * ("expert" in where)
         )
     if "Constraints violated" in str(error) or "dynamic_shapes" in str(error):
         details = "\n  ".join(line[:400] for line in lines[:8] if "draft_export" not in line)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import enum
+import operator
 import sys
 import types
 import weakref
@@ -36,6 +37,10 @@ class Signature:
     positional: int
     arguments: Sequence[Layout]
     result: Layout
+    afterwards: Sequence[Layout] = ()
+    """The arguments as the call leaves them, if it stores anything in them."""
+    stored: Sequence[int] = ()
+    """Where each tensor of `afterwards` is, among the graph's inputs and then its outputs."""
 
     @staticmethod
     def of(graph: Hypergraph) -> Signature:
@@ -75,6 +80,17 @@ class Signature:
     def unflatten(self, tensors: Sequence[Tensor]) -> Any:
         """The graph's outputs, nested as the model returns them."""
         return put_together(self.result, iter(tensors))
+
+    def store(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        """Leave the caller's lists, dicts and objects as the model would."""
+        if self.afterwards:
+            tensors = [*inputs, *outputs]
+            supply = (tensors[k] for k in self.stored)
+            values = [*args, *(kwargs[str(name)] for name in self.names[len(args) :])]
+            for value, old, new in zip(values, self.arguments, self.afterwards, strict=True):
+                _refilled(value, old, new, supply)
 
     def call(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The inverse of `flatten`: `args` and `kwargs`."""
@@ -146,6 +162,29 @@ def put_together(layout: Layout, tensors: Iterator[Tensor]) -> Any:
             parts = {key: put_together(child, tensors) for key, child in zip(keys, children, strict=True)}
             return _container(kind, name, parts)
     raise RewriteError(f"the graph's signature holds {layout!r}, which is no layout")
+
+
+def _refilled(value: Any, old: Layout, new: Layout, tensors: Iterator[Tensor]) -> Any:
+    """As `put_together`, but the containers that `value` has already are changed in place."""
+    if len(old) != 4 or old[:2] != new[:2]:
+        return put_together(new, tensors)
+    (kind, before), layouts = parts_of(value), dict(zip(old[2], old[3], strict=True))
+    after = {
+        key: _refilled(before.get(key), layouts.get(key, []), child, tensors)
+        for key, child in zip(new[2], new[3], strict=True)
+    }
+    if kind == "tuple":
+        return _container(kind, new[1], after)
+    if kind == "list":
+        value[:] = after.values()
+        return value
+    put, drop = (operator.setitem, operator.delitem) if kind == "dict" else (object.__setattr__, object.__delattr__)
+    for key in before.keys() - after.keys():
+        drop(value, key)
+    for key, part in after.items():
+        if key not in before or part is not before[key]:
+            put(value, key, part)
+    return value
 
 
 def _paths(layout: Layout, prefix: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hypergraph import ops
 from hypergraph.build import HOLDS
-from hypergraph.definitions import define, unfold
+from hypergraph.definitions import RUNNING, define, unfold
 from hypergraph.dtypes import is_float
 from hypergraph.index import positions
 from hypergraph.wire import Array, Wire
@@ -33,6 +33,7 @@ def _along(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
     axes = layout([x], [wire.degree])
     options = "" if is_float(x.dtype) else f", dtype={w.dtype(wire.dtype)}"
     text = f"{view(w, x, apart(axes), full=True)}.{name}({axes.index(wire.degree)}{options})"
+    text += ".values" * (name == "cummax")
     return w.assign(text, wire.shape, apart(k for k in axes if k < len(wire.shape)), wire.dtype)
 
 
@@ -76,12 +77,14 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
     operands = [view(w, q, dims, full=True), *(view(w, x, [batch, heads, [row], [width]], full=True) for x in (k, v))]
     operands += [view(w, m, dims) for m in mask]
     operands += ["is_causal=True"] * causal + ["enable_gqa=True"] * bool(repeats)
-    text = f"F.scaled_dot_product_attention({listed(operands)}, scale={float_text(float(scale))})"
+    # `attend` behaves as attention that is written out does. A model's own fused call stays as it is.
+    careful = any(is_float(m.dtype) for m in mask) and w.hint != "scaled_dot_product_attention"
+    text = f"{'attend' if careful else 'F.scaled_dot_product_attention'}({listed(operands)}, scale={float_text(float(scale))})"
     order = used(q)
     if any(n in order and row in order and order.index(row) < order.index(n) for n in dims[1]):
         # The result is laid out as the queries are.
         text, dims = f"{text}.transpose(1, 2)", [dims[0], dims[2], dims[1], dims[3]]
-    return w.assign(text, wire.shape, dims, wire.dtype)
+    return w.assign(Line((), text, host=careful), wire.shape, dims, wire.dtype)
 
 
 def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> Array | None:
@@ -110,7 +113,7 @@ def _dispatch(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array | None:
 
 
 _CALLS: dict[str, Callable[..., Array | None]] = {
-    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "cumsum"), _along),
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", *RUNNING), _along),
     **dict.fromkeys(("layer_norm", "rms_norm"), _norm),
     "attention": _attention,
     "convolution": _convolution,

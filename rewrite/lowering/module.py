@@ -80,7 +80,9 @@ class _Runner:
         options = {"folded": self._fold(weights)} if self.program.folds and not tracing else {}
         results = self._code.forward(weights, *inputs, **options)
         results = list(results) if isinstance(results, tuple) else [results]
-        return self.signature.unflatten(self.hooks.fire(module, results))
+        results = self.hooks.fire(module, results)
+        self.signature.store(args, kwargs, inputs, results)
+        return self.signature.unflatten(results)
 
     def _check_mode(self, module: Any, path: list[str], mode: bool) -> None:
         for name in path:

@@ -99,6 +99,20 @@ def needs_grad(*args: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
 
 
+def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Attention with an added mask, which may be hugely negative along a whole row, as under left padding.
+
+    There the fused call rounds away the normaliser that its backward pass needs, and in float16 it keeps
+    scores that the mask should swamp. So if there may be such a row, those two cases are written out.
+    """
+    if needs_grad(q, k, v, mask) or q.dtype == torch.float16:
+        blind = torch.compiler.is_compiling() or q.is_meta or (q.is_cuda and torch.cuda.is_current_stream_capturing())
+        if blind or (mask.amax(-1) < -1000).any():
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+            return (q @ k.mT * options["scale"] + mask).softmax(-1).to(v.dtype) @ v
+    return F.scaled_dot_product_attention(q, k, v, mask, **options)
+
+
 def recomputed(tile: Callable[..., Any], *args: Any) -> Any:
     """`tile(*args)`, which runs again in the backward pass so that nothing inside it is stored."""
     if torch.compiler.is_exporting():

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import sympy
 
 from hypergraph import ops
-from hypergraph.definitions import unfold
+from hypergraph.definitions import RUNNING, unfold
 from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Floor, Ix, Symbol, symbols_of, terms_of
@@ -197,7 +197,7 @@ class _Formulas:
         if isinstance(wire.op, ops.Scan):
             steps, inner = self._inside(wire.op)
             return steps * sum(map(inner._work, body_of(wire)))
-        if isinstance(wire.op, ops.Defined) and wire.op.name != "cumsum":
+        if isinstance(wire.op, ops.Defined) and wire.op.name not in RUNNING:
             return sum(map(self._work, schedule([unfold(wire).wire], set(wire.inputs))))
         if not wire.operands or is_view(wire):
             return 0

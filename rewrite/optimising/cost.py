@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from hypergraph import ops
-from hypergraph.definitions import unfold
+from hypergraph.definitions import RUNNING, unfold
 from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
@@ -188,7 +188,7 @@ class Model:
         return (rows, columns, depth) if groups[2] and rows * columns > 1 else None
 
     def _library(self, wire: Wire, op: ops.Defined) -> tuple[float, float]:
-        if op.name == "cumsum":
+        if op.name in RUNNING:
             return self.count(wire.shape), 4 * self.count(wire.shape) / self.target.vector_flops
         inner = schedule([unfold(wire).wire], set(wire.inputs))
         parts = [self.arithmetic(w) for w in inner if not isinstance(w.op, ops.Gather | ops.Concat)]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.dtypes import is_integer
 from hypergraph.index import Ix, positions, product
 from hypergraph.wire import Array
 from rewrite.capturing.operators.registry import Call, handles, require
@@ -110,6 +112,19 @@ def _take_along(call: Call, x: Array, index: Array, dim: int | None) -> Array:
 @handles("one_hot")
 def _one_hot(call: Call, index: Array, classes: Any) -> Array:
     return convert(combine("eq", index.insert(-1), b.arange(call.shape[-1])), call.dtype)
+
+
+@handles("histc")
+def _histogram(call: Call, x: Array, bins: Any, low: Any, high: Any) -> Array:
+    """Only of whole numbers, as the bin of any other depends on rounding."""
+    if isinstance(x.wire.op, ops.Cast) and x.dtype in ("float32", "float64"):
+        x = x.over(x.wire.operands[0])
+    require(is_integer(x.dtype) and all(isinstance(n, int) and abs(n) <= 1 << 10 for n in (bins, low, high)))
+    require(low < high)
+    x = convert(x, "int64").reshape([product(x.shape)])
+    inside = b.pointwise("maximum", b.pointwise("minimum", x, high), low)
+    place = b.pointwise("minimum", b.pointwise("floordiv", b.mul(b.add(inside, -low), bins), high - low), bins - 1)
+    return b.scatter(b.constant(0, call.dtype, [bins]), place, call.array(b.pointwise("eq", x, inside)), 0, True)
 
 
 def _scattered(call: Call, x: Array, index: Array, source: Array, k: int, add: bool) -> Array:

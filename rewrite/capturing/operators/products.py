@@ -6,9 +6,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from hypergraph import build as b
+from hypergraph.definitions import define
 from hypergraph.wire import Array
 from rewrite.capturing.operators.registry import Call, handles, require
-from rewrite.capturing.positional import combine
+from rewrite.capturing.positional import combine, convert
 
 
 @handles("matmul mm bmm mv dot", "bilinear")
@@ -31,6 +32,20 @@ def _addmm(call: Call, base: Array, x: Array, y: Array, *, beta: Any, alpha: Any
         result = _matmul(call, x, y)
     result = combine("mul", result, call.array(alpha))
     return result if beta == 0 else b.add(result, combine("mul", call.array(base), call.array(beta)))
+
+
+@handles("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped(call: Call, x: Array, matrices: Array, ends: Array | None, *options: Any) -> Array:
+    """Consecutive groups of rows, each times its own matrix. Rows after the last group give zeros."""
+    require(ends is not None and (x.rank, matrices.rank) == (2, 3) and not any(options))
+    assert ends is not None
+    call.context.note("the offsets of a grouped matrix product do not decrease")
+    rows, count = x.shape[0], matrices.shape[0]
+    passed = combine("le", convert(ends, "int64"), b.arange(rows).insert(1))
+    group = b.reduce("sum", convert(passed, "int64"), [1])
+    choice = b.pointwise("minimum", group, b.constant(count - 1, "int64"))
+    result = define("dispatch", [x, choice, matrices.permute([0, 2, 1]).insert(0, rows)], 1)
+    return b.where(b.pointwise("eq", group, choice).insert(1), result, 0)
 
 
 @handles("outer ger", "bilinear")

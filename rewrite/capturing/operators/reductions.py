@@ -122,6 +122,23 @@ def _cumsum(call: Call, x: Array, dim: int) -> Array:
     return definitions.along("cumsum", x, dim)
 
 
+@handles("cumprod logcumsumexp")
+def _running(call: Call, x: Array, dim: int) -> Array:
+    return definitions.along(call.name, call.array(x), dim) if x.rank else call.array(x)
+
+
+@handles("cummax cummin")
+def _running_extreme(call: Call, x: Array, dim: int) -> list[Array]:
+    require(x.rank and is_float(x.dtype))
+    signed = minus if call.name == "cummin" else lambda y: y
+    rows = definitions.prefixes(signed(x).move(dim, -1), -math.inf)
+    # Of equal entries the last counts, so each prefix is searched from its end.
+    *lead, i, j = positions(rows.shape)
+    backwards = rows.reindex(rows.shape, [*lead, i, (i - j) % rows.shape[-1]])
+    places = b.sub(b.arange(x.shape[dim]), b.top_positions(backwards, 1, -1, True).select(-1, 0))
+    return [signed(definitions.along("cummax", signed(x), dim)), places.move(-1, dim)]
+
+
 @handles("diff")
 def _diff(call: Call, x: Array, times: int, dim: int, before: Array | None, after: Array | None) -> Array:
     x = join([call.array(part) for part in (before, x, after) if part is not None], dim)

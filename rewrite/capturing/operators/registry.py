@@ -98,7 +98,7 @@ HANDLERS: dict[str, Handler] = {}
 def handles(names: str, complex: Literal["linear", "bilinear"] | None = None) -> Callable[[Function], Function]:
     """Register a function of a `Call` and the arguments, for all overloads of a name or for a "name.overload".
 
-    `complex` says how the operator extends from real arrays to complex ones.
+    An operator outside aten is "namespace::name". `complex` says how the operator extends from real arrays to complex ones.
     """
 
     def register(function: Function) -> Function:
@@ -129,8 +129,9 @@ def functional(op: OpOverload) -> str | None:
 
 def handler_of(call: Call) -> Handler:
     names = (f"{operator_name(call.op)}.{call.op._overloadname}", f"{call.name}.{call.op._overloadname}", call.name)
-    found = next((HANDLERS[name] for name in names if name in HANDLERS), None)
-    if found is None or call.op.namespace != "aten":
+    space = "" if call.op.namespace == "aten" else f"{call.op.namespace}::"
+    found = next((HANDLERS[space + name] for name in names if space + name in HANDLERS), None)
+    if found is None:
         raise Unsupported
     return found
 

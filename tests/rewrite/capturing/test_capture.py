@@ -244,7 +244,7 @@ def bump(x: torch.Tensor, counter: torch.Tensor, label: str) -> torch.Tensor:
 bump.register_fake(lambda x, counter, label: torch.empty_like(x))
 
 OPAQUE = {
-    "aten.cumprod.default": lambda x: x.cumprod(1, dtype=torch.float64),
+    "aten.erfinv.default": lambda x: x.tanh().erfinv(),
     "aten.linalg_qr.default": lambda x: torch.linalg.qr(x, mode="reduced"),
     "aten.lgamma_.default": lambda x: x.clone()[1:].lgamma_(),
     "aten.histc.default": lambda x: x.histc(4, -1.5, 1e30),
@@ -262,7 +262,7 @@ OPAQUE = {
 def test_an_opaque_call_still_runs(name):
     graph = capture(OPAQUE[name], (X,))
     assert name in graph.opaque
-    assert len(graph.effects) == 2 * name.startswith("capture_test")
+    assert len(graph.effects) == 2 * name.startswith("capture_test") + ("batch_norm" in name)
     assert_agrees(graph, OPAQUE[name], (X,))
     torch.testing.assert_close(lower(graph).module(X), OPAQUE[name](X))
 
