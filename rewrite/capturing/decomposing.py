@@ -18,7 +18,8 @@ from rewrite.capturing.operators import operator_name, unbind
 _SAME_GRADIENTS = frozenset(
     """addcmul addcdiv lerp smooth_l1_loss huber_loss soft_margin_loss logit xlogy glu pixel_shuffle pixel_unshuffle
     channel_shuffle rot90 trace linalg_cross _weight_norm_interface deg2rad rad2deg addr addmv count_nonzero nansum
-    isin take block_diag lstm gru rnn_tanh rnn_relu upsample_linear1d upsample_bilinear2d upsample_trilinear3d""".split()
+    isin take block_diag lstm gru rnn_tanh rnn_relu upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d""".split()
 )
 """Operators with kernels of their own, whose Python decompositions have the same values and gradients."""
 

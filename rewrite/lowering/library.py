@@ -79,7 +79,8 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
     operands += ["is_causal=True"] * causal + ["enable_gqa=True"] * bool(repeats)
     # `attend` behaves as attention that is written out does. A model's own fused call stays as it is.
     careful = any(is_float(m.dtype) for m in mask) and w.hint != "scaled_dot_product_attention"
-    text = f"{'attend' if careful else 'F.scaled_dot_product_attention'}({listed(operands)}, scale={float_text(float(scale))})"
+    function = "attend" if careful else "F.scaled_dot_product_attention"
+    text = f"{function}({listed(operands)}, scale={float_text(float(scale))})"
     order = used(q)
     if any(n in order and row in order and order.index(row) < order.index(n) for n in dims[1]):
         # The result is laid out as the queries are.

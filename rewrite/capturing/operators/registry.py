@@ -98,7 +98,8 @@ HANDLERS: dict[str, Handler] = {}
 def handles(names: str, complex: Literal["linear", "bilinear"] | None = None) -> Callable[[Function], Function]:
     """Register a function of a `Call` and the arguments, for all overloads of a name or for a "name.overload".
 
-    An operator outside aten is "namespace::name". `complex` says how the operator extends from real arrays to complex ones.
+    An operator outside aten is "namespace::name".
+    `complex` says how the operator extends from real arrays to complex ones.
     """
 
     def register(function: Function) -> Function:
