@@ -10,36 +10,49 @@ from rules.proof import Proof, ProofError
 
 if TYPE_CHECKING:
     from rewrite.capturing import capture
+    from rewrite.comparing import Access, Comparison, Locality, accessibility, compare, equivariant, locality
     from rewrite.loading import build, load, save
     from rewrite.optimising import Cost, Form, Target, forms, optimize
     from rewrite.proving import Counterexample, Rule, Verdict, check, prove
+    from rewrite.reporting import draw, report
 
 __all__ = [
+    "Access",
+    "Comparison",
     "Cost",
     "Counterexample",
     "Form",
+    "Locality",
     "Proof",
     "ProofError",
     "RewriteError",
     "Rule",
     "Target",
     "Verdict",
+    "accessibility",
     "build",
     "capture",
     "check",
+    "compare",
+    "equivariant",
+    "draw",
     "forms",
     "load",
+    "locality",
     "optimize",
     "prove",
+    "report",
     "save",
 ]
 
 # Most of these import torch, which takes seconds, so each is imported when it is first used.
 _HOMES = {
     "capturing": ("capture",),
+    "comparing": ("Access", "Comparison", "Locality", "accessibility", "compare", "equivariant", "locality"),
     "loading": ("build", "load", "save"),
     "optimising": ("Cost", "Form", "Target", "forms", "optimize"),
     "proving": ("Counterexample", "Rule", "Verdict", "check", "prove"),
+    "reporting": ("draw", "report"),
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from hypergraph import ops
 from hypergraph.wire import Wire, walk
@@ -11,23 +12,39 @@ from rules.formulas import formula, subscript
 from rules.proof import Induction, Lemma, Proof, Step
 
 
-def calculation(proof: Proof, most: int | None = None) -> str:
-    """Each step with its law. Steps that differ only in their names, as in repeated layers, are shown once."""
+class Entry(NamedTuple):
+    """A step in words, with the later steps that differ from it only in their names, as in repeated layers."""
+
+    number: int
+    lines: list[str]
+    again: list[int]
+    names: dict[Wire, str]
+    """What the lines call the wires at which they stop."""
+
+
+def entries(proof: Proof) -> list[Entry]:
     names = _Names(proof)
-    shown: dict[str, tuple[int, list[str]]] = {}
-    repeats: dict[str, list[int]] = {}
+    found: dict[str, Entry] = {}
     for number, step in enumerate(proof.steps, 1):
         lines = list(_lines(proof, step, number, names))
         pattern = re.sub(r"\d+", "", "".join(line.strip() for line in lines))
-        shown.setdefault(pattern, (number, lines))
-        repeats.setdefault(pattern, []).append(number)
+        if pattern in found:
+            found[pattern].again.append(number)
+        else:
+            cuts = (wire for wire in getattr(step, "cuts", ()) if names.classes.get(wire) in names.names)
+            found[pattern] = Entry(number, lines, [], {wire: names.names[names.classes[wire]] for wire in cuts})
+    return list(found.values())
+
+
+def calculation(proof: Proof, most: int | None = None) -> str:
+    """Each step with its law. Steps that differ only in their names are shown once."""
+    shown = entries(proof)
     text: list[str] = []
-    for pattern, (number, lines) in list(shown.items())[:most]:
-        again = repeats[pattern][1:]
+    for number, lines, again, _ in shown[:most]:
         listed = ", ".join(map(str, again)) if len(again) <= 4 else f"{again[0]}, {again[1]}, … {again[-1]}"
         text += [f"{number:>2}. {lines[0]}", *(f"    {line}" for line in lines[1:])]
         text += [f"    and likewise in step{'s' * (len(again) > 1)} {listed}"] * bool(again)
-    if hidden := sum(len(numbers) for numbers in list(repeats.values())[len(shown) if most is None else most :]):
+    if hidden := sum(1 + len(entry.again) for entry in shown[len(shown) if most is None else most :]):
         text.append(f"    and {hidden} more steps: print the proof to see them")
     return "\n".join([*text, "The rest is the same on both sides." if text else "The two sides are the same graph."])
 

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from networkx.utils import UnionFind
-
 from hypergraph import ops
 from hypergraph.drawing.nodes import Route, Strand
 from hypergraph.drawing.svg import COLOURS, clean
@@ -79,6 +77,8 @@ class Axes:
     """Names and colours. An axis has its term's name, or the one given for its size, or else a letter."""
 
     def __init__(self, graph: Hypergraph, wires: Iterable[Wire], given: Mapping[str, int], colours: dict[str, int]):
+        from networkx.utils import UnionFind
+
         self.given = {size: name for name, size in reversed(list(given.items()))}
         self.colours = colours
         self.same = UnionFind()

@@ -38,10 +38,10 @@ def number(value: Exact) -> str:
         if abs(value) > 1e30 and any(value == low for low in LOWEST.values()):
             return "lowest"
         if (
-            len(str(value)) <= 7
-            and str(value.denominator).rstrip("0") != "1"
-            or value.denominator == 1
-            and abs(value) < 1e6
+            (len(str(value)) <= 7
+            and str(value.denominator).rstrip("0") != "1")
+            or (value.denominator == 1
+            and abs(value) < 1e6)
         ):
             return str(value).replace("-", "−")
         value = float(value) if abs(value) < 1e300 else math.inf if value > 0 else -math.inf

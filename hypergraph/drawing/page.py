@@ -150,7 +150,7 @@ def _page(panels: list[_Panel], width: float, theme: svg.Theme) -> str:
         for row in layout.rows(panel.nodes, room):
             svg.place(g, row.element, 0, high - row.top)
             wide, high = max(wide, row.width), high + row.bottom - row.top + 14
-        if x and (x + wide > room or not panels[0].title and panel is panels[1]):
+        if x and (x + wide > room or (not panels[0].title and panel is panels[1])):
             rules.append(bottom + 2)
             x, y = 0, bottom + 14
         svg.place(body, g, _MARGIN + x, y)

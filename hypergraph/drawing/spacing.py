@@ -6,8 +6,6 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import networkx as nx
-
 
 class Wish(NamedTuple):
     """`position[to] - position[start] <= most`. Each unit beyond that costs `price`."""
@@ -20,6 +18,8 @@ class Wish(NamedTuple):
 
 def positions(wishes: Sequence[Wish]) -> dict[Hashable, int]:
     """The cheapest positions. That linear program is the dual of a flow, whose distances solve it."""
+    import networkx as nx  # It takes a fifth of a second, which most commands need not spend.
+
     number: dict[Hashable, int] = {}
     arcs = [(number.setdefault(a, len(number)), number.setdefault(b, len(number)), d, c) for a, b, d, c in wishes]
     network: nx.MultiDiGraph[int] = nx.MultiDiGraph()

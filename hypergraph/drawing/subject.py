@@ -103,7 +103,7 @@ class Subject:
             wire = self.edge(wire)
             if ready:
                 order.append(wire)
-            elif not (wire in seen or wire in self.given or self.is_side(wire) or scan and self.is_outside(scan, wire)):
+            elif not (wire in seen or wire in self.given or self.is_side(wire) or (scan and self.is_outside(scan, wire))):
                 seen.add(wire)
                 stack += [(wire, True), *((w, False) for w in reversed(self.reads(wire)))]
         return order

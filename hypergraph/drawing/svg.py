@@ -76,7 +76,7 @@ def clean(words: str, most: int = 48) -> str:
 
 def width_of(words: str, kind: str = "name") -> float:
     """As Helvetica sets it. Each text states this width, so that another font is fitted to it."""
-    ems = sum(_WIDTHS.get(c, 0.65 if unicodedata.east_asian_width(c) in "NaH" or c.isalpha() and c < "⺀" else 1)
+    ems = sum(_WIDTHS.get(c, 0.65 if unicodedata.east_asian_width(c) in "NaH" or (c.isalpha() and c < "⺀") else 1)
               for c in clean(words, 200))  # fmt: skip
     return ems * SIZES[kind] * (1.07 if kind == "title" else 1)
 

@@ -11,6 +11,7 @@ import click
 from hypergraph import Hypergraph, RewriteError, Term
 from hypergraph.formats.files import write_text
 from rewrite import loading
+from rewrite.cli.draw import check_report, draw, report_option, write_report
 from rewrite.cli.inputs import Example
 from rewrite.cli.models import Request, open_models
 from rewrite.cli.options import (
@@ -76,10 +77,12 @@ def show(model: str, request: Request, target: str | None, output: str | None, a
 @timeout_option
 @cache_option
 @output_option("Write the report here.")
+@report_option
 @json_option
-def forms(model: str, request: Request, output: str | None, as_json: bool, **options: Any) -> None:
+def forms(model: str, request: Request, output: str | None, page: str | None, as_json: bool, **options: Any) -> None:
     """List a model's forms, cheapest first, with the steps that lead to each."""
     check_output(output, [model])
+    check_report(page, [model], output)
     with working(f"loading {model}") as progress:
         (opened,), example = open_models([model], request)
         from rewrite import optimising
@@ -87,6 +90,7 @@ def forms(model: str, request: Request, output: str | None, as_json: bool, **opt
         found = optimising.forms(opened, example.args, **example.options, **options, progress=progress)
         text = "\n\n".join(f"Form {number} of {len(found)}\n{form}" for number, form in enumerate(found, 1))
         facts = {"model": model, "forms": [form.to_json() for form in found]}
+    write_report(page, found, model)
     report(text, facts, as_json, output)
 
 
@@ -103,13 +107,15 @@ def forms(model: str, request: Request, output: str | None, as_json: bool, **opt
 @cache_option
 @output_option("Write the form's Python source here.")
 @click.option("--proof", metavar="FILE", help="Write the proof that the form equals the model here.")
+@report_option
 @json_option
 def optimize(
-    model: str, request: Request, output: str | None, proof: str | None, as_json: bool, **options: Any
+    model: str, request: Request, output: str | None, proof: str | None, page: str | None, as_json: bool, **options: Any
 ) -> None:
     """Find a model's fastest form, and write it as Python."""
     for path in (output, proof):
         check_output(path, [model])
+    check_report(page, [model], output, proof)
     with working(f"loading {model}") as progress:
         (opened,), example = open_models([model], request)
         from rewrite import optimising
@@ -122,6 +128,7 @@ def optimize(
     if proof:
         form.proof.save(proof)
         wrote(proof, "the proof")
+    write_report(page, form, model)
     report(text, facts, as_json)
 
 
@@ -133,12 +140,21 @@ def optimize(
 @click.option("--assume", multiple=True, metavar="FACT", help="A sign to take for granted, as 'scale >= 0'.")
 @timeout_option
 @output_option("Write the proof here, or a script that reproduces the difference.")
+@report_option
 @json_option
 def prove(
-    left: str, right: str, request: Request, weights: str | None, output: str | None, as_json: bool, **options: Any
+    left: str,
+    right: str,
+    request: Request,
+    weights: str | None,
+    output: str | None,
+    page: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Prove two models equal, or show where they differ."""
     check_output(output, [left, right, weights or ""])
+    check_report(page, [left, right, weights or ""], output)
     with working("loading the two sides") as progress:
         (first, second), example = open_models([left, right], request)
         conversion = find(weights) if weights else None
@@ -151,7 +167,11 @@ def prove(
     if output and verdict.status != "unknown":
         verdict.save(output)
         wrote(output, "the proof" if verdict.proof else "a script that reproduces the difference")
+    write_report(page, verdict, f"{left} and {right}")
     raise click.exceptions.Exit({"equal": Exit.DONE, "different": Exit.DIFFERENT}.get(verdict.status, Exit.UNKNOWN))
+
+
+main.add_command(draw)
 
 
 @main.command()

@@ -63,17 +63,17 @@ def working(first: str) -> Iterator[Callable[[str], None]]:
         yield lambda text: display.update(task, description=text)
 
 
-def check_output(path: str | None, specs: Sequence[str]) -> None:
+def check_output(path: str | None, specs: Sequence[str], option: str = "-o") -> None:
     """Fail before the work rather than after it."""
     if path is None:
         return
     target = Path(os.path.realpath(path))
     if target.is_dir():
-        raise RewriteError(f"-o {path} is a folder. Name a file.")
+        raise RewriteError(f"{option} {path} is a folder. Name a file.")
     if not target.parent.is_dir():
         raise RewriteError(f"cannot write {path}: there is no folder {Path(path).parent}")
     if target.exists() and any(source.samefile(target) for spec in specs if (source := file_of(spec))):
-        raise RewriteError(f"-o {path} would overwrite the model's own file. Choose another name.")
+        raise RewriteError(f"{option} {path} would overwrite the model's own file. Choose another name.")
 
 
 def report(text: str, facts: Any, as_json: bool, path: str | None = None) -> None:

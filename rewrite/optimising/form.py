@@ -105,6 +105,11 @@ class Form:
             lines += ["", title, *(f"  {item}" for item in items)] if items else []
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        from rewrite.reporting.pages import form_cell
+
+        return form_cell(self)
+
     def __repr__(self) -> str:
         return f"<Form: {self.label}; {self.cost}>"
 
@@ -132,7 +137,8 @@ def label_of(graph: Hypergraph, original: Hypergraph, cost: Cost, before: Cost) 
     def count(test: Callable[[Wire], bool]) -> int:
         return sum(map(test, graph.wires)) - sum(map(test, original.wires))
 
-    made = ["tiled"] * (count(lambda w: isinstance(w.op, ops.Scan)) > 0)
+    made = ["chunked"] * (count(lambda w: isinstance(w.op, ops.Scan) and w.op.name == "chunk") > 0)
+    made += ["tiled"] * (count(lambda w: isinstance(w.op, ops.Scan)) > 0)
     made += ["streamed"] * (count(lambda w: isinstance(w.op, ops.Scan) and w.op.carries > 0) > 0)
     made += ["library attention"] * (count(lambda w: w.op.label == "attention") > 0)
     made += ["dispatched"] * (count(lambda w: w.op.label == "dispatch") > 0)

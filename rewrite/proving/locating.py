@@ -60,7 +60,8 @@ def first_apart(
 
 
 def describe(graphs: Sequence[Hypergraph], wires: Sequence[Wire]) -> Where:
-    return Where(*(origin_of(graph, wire) for graph, wire in zip(graphs, wires, strict=True)))
+    left, right = places = tuple(zip(graphs, wires, strict=True))
+    return Where(origin_of(*left), origin_of(*right), places)
 
 
 def origin_of(graph: Hypergraph, wire: Wire) -> Origin:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, Origin
+from hypergraph.wire import Wire
 from rules.proof import Proof
 
 
@@ -22,6 +23,11 @@ class Where:
 
     left: Origin
     right: Origin
+    places: tuple[tuple[Hypergraph, Wire], ...] = field(default=(), repr=False, compare=False)
+    """Each side's graph and wire, for drawings."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"left": dataclasses.asdict(self.left), "right": dataclasses.asdict(self.right)}
 
     def __str__(self) -> str:
         return f"left:  {self.left}\nright: {self.right}"
@@ -79,7 +85,7 @@ class Counterexample:
     def to_json(self) -> dict[str, Any]:
         differences = [{k: _plain(v) for k, v in dataclasses.asdict(d).items()} for d in self.differences]
         fields = {name: getattr(self, name) for name in ("ordinary", "finding", "replayed")}
-        return {"where": dataclasses.asdict(self.where), "differences": differences, **fields}
+        return {"where": self.where.to_json(), "differences": differences, **fields}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,6 +128,11 @@ class Verdict:
         parts.append(_section("It rests on:", self.assumptions, most=40))
         return "\n".join(filter(None, parts))
 
+    def _repr_html_(self) -> str:
+        from rewrite.reporting.pages import verdict_cell
+
+        return verdict_cell(self)
+
     def __repr__(self) -> str:
         return f"Verdict({self.status}: {self.reason.splitlines()[0]})"
 
@@ -134,7 +145,7 @@ class Verdict:
             "counterexample": self.counterexample.to_json() if self.counterexample else None,
             "weights": dict(self.weights),
             "unmatched": list(self.unmatched),
-            "suspect": dataclasses.asdict(self.suspect) if self.suspect else None,
+            "suspect": self.suspect.to_json() if self.suspect else None,
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
