@@ -128,6 +128,11 @@ def materialise(x: Array) -> Wire:
     return x.wire if x.is_whole else Wire(ops.Map("copy"), [x], x.rank)
 
 
+def through_copy(wire: Wire) -> Array:
+    """The inverse of `materialise`."""
+    return wire.operands[0] if wire.op == ops.Map("copy") else wire.array
+
+
 def contract(operands: Sequence[Array], targets: int) -> Array:
     """The product of arrays of one shape, summed over the last `targets` axes."""
     first, degree = operands[0], operands[0].rank - targets

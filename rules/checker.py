@@ -14,7 +14,7 @@ from hypergraph.wire import Array, Wire, walk
 from rules import conventions
 from rules.congruence import Congruence
 from rules.coupling import require_independent
-from rules.induction import obligations
+from rules.induction import obligations, require_values
 from rules.normal.equality import difference
 from rules.normal.meaning import Meaning
 from rules.normal.terms import TooHard
@@ -82,6 +82,8 @@ class Checker:
                 rests_on = self._induction(step)
             else:
                 pairs, rests_on = self._instance(step), []
+        for a, b in pairs:
+            require_values(a.free ^ b.free)
         self._accepted.append((step, rests_on))
         for a, b in pairs:
             self._classes.merge(a, b, len(self._accepted) - 1)
@@ -164,7 +166,7 @@ class Checker:
         stated = [x for x in step.invariants if x is not None] + [w.array for w in step.claims if w is not None]
         self._validate([step.scan.array, (step.beside or step.scan).array, *stated])
         duties = list(obligations(step))
-        meaning = self._meaning(step.cuts, self.signs.given(self.signs.carries(step.scan)))
+        meaning = self._meaning(step.cuts, self.signs.given(self.signs.carries(step.beside or step.scan)))
         for duty in duties:
             if (rest := difference(meaning, duty.left, duty.right, context=duty.given)) is not None:
                 raise ProofError(f"{duty.what} is off by {str(rest)[:300]}")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import Ix, Symbol, axis, linear_in, positions, substitute, symbols_of
+from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, positions, substitute, symbols_of
 from hypergraph.wire import Array, Wire, free_in, walk
 from rules.proof import Induction, ProofError
 
@@ -112,6 +112,13 @@ def obligations(step: Induction) -> Iterator[Obligation]:
         yield from _tiled(step, loop, guide, claims)
 
 
+def require_values(symbols: Iterable[Symbol]) -> None:
+    """What holds for every value of a counter says nothing about the rest if its range may be empty."""
+    for s in symbols:
+        if s.kind != "size" and not all(nonnegative(high - low) for high in s.highs for low in s.lows):
+            raise ProofError(f"only one side depends on {s.name}, whose range may be empty")
+
+
 def _checked(scan: Wire) -> Loop:
     """A loop in which the step's symbols and carries can mean only its own."""
     loop = Loop.of(scan)
@@ -162,6 +169,7 @@ def _inductive(step: Induction, loop: Loop, guide: Loop, claims: Mapping[int, Ar
         (probe,) = instances([known[k]], {}, {guide.carries[j].wire: guide.first[j] for j in loose})
         if x.type != loop.first[k].type or not probe.free.isdisjoint(loop.own):
             raise ProofError(f"invariant {k} does not fit its carry")
+        require_values(probe.free - outside)
     for low in op.lows:
         latest = frozenset(low - other for other in op.lows)
         for k, x in state(low, guide.first).items():

@@ -8,8 +8,11 @@ from typing import Literal
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Symbol
+from hypergraph.index import Symbol, symbol
 from hypergraph.wire import Array, Wire
+
+REACHED = symbol("reached", "loop", (), ())
+"""The usual name for the position in an invariant."""
 
 
 class ProofError(RewriteError):

@@ -14,7 +14,7 @@ from hypergraph import build as b
 from hypergraph.errors import AxisError
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Index, Ix, Shape, Symbol, positions, symbols_of
-from hypergraph.ops import Op, Type
+from hypergraph.ops import Op, Scan, Type
 from hypergraph.terms import term as t
 from hypergraph.terms.alignment import Aligned, Port, Step
 from hypergraph.terms.arrays import typed
@@ -55,7 +55,7 @@ def build(aligned: Aligned) -> Hypergraph:
     activations = {
         path: tuple(map(_array, values))
         for path, values in model.activations.items()
-        if all(x.wire in live for value in values for x in value.parts)
+        if all(x.wire in live and all(s.kind != "loop" for s in x.free) for value in values for x in value.parts)
     }
     notes = tuple(dict.fromkeys(aligned.notes))
     return dataclasses.replace(graph, origins=origins, assumptions=notes, meta=meta, activations=activations)
@@ -119,9 +119,9 @@ class _Builder:
     def __init__(self, aligned: Aligned, model: _Model) -> None:
         self.aligned, self.model = aligned, model
         self.values: dict[Port, Value] = {}
-        counts = (
-            step.scope.final(step.term.count) for step in _within(aligned.steps) if isinstance(step.term, t.Repeated)
-        )
+        self.folds = 0
+        """How many scans are open."""
+        counts = (step.scope.final(step.term.count) for step in _within(aligned.steps) if type(step.term) is t.Repeated)
         if needed := aligned.sizes.needed | {s.name for count in counts for s in symbols_of(count)}:
             raise AxisError(
                 f"give values for the settings {', '.join(sorted(needed))} (--size NAME=N). A size cannot stay free "
@@ -135,7 +135,7 @@ class _Builder:
         return sum(1 + self._repetitions(step) * (bool(step.body) + self.count(step.body)) for step in steps)
 
     def _repetitions(self, step: Step) -> int:
-        count = step.scope.final(step.term.count) if isinstance(step.term, t.Repeated) else 1
+        count = step.scope.final(step.term.count) if type(step.term) is t.Repeated else 1
         assert isinstance(count, int)
         if count > MAX_STEPS:
             raise AxisError(f"the term is too large: a block repeats {count:,} times, and the limit is {MAX_STEPS:,}")
@@ -149,6 +149,8 @@ class _Builder:
             match step.term:
                 case t.Broadcasted():
                     self._operator(step, step.term, *places[step])
+                case t.Folded():
+                    self._folded(step, step.term, *places[step])
                 case t.Repeated():
                     self._repeated(step, step.term, places[step])
                 case t.Reparameterised(weights=pattern):
@@ -199,6 +201,27 @@ class _Builder:
                 stack.append(tuple(x.insert(lead) for x in self.values[port].dense()))
         joined = [Value(tuple(b.concat(parts, lead) for parts in zip(*stack, strict=True))) for stack in stacks]
         self.values.update(zip(step.outputs, [*state[:carries], *joined], strict=True))
+
+    def _folded(self, step: Step, term: t.Folded, place: _Place) -> None:
+        (inputs, outputs), carries, lead = step.inner, term.carries, len(step.row.spelled()[1])
+        given = [self.values[port].dense() for port in step.inputs]
+        first = [x for parts in given[:carries] for x in parts]
+        loop = Scan("step" + str(self.folds) * bool(self.folds), (0,), (step.scope.final(term.count),), 1, len(first))
+        slots, effects = iter(b.carry(loop, k, x) for k, x in enumerate(first)), len(self.model.effects)
+        state = [Value(tuple(next(slots) for _ in parts)) for parts in given[:carries]]
+        slices = [Value(tuple(x.select(lead, loop.start.ix) for x in parts)) for parts in given[carries:]]
+        self.values.update(zip(inputs, [*state, *slices], strict=True))
+        self.folds += 1
+        self.run(step.body, outputs, place)
+        self.folds -= 1
+        if len(self.model.effects) > effects:
+            raise AxisError(f"the step of {term.name!r} is random. Draw for all steps before the fold, as an input.")
+        made = [self.values[port].dense() for port in outputs]
+        body = [x for parts in made for x in parts]
+        joined = b.scan(loop, first, body[: len(first)], [x.insert(0) for x in body[len(first) :]])
+        self.model.origins.update({x.wire: Origin("fold", place.path) for x in joined})
+        results = iter(x if k < len(first) else x.move(0, lead) for k, x in enumerate(joined))
+        self.values.update(zip(step.outputs, (Value(tuple(next(results) for _ in xs)) for xs in made), strict=True))
 
     def _operator(self, step: Step, term: t.Broadcasted, place: _Place) -> None:
         try:

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 
 from hypergraph.build import materialise
 from hypergraph.errors import AxisError
+from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.engine import Engine
+from rules.checker import Checker
 from rules.congruence import Congruence
 from rules.declare import Blocked, Context, Match, Pattern, Rule, lemma
 from rules.laws.sliding import is_narrowed
-from rules.proof import Induction, Lemma, Step
+from rules.proof import Induction, Lemma, Proof, ProofError, Step
 
 _GAIN = 0.97
 """A rewrite counts as an improvement if what it adds costs at most this share of what it replaces."""
@@ -146,6 +148,18 @@ class Search:
 
 def as_step(entry: Use | Step) -> Step:
     return lemma(entry.law, entry.left, entry.right) if isinstance(entry, Use) else entry
+
+
+def refusal_of(steps: Iterable[Use | Step], equal: Iterable[tuple[Wire, Wire]]) -> str | None:
+    """Why the checker does not accept a derivation that was made outside the e-graph, or None if it does."""
+    nothing = Hypergraph((), ())
+    checker = Checker(Proof(nothing, nothing))
+    try:
+        for step in steps:
+            checker.accept(as_step(step))
+    except ProofError as error:
+        return f"the checker refused a step: {error}"
+    return None if all(checker.same(a, b) for a, b in equal) else "the steps do not join it to its other form"
 
 
 def merged_by(step: Use | Step) -> list[tuple[Wire, Wire]]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from hypergraph import ops
-from hypergraph.build import materialise
+from hypergraph.build import materialise, through_copy
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
@@ -70,7 +70,7 @@ class Certifier:
 
     def _proved(self, roots: Sequence[Wire], steps: Sequence[Step]) -> Proof | None:
         read, count = self.read, len(self.roots) - len(self.read.effects)
-        arrays = [w.operands[0] if w.op == ops.Map("copy") else w.array for w in roots[:count]]
+        arrays = list(map(through_copy, roots[:count]))
         graph = dataclasses.replace(read.with_results(arrays[: len(read.results)]), effects=tuple(roots[count:]))
         proof = Proof(self._graph, graph, masks=read is not self._graph)
         checker = Checker(proof)

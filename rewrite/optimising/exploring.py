@@ -14,10 +14,12 @@ from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Budget, Search
 from rewrite.optimising.chains import can_chain
 from rewrite.optimising.cost import Model, is_view
+from rewrite.optimising.folds import faster_folds
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
 from rules.declare import Context, Rule
 from rules.laws import RULES
+from rules.laws.folds import folds_in
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
@@ -99,6 +101,8 @@ class Explorer:
             chosen = Extractor(search.engine.terms, search.engine.classes(), price, model.value).best(roots)
             return tuple(chosen[root] for root in roots)
 
+        if tile:
+            self._folds(search, roots)
         best = extract(time_of)
         if tile and (peaks := self._tile(search, [best, extract(self._streamed)], signs)):
             # Several regions may share an intermediate, and then it pays to tile all of them or none.
@@ -130,6 +134,20 @@ class Explorer:
         whole = [x for x in wire.operands if x.wire.operands and isinstance(wire.op, ops.Gather | ops.Concat)]
         moved = sum(model.size(x.wire) for x in whole) + (not is_view(wire)) * model.size(wire) / 16
         return (model.arithmetic(wire)[0] + 100 * moved) / model.target.vector_flops + 1e-9
+
+    def _folds(self, search: Search, roots: Sequence[Wire]) -> None:
+        """Add faster forms of recurrences to the e-graph."""
+
+        def improved(wires: Sequence[Wire]) -> tuple[Wire, ...]:
+            inner = dataclasses.replace(self, findings=Findings(), progress=lambda _: None)
+            return inner.explore(wires, tile=False)[0].roots
+
+        for scan in folds_in(roots):
+            self.progress("looking for a chunked form of a recurrence")
+            found, obstacle = faster_folds(scan, self.model, improved, self.budget.deadline)
+            self.findings.untiled |= {scan: obstacle} if obstacle else {}
+            for rewritten in found:
+                search.include(rewritten.steps, rewritten.equal)
 
     def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> dict[Wire, bool]:
         """Add tiled forms to the e-graph. Returns the wires that need not be stored, each with whether it must not."""

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hypergraph import ops
 from hypergraph.dtypes import is_float
-from hypergraph.wire import Array, Wire, replace, walk
-from rewrite.optimising.cost import Model
+from hypergraph.wire import Array, Wire, children, replace, walk
+from rewrite.optimising.cost import Model, schedule
 from rewrite.optimising.exploring import Candidate, Explorer, Findings
 from rules.laws import sliding, symmetry
 from rules.proof import Induction, Lemma, Step
@@ -79,7 +79,7 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
     The cuts are at wires that everything passes through and that several edges read, as a residual stream is.
     Masks and other work that mixes no weights with inputs belong to each piece that needs them.
     """
-    wires = list(walk(roots))
+    wires = schedule(roots, set())
     on_weights: set[Wire] = set()
     on_inputs: set[Wire] = set()
     for wire in wires:
@@ -87,13 +87,13 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
         if (
             isinstance(wire.op, ops.Weight)
             or (is_input and is_float(wire.dtype))
-            or on_weights.intersection(wire.inputs)
+            or on_weights.intersection(children(wire))
         ):
             on_weights.add(wire)
-        if is_input or on_inputs.intersection(wire.inputs):
+        if is_input or on_inputs.intersection(children(wire)):
             on_inputs.add(wire)
     active = dict.fromkeys(w for w in wires if w in on_weights and w in on_inputs and w.operands)
-    reads = [(w, v) for v in active for w in dict.fromkeys(v.inputs) if w in active]
+    reads = [(w, v) for v in active for w in dict.fromkeys(children(v)) if w in active]
     passing: Counter[int] = Counter()
     for wire, reader in reads:
         passing[wire.depth + 1] += 1
@@ -110,7 +110,7 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
     needed = {*roots, *(w for w, v in reads if piece[w] != piece[v])}
     for k, group in enumerate(groups):
         if ends := [w for w in group if w in needed]:
-            yield ends, {w for v in group for w in v.inputs if piece.get(w, k) != k}
+            yield ends, {w for v in group for w in children(v) if piece.get(w, k) != k}
 
 
 def _blanks(ends: Sequence[Wire], given: set[Wire]) -> dict[Wire, Wire]:
@@ -132,7 +132,8 @@ def _instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Ste
         if isinstance(step, Lemma):
             mentioned += [step.left, step.right, *step.cuts]
         elif isinstance(step, Induction):
-            mentioned += [step.scan, *(x.wire for x in step.invariants if x), *filter(None, step.claims), *step.cuts]
+            mentioned += [step.scan, *(x.wire for x in step.invariants if x), *step.cuts]
+            mentioned += filter(None, (*step.claims, step.beside))
     image = replace(mentioned, real)
     inputs = frozenset(w for w in real.values() if w.operands)
     for step in steps:
@@ -143,4 +144,5 @@ def _instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Ste
         else:
             invariants = tuple(x and Array(image[x.wire], x.index, x.shape) for x in step.invariants)
             claims = tuple(w and image[w] for w in step.claims)
-            yield dataclasses.replace(step, scan=image[step.scan], invariants=invariants, claims=claims, cuts=cuts)
+            scan, beside = image[step.scan], step.beside and image[step.beside]
+            yield dataclasses.replace(step, scan=scan, invariants=invariants, claims=claims, cuts=cuts, beside=beside)

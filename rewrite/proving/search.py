@@ -14,6 +14,7 @@ from rewrite.proving import interfaces
 from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
+from rewrite.proving.folds import without_folds
 from rewrite.proving.knowledge import facts_of
 from rewrite.proving.locating import describe
 from rewrite.proving.pairing import ByStructure, ByValue, Pairing
@@ -129,7 +130,8 @@ class _Search:
                 return self._different(found)
             pairing = ByValue(matched.left, ordinary[1])
         for tried, share, points in ((QUICK, 0.3, 100), (THOROUGH, 0.4, 200), (PATIENT, 0.8, 400)):
-            if self._sweep(pairing, tried, share) or self._with_rules(ordinary[1] if ordinary else None, tried):
+            run = ordinary[1] if ordinary else None
+            if self._with_folds(run, tried) or self._sweep(pairing, tried, share) or self._with_rules(run, tried):
                 return self._equal()
             if self._with_plain_indices(pairing, tried):
                 return self._equal()
@@ -164,16 +166,32 @@ class _Search:
         for sides in ((0, 1), (0,), (1,)) if self.book.rules else ():
             with contextlib.suppress(OutOfTime):
                 deadline = self.deadline.share(0.2)
-                if rewritten := self.book.apply(self.claim, sides, deadline):
-                    sweep = Sweep(*rewritten)
-                    pairing: Pairing = ByStructure(sweep.left, sweep.right)
-                    with contextlib.suppress(Undefined):
-                        if run and run.results([*sweep.left.results, *sweep.right.results]):
-                            pairing = ByValue(sweep.left, run)
-                    if sweep.run(pairing, effort, deadline):
-                        self.sweep = sweep
+                if (found := self.book.apply(self.claim, sides, deadline)) and self._go_on(
+                    *found, run, effort, deadline
+                ):
+                    return True
+        return False
+
+    def _with_folds(self, run: Run | None, effort: Effort) -> bool:
+        with contextlib.suppress(OutOfTime):
+            for found in without_folds(self.claim, self.deadline.share(0.5)):
+                with contextlib.suppress(OutOfTime):
+                    if self._go_on(*found, run, effort, self.deadline.share(0.2)):
                         return True
         return False
+
+    def _go_on(
+        self, checker: Checker, graphs: Sequence[Hypergraph], run: Run | None, effort: Effort, deadline: Deadline
+    ) -> bool:
+        """Sweep two graphs that the checker has accepted in the place of the claim's."""
+        sweep = Sweep(checker, graphs)
+        pairing: Pairing = ByStructure(sweep.left, sweep.right)
+        with contextlib.suppress(Undefined):
+            if run and run.results([*sweep.left.results, *sweep.right.results]):
+                pairing = ByValue(sweep.left, run)
+        if sweep.run(pairing, effort, deadline):
+            self.sweep = sweep
+        return self.sweep is sweep
 
     def _first_look(self, point: Point, run: Run) -> Counterexample | None:
         """Most differences show at once, and then no time goes into a proof."""

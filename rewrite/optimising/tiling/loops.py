@@ -12,8 +12,8 @@ from rewrite.lowering.kernels.reading import inverse, is_permutation
 from rewrite.optimising.cost import Model
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.regions import Region
-from rewrite.optimising.tiling.streaming import REACHED, Streamer
-from rules.proof import Induction, Lemma
+from rewrite.optimising.tiling.streaming import Streamer
+from rules.proof import REACHED, Induction, Lemma
 from rules.signs import SignAnalysis
 
 
@@ -47,7 +47,7 @@ def _needs(tile: Wire, region: Region) -> bool:
 
 def as_scan(tiled: Wire, equal: Wire) -> dict[Wire, Array]:
     """The scan that a tiled wire is but for the order of its axes, with an equal wire read in that order."""
-    x = tiled.operands[0] if tiled.op == ops.Map("copy") else tiled.array
+    x = b.through_copy(tiled)
     whole = isinstance(x.wire.op, ops.Scan) and x.wire.ports == 1 and is_permutation(x)
     return {x.wire: inverse(x, equal.array)} if whole else {}
 

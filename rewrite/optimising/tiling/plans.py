@@ -11,9 +11,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hypergraph import ops
-from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, replace, walk
-from rewrite.egraph.saturation import Use, as_step
+from rewrite.egraph.saturation import Use, refusal_of
 from rewrite.lowering import kernel_obstacle
 from rewrite.optimising.cost import Model
 from rewrite.optimising.tiling.loops import Plan, as_scan, parallel_axes, tile
@@ -21,8 +20,7 @@ from rewrite.optimising.tiling.passes import WIDEST, Passes
 from rewrite.optimising.tiling.pulling import Derivation
 from rewrite.optimising.tiling.regions import Region
 from rewrite.optimising.tiling.sharing import Shared, shared
-from rules.checker import Checker
-from rules.proof import Proof, ProofError, Step
+from rules.proof import Step
 from rules.signs import SignAnalysis
 
 _REGISTERS = 128 * 128
@@ -207,14 +205,7 @@ class Planner:
 
 
 def _refusal(root: Wire, tiled: Tiled) -> str | None:
-    nothing = Hypergraph((), ())
-    checker = Checker(Proof(nothing, nothing))
-    try:
-        for step in tiled.steps:
-            checker.accept(as_step(step))
-    except ProofError as error:
-        return f"the checker refused a step: {error}"
-    return None if checker.same(root, tiled.wire) else "the steps do not join the region to its tiled form"
+    return refusal_of(tiled.steps, [(root, tiled.wire)])
 
 
 def _descend(space: _Space, price: Callable[[Plan], float]) -> None:

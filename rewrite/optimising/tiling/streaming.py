@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import positions, symbol
+from hypergraph.index import positions
 from hypergraph.wire import Array, Wire
 from rewrite.optimising.tiling.passes import NEUTRAL, Pass, Passes, accumulator
 from rewrite.optimising.tiling.pulling import Puller
 from rewrite.optimising.tiling.support import occupied_range
-from rules.proof import Induction, Lemma
+from rules.proof import REACHED, Induction, Lemma
 
 COMBINE = {"contract": "add", "max": "maximum", "min": "minimum"}
-REACHED = symbol("reached", "loop", (), ())
 
 
 @dataclass
