@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -14,7 +15,6 @@ from hypergraph.index import Index, Ix, Symbol, axis, interval, linear_in, subst
 from hypergraph.wire import Array, Wire
 
 Place: TypeAlias = tuple[Wire, int]
-_LONGEST_NAME = 16
 
 
 def numbers(index: Ix) -> tuple[int, ...]:
@@ -88,7 +88,7 @@ class Axes:
         for wire in wires:
             listed = known.get(wire.digest.hex()) if isinstance(known, dict) else None
             for k, name in enumerate(listed if isinstance(listed, list) else ()):
-                if isinstance(name, str) and not name.isdecimal():
+                if isinstance(name, str) and not re.search(r"^\d+$|^\(| [-+*] | // ", name):
                     self.own[wire, k] = name
             if isinstance(wire.op, ops.Carry):
                 carries[wire.op.loop, wire.op.slot] = wire
@@ -135,8 +135,7 @@ class Axes:
         # The first two colours go to axes that run through most of a model, so they are not used again.
         count = len(self.colours)
         colour = self.colours.setdefault(name, count if count < 2 else 2 + (count - 2) % (COLOURS - 2))
-        shown = "" if len(name) > _LONGEST_NAME and not name.isidentifier() else clean(name, 20)
-        return Strand(k, shown, size_text(whole if size is None else size), colour)
+        return Strand(k, clean(name, 24), size_text(whole if size is None else size), colour)
 
     def strands(self, wire: Wire) -> tuple[Strand, ...]:
         return tuple(self.strand(wire, k) for k, size in enumerate(wire.shape) if size != 1)

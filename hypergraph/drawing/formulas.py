@@ -37,11 +37,8 @@ def number(value: Exact) -> str:
     if isinstance(value, Fraction):
         if abs(value) > 1e30 and any(value == low for low in LOWEST.values()):
             return "lowest"
-        if (
-            (len(str(value)) <= 7
-            and str(value.denominator).rstrip("0") != "1")
-            or (value.denominator == 1
-            and abs(value) < 1e6)
+        if (len(str(value)) <= 7 and str(value.denominator).rstrip("0") != "1") or (
+            value.denominator == 1 and abs(value) < 1e6
         ):
             return str(value).replace("-", "−")
         value = float(value) if abs(value) < 1e300 else math.inf if value > 0 else -math.inf

@@ -28,7 +28,11 @@ class Layout:
     def rows(self, nodes: Sequence[Node], width: float) -> Iterator[Shape]:
         """A diagram that is too wide goes on in further rows. Numbers join the lines that are cut."""
         columns = columns_of(nodes)
-        row_of = {n: k for k, row in enumerate(self._broken(columns, width)) for column in row for n in column}
+        broken = self._broken(columns, width)
+        # The widths by which rows are broken are estimates.
+        if len(broken) == 2 and (whole := self._placed(nodes)[0]).width <= width:
+            return iter([whole])
+        row_of = {node: k for k, row in enumerate(broken) for column in row for node in column}
         rows: list[list[Node]] = [[] for _ in range(max(row_of.values(), default=-1) + 1)]
         for node in nodes:
             # An input starts in the row that first reads it.

@@ -80,7 +80,7 @@ class Folder:
         for wire in subject.within(edges):
             op = dataclasses.replace(wire.op, serial=0) if isinstance(wire.op, ops.Draw | ops.Opaque) else wire.op
             operands = tuple((named(x.wire), x.index, x.shape) for x in wire.operands)
-            kind.append((op, wire.degree, wire in subject.marked, operands))
+            kind.append((op, wire.degree, subject.holds_mark([wire]), operands))
             numbers[wire] = len(numbers)
         return Call(path, list(edges), inputs, outputs, tuple(kind))
 
@@ -102,7 +102,7 @@ class Folder:
         return parts
 
     def _folded(self, path: str, edges: Sequence[Wire]) -> list[Wire | Box]:
-        runs = [(child, run) for child, run in self._runs(path, edges)]
+        runs = self._runs(path, edges)
         calls = [self.call(child, run) if child else run[0] for child, run in runs]
         parts: list[Wire | Box] = []
         at = 0

@@ -46,7 +46,8 @@ def draw(
 
     Modules are boxes. Those down to `depth` levels are also opened, each kind once, in diagrams of their own; with
     `flat` there are no boxes. `module` draws only the one at that path. `axes` names the unnamed axes of given sizes.
-    The `marked` wires are highlighted. A diagram wider than `width` pixels goes on in further rows.
+    The `marked` wires are highlighted, and by default only the modules that hold them are then opened. A diagram wider
+    than `width` pixels goes on in further rows.
     """
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise RewriteError(f"depth counts the levels of modules to open, so it is 0 or more, not {depth!r}")
@@ -104,7 +105,11 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
     shown: dict[Hashable, tuple[_Panel, list[str]]] = {}
     while pending:
         box, level = pending.popleft()
-        for call in box.calls[: box.period] if (depth is None or level <= depth) and box.calls[0].path else ():
+        if depth is None:
+            wanted = not subject.marked or subject.holds_mark(subject.within(box.edges))
+        else:
+            wanted = level <= depth
+        for call in box.calls[: box.period] if wanted and box.calls[0].path else ():
             name = box.name() if box.period == 1 else call.path
             if call.kind in shown:
                 panel, others = shown[call.kind]

@@ -89,7 +89,7 @@ class Scene:
                 self._operator(groups[part])
 
     def _new(self, wire: Wire, cuts: Cuts = ()) -> Bundle:
-        sizes = {k: size for k, size in enumerate(wire.shape)} | {k: size for k, _, size in cuts}
+        sizes = dict(enumerate(wire.shape)) | {k: size for k, _, size in cuts}
         strands = tuple(self.subject.axes.strand(wire, k, size) for k, size in sizes.items() if size != 1)
         style = "value" + " whole" * (not is_float(wire.dtype)) + " random" * is_random(wire)
         self.bundles[wire, cuts] = Bundle(strands, style)
@@ -154,8 +154,7 @@ class Scene:
         else:
             node = self._primitive(wires)
         node.outs = [self._new(last.sibling(port)) for port in range(last.ports)]
-        node.marked = any(w.sibling(port) in subject.marked for w in wires for port in range(w.ports))
-        node.marked |= any(w in subject.marked for wire in wires for w in wire.inputs if subject.is_side(w))
+        node.marked = subject.holds_mark(wires)
         origins = dict.fromkeys(placed(subject.graph.origins[w]) for w in wires if w in subject.graph.origins)
         node.tip = "\n".join([*origins, f"gives {_type(last)}"])
         self.nodes.append(node)
@@ -225,7 +224,7 @@ class Scene:
         count = len(box.calls) // box.period
         node.detail = f"×{count}" + f", of {box.period} layers" * (box.period > 1) if node.repeats else ""
         node.detail = node.detail if first.path else f"{len(edges):,} more edges"
-        node.marked = any(w in subject.marked for w in (*wires, *weights))
+        node.marked = subject.holds_mark(wires)
         node.random = any(map(is_random, wires))
         node.tip = f"{box.name()}: {len(wires):,} edges"
         self.nodes.append(node)
@@ -268,7 +267,7 @@ class Scene:
         node.tip = "\n".join(f"{name} starts from {number(value)}" for name, value in starts if value is not None)
         node.ins = [n.ins[0] for n in inner.nodes if n.end == "first"]
         node.outs = [n.outs[0] for n in inner.nodes if n.end == "last"]
-        node.marked = any(s.sibling(port) in subject.marked for s in scans for port in range(s.ports))
+        node.marked = subject.holds_mark(scans)
         self.nodes.append(node)
 
     def _carry(self, op: ops.Carry) -> Node:
@@ -291,7 +290,7 @@ def _name_results_once(nodes: Sequence[Node]) -> None:
     """An output names its axes, so the node just before it need not."""
     named = {n.ins[0].bundle for n in nodes if n.end == "last" and all(r.note is None for r in n.ins[0].routes)}
     named -= {port.bundle for node in nodes if node.end != "last" for port in node.ins}
-    for node in (n for node in nodes for n in (node, *node.inner) if n.end != "first"):
+    for node in (n for outer in nodes for n in (outer, *outer.inner) if n.end != "first"):
         if named.issuperset(node.outs):
             node.labels = "none"
 
@@ -328,11 +327,12 @@ def _result(wire: Wire) -> Array:
 
 
 def _range(op: ops.Scan) -> str:
-    low, high = (
-        str(xs[0]) if len(xs) == 1 else f"{f}({', '.join(map(str, xs))})"
-        for f, xs in (("max", op.lows), ("min", op.highs))
-    )
-    return f"for {op.name} in range({f'{low}, {high}, {op.step}' if op.step > 1 else high if low == '0' else f'{low}, {high}'}):"
+    def limit(choose: str, values: Shape) -> str:
+        return str(values[0]) if len(values) == 1 else f"{choose}({', '.join(map(str, values))})"
+
+    low, high = limit("max", op.lows), limit("min", op.highs)
+    limits = [low, high, str(op.step)] if op.step > 1 else [low, high][low == "0" :]
+    return f"for {op.name} in range({', '.join(limits)}):"
 
 
 def _held_text(subject: Subject, scan: Wire, edges: Sequence[Wire]) -> str:

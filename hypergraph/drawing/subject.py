@@ -76,6 +76,11 @@ class Subject:
             wire in self.fixed or wire in self.carries or isinstance(wire.op, ops.Weight)
         )
 
+    def holds_mark(self, wires: Iterable[Wire]) -> bool:
+        """Whether any of some edges is marked, or has a marked side input."""
+        own = (w for wire in wires for w in (*map(wire.sibling, range(wire.ports)), *filter(self.is_side, wire.inputs)))
+        return bool(self.marked) and not self.marked.isdisjoint(own)
+
     def edge(self, wire: Wire) -> Wire:
         """One wire that stands for all the results of an edge."""
         return wire if wire.ports == 1 or wire in self.given else wire.sibling(0)
@@ -103,7 +108,9 @@ class Subject:
             wire = self.edge(wire)
             if ready:
                 order.append(wire)
-            elif not (wire in seen or wire in self.given or self.is_side(wire) or (scan and self.is_outside(scan, wire))):
+            elif wire not in seen and not self.is_side(wire):
+                if self.is_outside(scan, wire) if scan else wire in self.given:
+                    continue
                 seen.add(wire)
                 stack += [(wire, True), *((w, False) for w in reversed(self.reads(wire)))]
         return order

@@ -65,7 +65,7 @@ def _shown(proof: Proof, entry: Entry, with_pictures: bool) -> Shown:
 
 def _compared(before: str, after: str) -> list[Text]:
     start = before.index(" = ") + 3
-    words = [re.findall(r"\w+|.", line[start:]) for line in (before, after)]
+    words = [re.findall(r"[\w.]+(?:\[[^][]*\])?|.", line[start:]) for line in (before, after)]
     texts: list[Text] = [[(line[:start], False)] for line in (before, after)]
     for kind, a, b, c, d in difflib.SequenceMatcher(None, *words, autojunk=False).get_opcodes():
         texts[0].append(("".join(words[0][a:b]), kind != "equal"))

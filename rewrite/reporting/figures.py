@@ -48,8 +48,8 @@ class Side(NamedTuple):
 
 
 def sides_of_form(form: Form) -> list[Side]:
-    sides = [Side("the original", form.proof.left), Side(form.label, form.graph)]
-    return sides[:1] if form.graph.results == form.proof.left.results else sides
+    sides = [Side("before", form.proof.left), Side("after", form.graph)]
+    return [Side("the original", form.graph)] if form.graph.results == form.proof.left.results else sides
 
 
 def sides_of_verdict(verdict: Verdict) -> list[Side]:
@@ -62,5 +62,5 @@ def sides_of_verdict(verdict: Verdict) -> list[Side]:
 
 
 def drawn(sides: Sequence[Side], width: int) -> list[str]:
-    """A drawing of each side. Where something is marked, only the modules that hold it are opened."""
+    """A drawing of each side."""
     return [hypergraph.draw(side.graph, marked=side.marked, width=width) for side in sides]

@@ -84,7 +84,6 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
         for form in forms
     ]
     points = [(str(k) if forms[1:] else "this form", form.cost, False) for k, form in enumerate(forms, 1)]
-    points = [point for point, form in zip(points, forms, strict=True) if len(sides_of_form(form)) > 1]
     figure = plot([("original", forms[0].original_cost, True), *points])
     return _render("forms.html", title=title, forms=forms, sections=sections, plot=figure)
 

@@ -30,12 +30,13 @@ def plot(points: Sequence[tuple[str, Cost, bool]]) -> str:
     for name, cost, original in points:
         x, y = x_of(cost.peak_bytes), y_of(cost.seconds)
         svg.tip(svg.add(g, "circle", "box" if original else "f0", cx=x, cy=y, r=5), f"{name}\n{cost}")
-        near = next((names for a, b, names in labels if abs(a - x) < 70 and abs(b - y) < 14), None)
-        labels += [(x, y, [name])] * (near is None)
-        (near if near is not None else []).append(name)
+        if near := next((names for a, b, names in labels if abs(a - x) < 100 and abs(b - y) < 15), None):
+            near.append(name)
+        else:
+            labels.append((x, y, [name]))
     for x, y, names in labels:
-        svg.text(g, x + 8, y - 7, svg.clean(", ".join(names), 12))
-    return svg.document(g, _RIGHT + 50, _BOTTOM + 48, "auto", "The forms' predicted time against their peak memory")
+        svg.text(g, x + 8, y - 7, svg.clean(", ".join(names), 20))
+    return svg.document(g, _RIGHT + 90, _BOTTOM + 48, "auto", "The forms' predicted time against their peak memory")
 
 
 def _scale(
