@@ -311,7 +311,8 @@ def _feasible(constraints: frozenset[Ix]) -> bool:
 @lru_cache(1 << 16)
 def _facts(monomial: Monomial) -> list[Ix]:
     """What bounds a product of atoms: each atom's facts, times the others where those are non-negative."""
-    facts: list[Ix] = []
+    # A remainder by a symbolic size holds its quotient only in a product, and is bounded by the quotient's facts.
+    facts: list[Ix] = [fact for a in monomial if len(monomial) > 1 and isinstance(a, Floor) for fact in a.facts()[-2:]]
     for k, a in enumerate(monomial[:4]):
         others = monomial[:k] + monomial[k + 1 :]
         if all(b.least >= 0 for b in others):
