@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hypergraph.graph import Hypergraph
+from hypergraph import Hypergraph, Term
 from hypergraph.isomorphism import isomorphism
 from rewrite.comparing.cuts import Block, open_blocks
 from rewrite.comparing.enumerating import listed_inputs, points_of
@@ -106,10 +106,12 @@ def compare(
         states = dataclasses.replace(states, marks=labels, notes=(*states.notes, *_bypasses(blocks, cuts)))
         found = shadows(halves, states, points_of(states, listed, kwargs) if listed else None, tolerance, permute)
     # Given the modules themselves, `prove` matches their weights by value and replays a counterexample on them.
-    plain = prefix is None and not any(type(model).__module__.startswith("hypergraph.") for model in (left, right))
+    sides = [
+        b.model if prefix is None and not isinstance(b.model, Term) else g for b, g in zip(blocks, graphs, strict=True)
+    ]
     options: dict[str, Any] = {"kwargs": kwargs, "dynamic_shapes": dynamic_shapes, "progress": progress}
     options |= {"weights": weights, "assume": assume, "rules": rules, "timeout": max(deadline.left, timeout / 2)}
-    function = prove(left if plain else graphs[0], right if plain else graphs[1], call.args, **options)
+    function = prove(sides[0], sides[1], call.args, **options)
     return Comparison(syntax, graph, Ruling.of(function), *found)
 
 

@@ -77,21 +77,25 @@ class Block:
 def open_blocks(models: Sequence[Any], call: Call, prefix: Any = None) -> list[Block]:
     """With a prefix, `call` is the prefix's, and the models take what it returns."""
     if prefix is None:
-        return [Block(model, _captured(model, call), call, state_of(model)) for model in models]
-    first = _captured(prefix, call)
+        return [Block(model, captured(model, call), call, state_of(model)) for model in models]
+    first = captured(prefix, call)
     shared = {f"prefix.{name}": value for name, value in state_of(prefix).items()}
     inner = _fed_by(first, call)
     try:
-        graphs = [_captured(model, inner) for model in models]
+        graphs = [captured(model, inner) for model in models]
     except RewriteError as error:
         given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in first.outputs)
         raise RewriteError(f"a model cannot take what the prefix returns, which is {given}: {error}") from error
     return [Block(m, graph, inner, shared | state_of(m), first) for m, graph in zip(models, graphs, strict=True)]
 
 
-def _captured(model: Any, call: Call) -> Hypergraph:
+def captured(model: Any, call: Call) -> Hypergraph:
     """A term takes its free sizes from the example, if there is one."""
-    if isinstance(model, Term) and model.settings and isinstance(call.args, tuple | list) and call.args:
+    if not isinstance(call.args, tuple | list):
+        raise RewriteError(
+            f"args must be a tuple of example inputs, not a {type(call.args).__name__}: write (x,) for one"
+        )
+    if isinstance(model, Term) and model.settings and call.args and not call.dynamic_shapes:
         tensors = [x for x in call.args if isinstance(x, Tensor)]
         model = model.accepting([(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for x in tensors])
     return call.capture(model)

@@ -164,16 +164,16 @@ class Entries:
             return result
         width = math.prod(dims(wire)[wire.degree :])
         xs, *gains = (self._objects(x).reshape(-1, width).tolist() for x in wire.operands)
+        # With a positive eps, the length of a normalised vector gives that of the original.
+        keeps_length = float(dict(op.params).get("eps", 0)) > 0
         for tile, (row, ys) in enumerate(zip(xs, result.reshape(-1, width).tolist(), strict=True)):
             if op.name == "softmax":
                 seen = [k for k in range(width) if row[k] != -math.inf]
                 for k in seen[1:]:
                     algebra.learn([ys[k], ys[seen[0]]], [algebra.minus(row[k], row[seen[0]])], "a softmax")
-            elif float(dict(op.params)["eps"]) > 0 and all(not _varies(g[tile]) for g in gains):
-                # With a positive eps, the length of a normalised vector gives that of the original.
-                if not gains or all(gains[0][tile]):
-                    kept = row if op.name == "rms_norm" else [algebra.minus(x, row[0]) for x in row]
-                    algebra.learn(ys, kept, "a norm")
+            elif keeps_length and not _varies(*(g[tile] for g in gains)) and all(all(g[tile]) for g in gains[:1]):
+                kept = row if op.name == "rms_norm" else [algebra.minus(x, row[0]) for x in row]
+                algebra.learn(ys, kept, "a norm")
         return result
 
     def _through_monotone(self, wire: Wire, result: Values) -> Values:

@@ -89,6 +89,7 @@ class Enumeration:
         left, strengths, right = np.linalg.svd((x - x.mean(0)) / scales, full_matrices=False)
         rank = int((strengths > (self.tolerance or 1e-12) * len(x) ** 0.5).sum()) if rank is None else rank
         matrix = ((y - y.mean(0)).T @ left[:, :rank] / strengths[:rank]) @ right[:rank] / scales
+        matrix[np.abs(matrix) * scales < 1e-14 * np.abs(y).max(0)[:, None]] = 0
         offset = y.mean(0) - matrix @ x.mean(0)
         return matrix, offset, x @ matrix.T + offset
 

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
-import itertools
-import operator
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hypergraph import build as b
 from hypergraph.dtypes import is_float
@@ -20,19 +17,25 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, is_effect
 from hypergraph.index import Ix, nonnegative
 from hypergraph.wire import Array
-from rewrite.capturing import Signature, capture
+from rewrite.capturing import Signature
+from rewrite.comparing import actions
+from rewrite.comparing.actions import KINDS, Move
+from rewrite.comparing.cuts import captured
 from rewrite.comparing.findings import Ruling
 from rewrite.comparing.graphs import fed, from_two_up
 from rewrite.comparing.options import Axes, marked_axes, require_timeout
-from rewrite.comparing.sliding import Move, slide
+from rewrite.comparing.sliding import Marked, slide, with_draws_as_inputs
 from rewrite.proving import Verdict, prove
 from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.interfaces import sizes_covered
+from rewrite.proving.points import Run, Undefined, effort
+from rewrite.proving.sampling import ORDINARY, Sampler
 from rewrite.proving.sides import Call, Side
 from rules import checker
-from rules.proof import Proof
+from rules.proof import Proof, ProofError
 
-_KINDS = '"permutations", "shifts", a list of positions, a function of a tensor, or a pair of such functions'
+_SHIFT, _SWAP = "the circular shift by one place", "the swap of the first two positions"
+_Sides = tuple[Hypergraph, Hypergraph]
 
 
 def equivariant(
@@ -54,217 +57,202 @@ def equivariant(
     outputs must stay as they are. The verdict's left side acts first, and its right side acts last.
     """
     require_timeout(timeout)
-    call = Call(args, kwargs, dynamic_shapes)
-    side = Side(model, call.capture(model))
-    if not side.graph.inputs or not side.graph.outputs:
-        raise RewriteError("equivariance needs a model that takes and returns tensors")
     if invariant and output_axis is not None:
         raise RewriteError("invariant=True leaves the outputs alone, so it takes no output_axis")
+    call = Call(args, kwargs, dynamic_shapes)
+    question = _Question(Side(model, captured(model, call)), call, Deadline(timeout))
+    graph = question.side.graph
+    if not graph.inputs or not graph.outputs:
+        raise RewriteError("equivariance needs a model that takes and returns tensors")
     pair = tuple(action) if isinstance(action, tuple | list) and len(action) == 2 else ()
     if callable(action) or (pair and callable(pair[0]) and (pair[1] is None or callable(pair[1]))):
         if axis is not None or output_axis is not None:
             raise RewriteError("an action that is a function chooses its own axes, so leave out axis=")
         before, after = (action, action) if callable(action) else pair
-        return Ruling.of(_under_functions(side, call, before, None if invariant else after, timeout))
-    action = action if isinstance(action, str) else _positions(action)
-    if isinstance(action, str) and action.removesuffix("s") not in ("permutation", "shift"):
-        raise RewriteError(f"there is no action called {action!r}. Give {_KINDS}.")
+        return Ruling.of(question.under_functions(before, None if invariant else after))
+    action = action.removesuffix("s") if isinstance(action, str) else actions.positions_in(action)
+    if isinstance(action, str) and action not in ("permutation", "shift"):
+        raise RewriteError(f"there is no action called {action!r}. Give {KINDS}.")
     if axis is None:
-        first = side.graph.inputs[0]
-        tokens = len(first.shape) > 1 and is_float(first.dtype) and "shift" not in action
-        axis = max(len(first.shape) - 1 - tokens, 0)
-    return Ruling.of(_AlongAxis(side, call, axis, output_axis, invariant, Deadline(timeout)).decide(action))
+        first = graph.inputs[0]
+        axis = max(len(first.shape) - 1 - (is_float(first.dtype) and action != "shift"), 0)
+    inward = marked_axes([w.shape for w in graph.inputs], axis, "axis", "input")
+    along = _Along(question, graph, inward, [None] * len(graph.outputs))
+    if not invariant:
+        default = axis if isinstance(axis, int) else next(k for k in axis if k is not None)
+        chosen, shapes = default if output_axis is None else output_axis, [x.shape for x in graph.outputs]
+        hint = " Name it with output_axis=, or pass invariant=True."
+        along.outward = marked_axes(shapes, chosen, "output_axis", "output", along.length, hint)
+    return Ruling.of(along.decide(action))
 
 
-class _AlongAxis:
-    def __init__(
-        self, side: Side, call: Call, axis: Axes, output_axis: Axes, invariant: bool, deadline: Deadline
-    ) -> None:
-        self.side, self.call, self.deadline, self.invariant = side, call, deadline, invariant
-        graph = side.graph
-        self.inward = marked_axes([w.shape for w in graph.inputs], axis, "axis", "input")
-        self.length: Ix = next(w.shape[k] for w, k in zip(graph.inputs, self.inward, strict=True) if k is not None)
-        self.outward: list[int | None] = [None] * len(graph.outputs)
-        if not invariant:
-            default = axis if isinstance(axis, int) else next(k for k in axis or () if k is not None)
-            chosen = default if output_axis is None else output_axis
-            hint = " Name it with output_axis=, or pass invariant=True."
-            shapes = [x.shape for x in graph.outputs]
-            self.outward = marked_axes(shapes, chosen, "output_axis", "output", self.length, hint)
+@dataclass
+class _Question:
+    side: Side
+    call: Call
+    deadline: Deadline
+
+    @property
+    def device(self) -> Any:
+        return next((x.device for x in self.call.tensors(self.side.graph)), "cpu")
+
+    def under_functions(self, before: Callable[..., Any], after: Callable[..., Any] | None) -> Verdict:
+        graph = self.side.graph
+        if graph.sizes:
+            raise RewriteError('an action that is a function needs fixed sizes. "permutations" and "shifts" do not.')
+        results = [b.argument(k, x.shape, x.dtype) for k, x in enumerate(graph.outputs)]
+        inputs = actions.applied(before, [w.array for w in graph.inputs], "inputs", self.device)
+        acted = actions.applied(after, results, "outputs", self.device) if after else results
+        last = Hypergraph(tuple(x.wire for x in results), tuple(acted))
+        inward, outward = actions.as_positions(graph.inputs, inputs), actions.as_positions(last.inputs, acted)
+        if inward and outward and len(inward[1]) == 1 and outward[1] <= inward[1]:
+            along, (listed,) = _Along(self, graph, inward[0], outward[0]), inward[1]
+            if along.has_one_length and (verdict := along.by_sliding_list(listed)):
+                return verdict
+        verdict = self.proved(self.sides(graph, inputs, fed(last, graph.outputs).outputs), 1)
+        unmoved = acted == results
+        return _worded(verdict, f"the model {'is invariant under' if unmoved else 'commutes with'} the action")
+
+    def sides(self, graph: Hypergraph, inputs: Sequence[Array], outputs: Sequence[Array]) -> _Sides:
+        """The model after the action on the inputs, and the action on its outputs."""
+        model = graph
+        if [x.type for x in inputs] != [w.type for w in graph.inputs]:
+            if graph.sizes:
+                raise RewriteError("an action that changes the inputs' shapes needs fixed sizes")
+            args, kwargs = Signature.of(graph).call([actions.example(x, self.device) for x in inputs])
+            model = captured(self.side.model, Call(args, kwargs))
+        first = dataclasses.replace(fed(model, inputs), inputs=graph.inputs, meta=graph.meta, updates=())
+        return first, dataclasses.replace(graph, outputs=tuple(outputs), updates=())
+
+    def proved(self, sides: _Sides, share: float) -> Verdict:
+        seconds = max(self.deadline.left * share, 0.5)
+        verdict = prove(*sides, self.call.args, kwargs=self.call.kwargs, timeout=seconds)
+        if example := verdict.counterexample:
+            state = self.side.whole_state(example.state)
+            example = dataclasses.replace(example, state=state, right_state=state)
+        return dataclasses.replace(verdict, counterexample=example)
+
+
+@dataclass
+class _Along:
+    """An action along one axis of some inputs and outputs."""
+
+    question: _Question
+    graph: Hypergraph
+    inward: list[int | None]
+    outward: list[int | None]
+
+    @property
+    def _lengths(self) -> list[Ix]:
+        moved = zip((*self.graph.inputs, *self.graph.outputs), (*self.inward, *self.outward), strict=True)
+        return [x.shape[k] for x, k in moved if k is not None]
+
+    @property
+    def length(self) -> Ix:
+        return self._lengths[0]
+
+    @property
+    def _marked(self) -> Marked:
+        return {w: frozenset([k]) for w, k in zip(self.graph.inputs, self.inward, strict=True) if k is not None}
+
+    @property
+    def has_one_length(self) -> bool:
+        return len(set(self._lengths)) == 1
 
     def decide(self, action: str | list[int]) -> Verdict:
         n = self.length
         if isinstance(action, str):
-            moves = {"the circular shift by one place": _shift} if n != 1 else {"the identity": lambda x, _: x}
-            if action.startswith("shift"):
-                return self._under(moves, "every circular shift", "the shift by one place generates them")
-            if n not in (1, 2):
-                moves["the swap of the first two positions"] = _swap
-            return self._under(moves, "every permutation", "a shift and a swap generate them")
+            if n != 1 and not nonnegative(n - 2):
+                # An axis of length one has nothing to permute.
+                self.graph = from_two_up(self.graph, n)
+            moves, what = self._generators(action)
+            return self._by_sliding(moves, what) or self._by_prover(moves, what)
         if not isinstance(n, int):
             raise RewriteError(f"a list of positions needs an axis of fixed size, not {n}. Leave out dynamic_shapes.")
         if not all(-n <= i < n for i in action):
             raise RewriteError(f"the action's positions must lie on an axis of size {n}")
-        listed = [i % n for i in action]
-        if sorted(listed) == list(range(n)) and len(_runs(listed)) > 4:
-            whole = copy.copy(self)
-            whole.deadline = self.deadline.share(0.5)
-            if verdict := whole.decide("permutations"):
-                return verdict
-        return self._under({"the reindexing": lambda x, k: _taken(x, k, listed)}, "the reindexing", "")
+        listed, what = [i % n for i in action], "the reindexing"
+        return self.by_sliding_list(listed) or self._by_prover({what: actions.taking(listed)}, what)
 
-    def _under(self, moves: Mapping[str, Move], what: str, why: str) -> Verdict:
-        graph = self.side.graph
-        if not nonnegative(self.length - 2) and self.length != 1:
-            # An axis of length one has nothing to permute.
-            graph = from_two_up(graph, self.length)
-            self.length = next(w.shape[k] for w, k in zip(graph.inputs, self.inward, strict=True) if k is not None)
-        claims = {name: self._claim(graph, move) for name, move in moves.items()}
-        sides = [_joined([claim[k] for claim in claims.values()]) for k in (0, 1)]
-        marked = {w: k for w, k in zip(graph.inputs, self.inward, strict=True) if k is not None}
-        keeps_length = all(move(w.array, k).shape == w.shape for move in moves.values() for w, k in marked.items())
+    def by_sliding_list(self, listed: Sequence[int]) -> Verdict | None:
+        if len(listed) != self.length:
+            return None
+        permutes = len(set(listed)) == len(listed)
+        general = permutes and len(actions.runs(listed)) > 2 and self._by_sliding(*self._generators("permutation"))
+        return general or self._by_sliding({"": actions.taking(listed)}, "the reindexing", permutes)
+
+    def _generators(self, group: str) -> tuple[dict[str, Move], str]:
+        if group == "shift":
+            return {_SHIFT: actions.shift}, "every circular shift (the shift by one place generates them)"
+        moves: dict[str, Move] = {_SHIFT: actions.shift} | ({} if self.length in (1, 2) else {_SWAP: actions.swap})
+        return moves, "every permutation (a shift and a swap generate them)"
+
+    def _by_sliding(self, moves: Mapping[str, Move], what: str, permutes: bool = True) -> Verdict | None:
+        graph, marked, deadline = self.graph, self._marked, self.question.deadline.share(0.5)
+        if permutes:
+            graph, marked = with_draws_as_inputs(graph, marked, self.length)
+        if any(map(is_effect, graph.wires)):
+            return None
+        sides = _joined([self._claim(graph, marked, move) for move in moves.values()])
         proof = None
-        if keeps_length and not any(map(is_effect, graph.wires)):
-            with contextlib.suppress(OutOfTime):
-                claim = Proof(sides[0], sides[1], conventions=True)
-                proof = slide(claim, list(moves.values()), marked, self.deadline.share(0.6))
-        if proof:
-            assumptions = (sizes_covered(*sides), *checker.check(proof))
-            verdict = Verdict("equal", f"for all inputs and weights; proved in {len(proof.steps)} steps", proof)
-            verdict = dataclasses.replace(verdict, assumptions=assumptions)
-        else:
-            verdict = _proved(sides, self.side, self.call, self.deadline.left)
-        moved = ", ".join(
-            f"axis {k} of {kind} {number}"
-            for kind, axes in (("input", self.inward), ("output", self.outward))
-            for number, k in enumerate(axes)
-            if k is not None
-        )
-        verb = "is invariant under" if self.invariant else "commutes with"
-        if verdict.status == "equal":
-            reason = f"the model {verb} {what}{f' ({why})' * bool(why)}, {verdict.reason}"
-        else:
-            reason = f"whether the model {verb} {what}: {verdict.reason}"
-            for name, claim_sides in claims.items() if verdict.counterexample else ():
-                alone = verdict if len(claims) == 1 else _proved(claim_sides, self.side, self.call, self.deadline.left)
-                if alone.counterexample:
-                    verdict, reason = alone, f"it is not true that the model {verb} {name}"
-                    break
-        return dataclasses.replace(verdict, reason=reason, assumptions=(f"moved: {moved}", *verdict.assumptions))
+        with contextlib.suppress(OutOfTime, ProofError):
+            if not _plainly_differ(sides, deadline):
+                proof = slide(Proof(*sides, conventions=True), list(moves.values()), marked, self.length, deadline)
+        if proof is None:
+            return None
+        random = graph is not self.graph
+        notes = ["each draw is an input of the proof, and is permuted too, which keeps its distribution"] * random
+        reason = f"{'in distribution, ' * random}for all inputs and weights; proved in {len(proof.steps)} steps"
+        assumptions = (sizes_covered(*sides), *checker.check(proof), *notes)
+        return self._stated(Verdict("equal", reason, proof, assumptions=assumptions), what)
 
-    def _claim(self, graph: Hypergraph, move: Move) -> tuple[Hypergraph, Hypergraph]:
-        def acted(arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
-            return [x if k is None else move(x, k) for x, k in zip(arrays, axes, strict=True)]
+    def _by_prover(self, moves: Mapping[str, Move], what: str) -> Verdict:
+        claims = {name: self._claim(self.graph, self._marked, move) for name, move in moves.items()}
+        verdicts: list[Verdict] = []
+        for name, claim in claims.items():
+            verdicts.append(self.question.proved(claim, 1 / (len(claims) - len(verdicts))))
+            if verdicts[-1].status == "different":
+                return self._stated(verdicts[-1], name)
+        if len(claims) > 1 and all(verdicts):
+            verdicts = [self.question.proved(_joined([*claims.values()]), 1)]
+            if verdicts[0].status == "different":
+                # Side by side, the two moves share their draws, which each alone need not.
+                verdicts = [Verdict("unknown", "each generator was proved alone, but with another matching of draws")]
+        return self._stated(next((verdict for verdict in verdicts if not verdict), verdicts[0]), what)
 
-        inputs = acted([w.array for w in graph.inputs], self.inward)
-        return _sides(
-            graph, _model_for(inputs, graph, self.side, self.call), inputs, acted(graph.outputs, self.outward)
-        )
+    def _claim(self, graph: Hypergraph, marked: Marked, move: Move) -> _Sides:
+        inputs = [functools.reduce(move, sorted(marked.get(w, ())), w.array) for w in graph.inputs]
+        outputs = [x if k is None else move(x, k) for x, k in zip(graph.outputs, self.outward, strict=True)]
+        return self.question.sides(graph, inputs, outputs)
+
+    def _stated(self, verdict: Verdict, what: str) -> Verdict:
+        groups = (("input", self.inward), ("output", self.outward))
+        moved = [f"axis {k} of {kind} {i}" for kind, axes in groups for i, k in enumerate(axes) if k is not None]
+        verb = "is invariant under" if all(k is None for k in self.outward) else "commutes with"
+        verdict = dataclasses.replace(verdict, assumptions=(f"moved: {', '.join(moved)}", *verdict.assumptions))
+        return _worded(verdict, f"the model {verb} {what}")
 
 
-def _under_functions(
-    side: Side, call: Call, before: Callable[..., Any], after: Callable[..., Any] | None, timeout: float
-) -> Verdict:
-    graph = side.graph
-    if graph.sizes:
-        raise RewriteError('an action that is a function needs fixed sizes. Use "permutations" or "shifts" for all.')
-    inputs = _applied(before, [w.array for w in graph.inputs], "inputs")
-    outputs = _applied(after, graph.outputs, "outputs") if after else graph.outputs
-    verdict = _proved(_sides(graph, _model_for(inputs, graph, side, call), inputs, outputs), side, call, timeout)
-    claim = f"the model {'commutes with' if after else 'is invariant under'} the action"
+def _worded(verdict: Verdict, claim: str) -> Verdict:
     lead = {"equal": f"{claim}, ", "different": f"it is not true that {claim}: ", "unknown": f"whether {claim}: "}
     return dataclasses.replace(verdict, reason=lead[verdict.status] + verdict.reason)
 
 
-def _applied(function: Callable[..., Any], arrays: Sequence[Array], what: str) -> list[Array]:
-    """A function of all the arrays, or failing that of each."""
-    examples = [_example(x) for x in arrays]
-    try:
-        try:
-            with torch.no_grad():
-                function(*examples)
-            groups = [range(len(arrays))]
-        except TypeError:
-            groups = [range(k, k + 1) for k in range(len(arrays))]
-        graphs = [capture(function, tuple(examples[k] for k in group)) for group in groups]
-    except Exception as error:  # The user's function may fail in any way.
-        raise RewriteError(f"the action cannot be applied to the model's {what}: {error}") from error
-    if any(graph.effects or graph.weights for graph in graphs):
-        raise RewriteError("the action must be a fixed function, with no weights and no randomness")
-    parts = [fed(graph, [arrays[k] for k in group]).outputs for graph, group in zip(graphs, groups, strict=True)]
-    result = list(itertools.chain(*parts))
-    if len(result) != len(arrays):
-        raise RewriteError(f"the action turns the model's {len(arrays)} {what} into {len(result)} tensors")
-    return result
+def _joined(claims: Sequence[_Sides]) -> _Sides:
+    def side(graphs: Sequence[Hypergraph]) -> Hypergraph:
+        origins = {wire: origin for graph in graphs for wire, origin in graph.origins.items()}
+        return dataclasses.replace(graphs[0], outputs=tuple(x for g in graphs for x in g.outputs), origins=origins)
+
+    return side([left for left, _ in claims]), side([right for _, right in claims])
 
 
-def _example(x: Array) -> Tensor:
-    return torch.zeros([n for n in x.shape if isinstance(n, int)], dtype=getattr(torch, x.dtype))
-
-
-def _model_for(inputs: Sequence[Array], graph: Hypergraph, side: Side, call: Call) -> Hypergraph:
-    """The model's graph for the inputs after the action, which may have changed their shapes."""
-    if [x.type for x in inputs] == [w.type for w in graph.inputs]:
-        return graph
-    if not (tensors := call.tensors(graph)):
-        raise RewriteError("the action changes the inputs' shapes, which needs a module or a function to capture")
-    args, kwargs = Signature.of(graph).call([_example(x).to(t.device) for x, t in zip(inputs, tensors, strict=True)])
-    return capture(side.model, args, kwargs=kwargs)
-
-
-def _sides(
-    graph: Hypergraph, model: Hypergraph, inputs: Sequence[Array], outputs: Sequence[Array]
-) -> tuple[Hypergraph, Hypergraph]:
-    first = dataclasses.replace(fed(model, inputs), inputs=graph.inputs, meta=graph.meta, updates=())
-    return first, dataclasses.replace(graph, outputs=tuple(outputs), updates=())
-
-
-def _joined(graphs: Sequence[Hypergraph]) -> Hypergraph:
-    origins = {wire: origin for graph in graphs for wire, origin in graph.origins.items()}
-    return dataclasses.replace(graphs[0], outputs=tuple(x for g in graphs for x in g.outputs), origins=origins)
-
-
-def _proved(sides: Sequence[Hypergraph], side: Side, call: Call, seconds: float) -> Verdict:
-    verdict = prove(sides[0], sides[1], call.args, kwargs=call.kwargs, timeout=max(seconds, 0.5))
-    if example := verdict.counterexample:
-        state = side.whole_state(example.state)
-        return dataclasses.replace(verdict, counterexample=dataclasses.replace(example, state=state, right_state=state))
-    return verdict
-
-
-def _positions(action: Any) -> list[int]:
-    try:
-        listed = [operator.index(i) for i in (action.tolist() if isinstance(action, Tensor | np.ndarray) else action)]
-    except TypeError:
-        listed = []
-    if not listed:
-        raise RewriteError(f"the action must be {_KINDS}, not {action!r:.60}")
-    return listed
-
-
-# These are spelled as concatenations, as the checker can split a sum into ranges at any length.
-def _shift(x: Array, k: int) -> Array:
-    n = x.shape[k]
-    return b.concat([x.narrow(k, n - 1, 1), x.narrow(k, 0, n - 1)], k)
-
-
-def _swap(x: Array, k: int) -> Array:
-    return b.concat([x.narrow(k, 1, 1), x.narrow(k, 0, 1), x.narrow(k, 2, x.shape[k] - 2)], k)
-
-
-def _taken(x: Array, k: int, listed: Sequence[int]) -> Array:
-    return b.concat([x.narrow(k, *run) for run in _runs(listed)], k)
-
-
-def _runs(listed: Sequence[int]) -> list[tuple[int, int, int]]:
-    """The positions as arithmetic progressions: a start, a length and a step for each."""
-    runs: list[tuple[int, int, int]] = []
-    for i in listed:
-        start, length, step = runs[-1] if runs else (0, 0, 0)
-        if length == 1 and abs(i - start) <= 1:
-            runs[-1] = (start, 2, i - start)
-        elif length > 1 and i == start + length * step:
-            runs[-1] = (start, length + 1, step)
-        else:
-            runs.append((i, 1, 1))
-    return runs
+def _plainly_differ(sides: _Sides, deadline: Deadline) -> bool:
+    """One evaluation, which saves looking for a proof of what is false."""
+    sampler = Sampler(sides, {}, {}, {})
+    sizes = sampler.sizes(5)
+    with contextlib.suppress(Undefined):
+        if effort(sampler.wires, sizes) < 2e7:
+            run = Run(sampler.draw(ORDINARY, sizes, 0), deadline)
+            pairs = zip(run.results(sides[0].outputs), run.results(sides[1].outputs), strict=True)
+            return not all(np.allclose(x, y, rtol=1e-4, atol=1e-6, equal_nan=True) for x, y in pairs)
+    return False

@@ -80,6 +80,7 @@ def locality(
     axis: Any = None,
     mark: Any = None,
     output_axis: Any = None,
+    offset: int | None = None,
     cut: Any = None,
     prefix: Any = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -89,9 +90,11 @@ def locality(
     """The receptive fields of a model's output, or of its state at `cut`, at the weights that it holds.
 
     `axis` (or `mark`) is the marked axis of the inputs, by default the last. That of the outputs is the same, unless
-    `output_axis` is given.
+    `output_axis` is given. For causality, `offset` is the input mark at which the first output mark stands.
     """
     require_timeout(timeout)
+    if not isinstance(offset, int | None):
+        raise RewriteError(f"offset= takes the number of an input mark, not {offset!r}")
     axis = either(axis, mark, ("axis", "mark"))
     axis = -1 if axis is None else axis
     call = Call(args, kwargs, dynamic_shapes)
@@ -102,11 +105,12 @@ def locality(
     if output_axis is None:
         output_axis = axis if isinstance(axis, int) or len(inward) == 1 else next(k for k in axis if k is not None)
     outward = marks_of([*map(dims, states.sides[0])], output_axis, "output_axis", "output", " Give output_axis=.")
-    return _Fields(dataclasses.replace(states, marks=(outward,)), inward).find()
+    held = ["the weights are those that the model holds"] * any(not x.is_meta for x in block.state.values())
+    return _Fields(dataclasses.replace(states, marks=(outward,), notes=(*held, *states.notes)), inward, offset).find()
 
 
 class _Fields:
-    def __init__(self, states: States, inward: tuple[Values, ...]) -> None:
+    def __init__(self, states: States, inward: tuple[Values, ...], offset: int | None) -> None:
         self.states, self.inward = states, inward
         self.sources = np.concatenate([marks.ravel() for marks in inward])
         self.parts = states.marked_parts(0, "the output")
@@ -114,7 +118,9 @@ class _Fields:
         if not all(shape):
             raise RewriteError("the marked axis is empty")
         self.depends, self.witnessed = np.ones(shape, bool), np.zeros(shape, bool)
-        self.later = np.arange(shape[1]) > np.arange(shape[0])[:, None] + max(0, shape[1] - shape[0])
+        # Axes of two lengths may line up at either end, and an answer must then hold for both.
+        offsets = sorted((0, shape[1] - shape[0]) if offset is None else (offset, offset))
+        self.later, self.surely_later = (np.arange(shape[1]) > np.arange(shape[0])[:, None] + k for k in offsets)
         self.pairs: dict[tuple[int, int], Pair] = {}
         self.notes: list[str] = []
 
@@ -130,12 +136,13 @@ class _Fields:
             doubt = "the time ran out"
         except TooLarge:
             doubt = "the model is too large to follow; a smaller example may help"
-        states, shift = states.unhurried(), max(0, self.later.shape[1] - self.later.shape[0])
-        notes = (*states.notes, *self.notes, *[f"output mark 0 stands at input mark {shift}"] * bool(shift))
-        if leaks := np.argwhere(self.later & self.witnessed).tolist():
+        states, notes = states.unhurried(), (*states.notes, *self.notes)
+        if leaks := np.argwhere(self.surely_later & self.witnessed).tolist():
             i, j = leaks[0]
             witness = _witness(states, self.pairs[i, j], i, j)
             causal = Finding("different", f"output mark {i} depends on the later input mark {j}", witness, notes)
+        elif (self.later & self.witnessed).any():
+            causal = Finding("unknown", "that depends on how the two axes line up, which offset= can say")
         elif suspects := np.argwhere(self.later & self.depends).tolist():
             i, j = suspects[0]
             causal = Finding("unknown", f"output mark {i} may depend on the later input mark {j}, but {doubt}")

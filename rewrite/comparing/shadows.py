@@ -133,12 +133,20 @@ def _affine(judge: Judge, matrix: Values, offset: Values, reason: str) -> Shadow
     return Shadow("equal", reason, assumptions=judge.notes, **fields)  # type: ignore[arg-type]
 
 
+def _orders(states: States, parts: Sequence[Part]) -> list[tuple[int, ...]]:
+    """How each mark's first entry orders a few points. Marks that order them alike are tried together first."""
+    values = states.values(parts[0].side, np.stack([states.sample(seed) for seed in range(12)]))
+    columns = (values[:, part.places[0]] for part in parts)
+    return [min(tuple(np.argsort(sign * x, kind="stable").tolist()) for sign in (1, -1)) for x in columns]
+
+
 def _marked(judge: Judge, whole: Shadow, permute: bool, count: int) -> Shadow:
     """Agreeing is transitive, so a mark can take the first free one that agrees with it."""
     left, right = (judge.states.marked_parts(side, name) for side, name in enumerate(_NAMES))
+    orders = [_orders(judge.states, parts) for parts in (left, right) if permute]
     free, matched = dict(enumerate(right)), {}
     for i, a in enumerate(left):
-        for j in sorted(free, key=lambda j: j != i) if permute else [i]:
+        for j in sorted(free, key=lambda j: (orders[1][j] != orders[0][i], j != i)) if permute else [i]:
             if judge.proves(a, free[j]) and judge.proves(free[j], a):
                 matched[i] = j
                 del free[j]

@@ -3,37 +3,59 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from hypergraph import ops
-from hypergraph.build import materialise
+from hypergraph.build import argument, materialise
 from hypergraph.definitions import unfold
+from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, axis, symbols_of
 from hypergraph.wire import Array, Wire, replace, walk
+from rewrite.comparing.actions import Move
 from rewrite.proving.deadline import Deadline
 from rules.checker import Checker
 from rules.conventions import real
 from rules.normal.terms import time_limit
 from rules.proof import Lemma, Proof, ProofError
 
-Move: TypeAlias = Callable[[Array, int], Array]
-"""A reindexing of one axis that keeps its length."""
+Marked: TypeAlias = Mapping[Wire, frozenset[int]]
+"""The axes of each input that a move acts on."""
 
 _MOST_FAILURES = 6
 
 
-def slide(claim: Proof, moves: Sequence[Move], marked: Mapping[Wire, int], deadline: Deadline) -> Proof | None:
+def slide(claim: Proof, moves: Sequence[Move], marked: Marked, length: Ix, deadline: Deadline) -> Proof | None:
     """Steps for a claim whose left side moves the marked axes of the inputs, and whose right side moves the outputs."""
     checker = Checker(claim)
-    axes = {real(wire): frozenset([k]) for wire, k in marked.items()}
-    length = next(wire.shape[k] for wire, k in marked.items())
-    each = len(checker.goals) // len(moves)
+    axes = {real(wire): each for wire, each in marked.items()}
+    count = len(checker.goals) // len(moves)
     for turn, move in enumerate(moves):
-        goals = checker.goals[turn * each : (turn + 1) * each]
+        goals = checker.goals[turn * count : (turn + 1) * count]
         if not _Slide(checker, move, axes, length, deadline).reaches(goals):
             return None
     return dataclasses.replace(claim, steps=checker.explain(checker.goals))
+
+
+def with_draws_as_inputs(graph: Hypergraph, marked: Marked, length: Ix) -> tuple[Hypergraph, Marked]:
+    """A draw's entries are independent and alike, so it may be permuted along with the wires that it meets."""
+    draws = [w for w in graph.wires if isinstance(w.op, ops.Draw)]
+    if not draws:
+        return graph, marked
+    axes = dict(marked)
+    for wire in graph.wires:
+        if any(w in axes for w in wire.inputs):
+            _follow(wire, axes)
+    reached = set(axes)
+    for wire in reversed(graph.wires):
+        moving = {axis(k, wire.shape[k]) for k in axes.get(wire, ()) if k < wire.degree}
+        for x in (x for x in wire.operands if x.wire not in reached):
+            found = (k for k, part in enumerate(x.index) if moving & symbols_of(part) and x.wire.shape[k] == length)
+            axes[x.wire] = axes.get(x.wire, frozenset()).union(found)
+    inputs = {w: argument(len(graph.inputs) + k, w.shape, w.dtype) for k, w in enumerate(draws)}
+    graph = graph.rebuild(lambda wire, _: inputs.get(wire))
+    graph = dataclasses.replace(graph, inputs=(*graph.inputs, *(x.wire for x in inputs.values())), meta={})
+    return graph, {**marked, **{x.wire: axes[w] for w, x in inputs.items() if axes.get(w)}}
 
 
 class _Slide:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,12 +39,14 @@ from rewrite.comparing.graphs import (
 from rewrite.proving.deadline import Deadline
 from rewrite.proving.interfaces import require_same_inputs
 from rewrite.proving.points import Point, Run, Undefined, effort, spelled_out, to_numpy
-from rewrite.proving.problem import MOST_EFFORT
 from rewrite.proving.rounding import trusted
 from rewrite.proving.sampling import Recipe, Sampler, is_blind
 from rewrite.proving.sides import Call
 from rules import conventions
 from rules.signs import SignAnalysis
+
+_MOST_EFFORT = 1e8
+"""States are not evaluated if that would store more numbers than this."""
 
 
 class Part(NamedTuple):
@@ -169,7 +172,7 @@ class States:
             return f"the weight {missing[0]} has no value; pass a module that holds values, off the meta device"
         if any("complex" in w.dtype for w in (*self.inputs, *(x for side in self.sides for x in side))):
             return "an input or a state is complex; pass it through torch.view_as_real"
-        return "the states are too large to evaluate; use a smaller example" * (self.effort > MOST_EFFORT)
+        return "the states are too large to evaluate; use a smaller example" * (self.effort > _MOST_EFFORT)
 
     def size(self, side: int) -> int:
         return sum(map(count, self.sides[side]))
@@ -190,7 +193,7 @@ class States:
 
     def leaves(self, points: Values) -> dict[Wire, Values]:
         ends = np.cumsum([0, *map(count, self.inputs)])
-        parts = (points[..., a:z] for a, z in zip(ends, ends[1:], strict=False))
+        parts = (points[..., a:z] for a, z in itertools.pairwise(ends))
         return {w: x.reshape(points.shape[:-1] + dims(w)) for w, x in zip(self.inputs, parts, strict=True)}
 
     def sample(self, seed: int, scale: float = 1) -> Values:
