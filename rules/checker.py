@@ -154,6 +154,7 @@ class Checker:
             raise ProofError("its two sides have different types")
         self._validate(sides)
         meaning = self._meaning(step.cuts, self.signs, step.unroll, step.defined)
+        meaning.write_out = step.write_out
         left, right = (step.defined and self._is_needed(x.wire) for x in sides)
         if (rest := difference(meaning, sides[0], sides[1], (left, right))) is not None:
             raise ProofError(f"the normal forms differ by {str(rest)[:300]}")

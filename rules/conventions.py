@@ -88,14 +88,27 @@ def _read_coins(graph: Hypergraph) -> Hypergraph:
     """A uniform draw that is only ever compared with one number is a coin, as in dropout written by hand."""
     uniform = {w for w in graph.effects if isinstance(w.op, ops.Draw) and w.op.name == "uniform"}
     coins: dict[Wire, Array] = {}
-    for draw in uniform - {x.wire for x in graph.results}:
-        match [w for w in graph.wires if draw in w.inputs]:
-            case [test] if test.op in (ops.Map("lt"), ops.Map("le")) and isinstance(draw.op, ops.Draw):
-                k = test.inputs.index(draw)
-                if isinstance(edge := b.value_of(test.operands[1 - k]), Fraction) and 0 < edge < 1:
-                    law = ops.Draw(draw.type, "bernoulli", draw.op.serial, (("p", 1 - edge if k else edge),))
-                    coins[draw] = Wire(law).array
-                    coins[test] = b.cast(test.operands[k].over(coins[draw]), "bool")
+    readers: dict[Wire, list[Wire]] = {}
+    for wire in graph.wires if uniform else ():
+        for source in wire.inputs:
+            readers.setdefault(source, []).append(wire)
+    results = {x.wire for x in graph.results}
+    for draw in uniform - results:
+        if len(readers.get(draw, ())) != 1 or not isinstance(draw.op, ops.Draw):
+            continue
+        (test,) = readers[draw]
+        k = test.inputs.index(draw)
+        edge = b.value_of(test.operands[1 - k]) if len(test.operands) == 2 else None
+        if not isinstance(edge, Fraction) or not 0 < edge < 1:
+            continue
+        if test.op in (ops.Map("lt"), ops.Map("le")):
+            p = 1 - edge if k else edge
+            coins[draw] = Wire(ops.Draw(draw.type, "bernoulli", draw.op.serial, (("p", p),))).array
+            coins[test] = b.cast(test.operands[k].over(coins[draw]), "bool")
+        elif test.op == ops.Map("add") and test not in results and all(w.op == ops.Map("floor") for w in readers[test]):
+            # floor(p + u) is one with probability p. The floor of that coin is the coin.
+            coins[draw] = Wire(ops.Draw(draw.type, "bernoulli", draw.op.serial, (("p", edge),))).array
+            coins[test] = test.operands[k].over(coins[draw])
     return graph.rebuild(lambda wire, _: coins.get(wire)) if coins else graph
 
 

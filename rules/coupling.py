@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
-from hypergraph import ops
+from hypergraph import build, ops
+from hypergraph.dtypes import is_float
 from hypergraph.evaluate import Evaluator
 from hypergraph.index import nonnegative, product
 from hypergraph.wire import Array, Wire, walk
@@ -18,21 +19,53 @@ from rules.proof import ProofError
 _MOST_LISTED = 1 << 22
 
 
+def mirror(draw: Wire) -> Wire:
+    """A draw turned round: `−x` for a normal one, and `1 − x` for the others."""
+    minus, one = (build.constant(k, draw.dtype, draw.shape) for k in (-1, 1))
+    negated = Wire(ops.Contract(), [minus, draw.array], len(draw.shape))
+    return negated if draw.op.label == "normal" else Wire(ops.Map("add"), [one, negated.array], len(draw.shape))
+
+
+def law(draw: Wire, mirrored: bool = False) -> tuple[object, ...]:
+    """What says how a draw, or its mirror image, is distributed."""
+    assert isinstance(draw.op, ops.Draw)
+    params = dict(draw.op.params)
+    if mirrored and draw.op.name == "bernoulli" and isinstance(params.get("p"), Fraction):
+        params["p"] = 1 - params["p"]
+    elif mirrored and (params or draw.op.name not in ("normal", "uniform")):
+        return ()
+    return draw.op.name, *sorted(params.items())
+
+
 def require_independent(draws: Sequence[tuple[Wire, Array]]) -> None:
-    """Each draw must become entries of draws like it, rearranged or joined, and no entry may be used twice."""
+    """Each draw must become entries of draws like it, rearranged or joined, and no entry may be used twice.
+
+    It may also become entries of the mirror image of one draw.
+    """
+    if not all(isinstance(draw.op, ops.Draw) for draw, _ in draws):
+        raise ProofError("only a draw may be replaced by draws")
+    plain = [_unmirrored(x) for _, x in draws]
     users: dict[Wire, list[Array]] = {}
-    for draw, x in draws:
+    for (draw, given), x in zip(draws, plain, strict=True):
         for wire in walk([x.wire]):
-            if isinstance(draw.op, ops.Draw) and isinstance(wire.op, ops.Draw):
-                if dataclasses.replace(draw.op, type=wire.op.type, serial=wire.op.serial) != wire.op:
+            if isinstance(wire.op, ops.Draw):
+                if law(draw) != law(wire, mirrored=x is not given):
                     raise ProofError("matched draws must have one distribution")
                 users.setdefault(wire, []).append(x)
-            elif not isinstance(draw.op, ops.Draw) or not isinstance(wire.op, ops.Concat):
+            elif not isinstance(wire.op, ops.Concat):
                 raise ProofError("a draw may be replaced only by entries of other draws")
     doubtful = {w for w, xs in users.items() if len(xs) > 1 or xs[0].wire.operands or not is_injective(xs[0])}
-    arrays = [x for _, x in draws if any(w in doubtful for w in walk([x.wire]))]
+    arrays = [x for x in plain if any(w in doubtful for w in walk([x.wire]))]
     if arrays and not _are_distinct(arrays):
         raise ProofError("the draws are not matched one to one")
+
+
+def _unmirrored(x: Array) -> Array:
+    """The same entries of the draw itself, if `x` reads the mirror image of one."""
+    for draw in walk([x.wire]):
+        if isinstance(draw.op, ops.Draw) and is_float(draw.dtype) and mirror(draw) is x.wire:
+            return Array(draw, x.index, x.shape)
+    return x
 
 
 def _are_distinct(arrays: Sequence[Array]) -> bool:

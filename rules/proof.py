@@ -34,6 +34,8 @@ class Lemma:
     cuts: frozenset[Wire] = frozenset()
     unroll: bool = False
     defined: bool = False
+    write_out: bool = False
+    """Whether short sums may be written out where the normal forms still differ."""
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,25 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import numpy as np
 
 from hypergraph import build, ops
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Shape
+from hypergraph.index import Shape, product
 from hypergraph.wire import Array, Wire, walk
 from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import Problem
 from rewrite.proving.views import fit, read, rearrangements
-from rules.coupling import require_independent
+from rules.coupling import law, mirror, require_independent
 from rules.proof import ProofError
 
 _MOST_EFFORT = 2e7
 _MOST_PROBES = 1000
+_SIDES: tuple[tuple[int, Literal["left", "right"]], ...] = ((-1, "left"), (1, "right"))
 _SPARE = 1 << 30
 """Serial numbers from here up are for draws that neither graph has."""
 
@@ -40,11 +42,13 @@ def match_draws(problem: Problem, deadline: Deadline) -> tuple[tuple[Wire, Array
     tester = _Tester(problem, found[0], ours, theirs, deadline) if found else None
     pairs: dict[Wire, Array] = {}
     for draw in theirs:
-        alike = [w for w in ours if _law(w) == _law(draw)]
+        alike = [w for w in ours if law(w) == law(draw)]
         free = [w for w in alike if all(x.wire is not w for x in pairs.values())]
         views: Iterator[Array] = (view for source in free for view in rearrangements(source, draw.shape, 24))
         if tester:
-            tried = itertools.chain(views, tester.probed(draw, alike))
+            turned = (mirror(w) for w in ours if law(w, mirrored=True) == law(draw))
+            mirrored = (view for source in turned for view in rearrangements(source, draw.shape, 24))
+            tried = itertools.chain(views, tester.by_partners(draw, alike), mirrored, tester.probed(draw, alike))
             views = (v for v in tried if _independent({**pairs, draw: v}) and tester.agrees({draw: v}))
         if (view := next(views, None)) is None:
             return ()
@@ -76,11 +80,6 @@ def _like(draw: Wire, shape: Shape, serial: int) -> Array:
     return Wire(dataclasses.replace(draw.op, type=ops.Type(shape, draw.dtype), serial=serial)).array
 
 
-def _law(draw: Wire) -> tuple[object, ...]:
-    assert isinstance(draw.op, ops.Draw)
-    return draw.op.name, draw.op.params
-
-
 class _Tester:
     """Runs the graphs with all draws held at one value, but for those being tried."""
 
@@ -90,9 +89,15 @@ class _Tester:
         self.graphs, self.deadline = (problem.left, problem.right), deadline
         self.ours, self.spare = ours, itertools.count(_SPARE)
         shapes = Run(point, deadline).shape
-        self.points = [
-            point.with_values({w: np.full(shapes(w.shape), _rest(w)) for w in side}) for side in (ours, theirs)
-        ]
+        # A mask of ones usually keeps everything. Where it marks what is dropped, it is mostly zeros.
+        for likeliest in (False, True):
+            self.points = [
+                point.with_values({w: np.full(shapes(w.shape), _rest(w, likeliest)) for w in side})
+                for side in (ours, theirs)
+            ]
+            if self.agrees({}):
+                break
+        self.runs = [Run(point, deadline) for point in self.points]
 
     def results(self, side: int, values: Mapping[Wire, Values]) -> Values:
         run = Run(self.points[side].with_values(values), self.deadline)
@@ -100,19 +105,19 @@ class _Tester:
 
     def agrees(self, pairs: Mapping[Wire, Array], everything: bool = False) -> bool:
         """Tried several times, as two different matchings of a few coins often give the same."""
-        sources = {w for w in walk(x.wire for x in pairs.values()) if not w.operands}
+        sources = {w for w in walk(x.wire for x in pairs.values()) if isinstance(w.op, ops.Draw)}
         few = any(self.points[1].values[w].size < 200 for w in pairs)
         for seed in range(12 if few else 1):
             chance = Run(Point({}, self.points[0].sizes, seed), self.deadline)
             for w in sorted({*sources, *self.ours}, key=_serial):
                 fair = np.random.default_rng([seed, _serial(w)]).random(chance.shape(w.shape)) < 0.5
-                chance.values[w] = fair.astype(np.float64) if _law(w)[0] == "bernoulli" else chance.value(w)
+                chance.values[w] = fair.astype(np.float64) if w.op.label == "bernoulli" else chance.value(w)
             varied = {w: chance.values[w] for w in self.ours if everything or w in sources}
             # Entries of a left draw that these pairs do not read may belong to another right draw.
             for x in pairs.values() if not everything and len(pairs) == 1 else ():
                 if not x.wire.operands and x.wire in varied and not x.free:
                     kept = np.isin(_numbered(varied[x.wire]), read(x, _numbered(varied[x.wire])))
-                    varied[x.wire] = np.where(kept, varied[x.wire], _rest(x.wire))
+                    varied[x.wire] = np.where(kept, varied[x.wire], self.points[0].values[x.wire])
             try:
                 left = self.results(0, varied)
                 right = self.results(1, {w: chance.read(x) for w, x in pairs.items()})
@@ -121,6 +126,46 @@ class _Tester:
             if not np.allclose(left, right, 1e-7, 1e-9, equal_nan=True):
                 return False
         return True
+
+    def by_partners(self, draw: Wire, sources: list[Wire]) -> Iterator[Array]:
+        """The array that pairs entries which meet the same number, as a mask meets what it drops."""
+        with contextlib.suppress(Undefined):
+            target = self._partner(1, draw)
+            met = {w: x for w in sources if (x := self._partner(0, w)) is not None}
+            if target is None or not met or not target.size:
+                return
+            pool = np.concatenate([x.ravel() for x in met.values()])
+            order, slack = np.argsort(pool), 1e-11 * np.abs(target)
+            low, high = (np.searchsorted(pool[order], target + s * slack, side) for s, side in _SIDES)
+            places = np.where(high - low == 1, order[np.minimum(low, len(pool) - 1)], -1)
+            if (places >= 0).any() and (view := self._from_places(draw, list(met), places)):
+                yield view
+
+    def _partner(self, side: int, draw: Wire) -> Values | None:
+        """The first array of the draw's size that is not made from the draw and is combined with it."""
+        made = {draw}
+        for wire in self.graphs[side].wires if not draw.free else ():
+            if not made.isdisjoint(wire.inputs):
+                own = next(x for x in wire.operands if x.wire in made)
+                others = [x for x in wire.operands if x.wire not in made and build.value_of(x) is None]
+                rest = self.points[side].values[draw]
+                if not product(own.shape) == product(own.wire.shape) == rest.size or (
+                    others and others[0].shape != own.shape
+                ):
+                    return None
+                if others:
+                    run, partner = self.runs[side], np.zeros(rest.size)
+                    numbers = _numbered(partner).reshape(run.shape(own.wire.shape))
+                    partner[read(own, numbers)] = run.results(others[:1])[0]
+                    return partner.reshape(rest.shape)
+                made.add(wire)
+        return None
+
+    def _from_places(self, draw: Wire, sources: list[Wire], places: Values) -> Array | None:
+        """`places` count through the entries of all the sources, and are −1 where nothing is known."""
+        starts = np.cumsum([0, *(self.points[0].values[w].size for w in sources)])
+        owners = np.searchsorted(starts, places, "right") - 1
+        return self._assembled(draw, sources, owners, np.where(places < 0, -1, places - starts[owners]))
 
     def probed(self, draw: Wire, sources: list[Wire]) -> Iterator[Array]:
         """The array that pairs entries which have the same effect on the results."""
@@ -131,10 +176,8 @@ class _Tester:
             theirs = np.concatenate([self._effects(0, w).ravel() for w in sources])
             close = np.isclose(self._effects(1, draw)[..., None], theirs, 1e-9, 0)
             idle = np.isclose(self._effects(1, draw), self._total(1, {}), 1e-12, 0)
-            starts = np.cumsum([0, *sizes])
             places = np.where((close.sum(-1) == 1) & ~idle, close.argmax(-1), -1)
-            owners = np.searchsorted(starts, places, "right") - 1
-            if view := self._assembled(draw, sources, owners, np.where(places < 0, -1, places - starts[owners])):
+            if view := self._from_places(draw, sources, places):
                 yield view
 
     def _assembled(self, draw: Wire, sources: list[Wire], owners: Values, places: Values) -> Array | None:
@@ -161,7 +204,7 @@ class _Tester:
         effects = np.zeros(base.shape)
         for entry in np.ndindex(base.shape):
             changed = base.copy()
-            changed[entry] = 0
+            changed[entry] = changed[entry] == 0
             effects[entry] = self._total(side, {draw: changed})
         return effects
 
@@ -170,6 +213,9 @@ def _numbered(x: Values) -> Values:
     return np.arange(x.size).reshape(x.shape)
 
 
-def _rest(draw: Wire) -> float:
+def _rest(draw: Wire, likeliest: bool) -> float:
     """A value at which a mask made from the draw keeps everything."""
-    return 0.999 if _law(draw)[0] == "uniform" else 1.0
+    assert isinstance(draw.op, ops.Draw)
+    if likeliest and draw.op.name == "bernoulli":
+        return float(dict(draw.op.params)["p"] >= 0.5)
+    return 0.999 if draw.op.name == "uniform" else 1.0

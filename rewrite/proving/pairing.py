@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,15 +16,19 @@ from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.index import product
 from hypergraph.wire import Array, Wire
-from rewrite.proving.points import Run
+from rewrite.proving.points import Run, Undefined
 from rewrite.proving.views import find_view, rearrangements
 
 _TOLERANCE = 1e-8
+_DRIFT_DEPTH = 64
 
 
 class Pairing(Protocol):
-    def guesses(self, wire: Wire) -> Iterator[Array]:
-        """Arrays over left wires that a right wire may equal, the likeliest first."""
+    def guesses(self, wire: Wire, moved: Wire) -> Iterator[Array]:
+        """Arrays over left wires that a right wire may equal, the likeliest first.
+
+        `moved` is the same wire, reading left wires as far as its own have been shown equal to them.
+        """
 
 
 class ByValue:
@@ -34,10 +39,14 @@ class ByValue:
         self.wires = [w for w in left.wires if w in run.values and w.dtype != "bool"]
         self.marks = sorted((_mark(run.values[w]), k) for k, w in enumerate(self.wires))
 
-    def guesses(self, wire: Wire) -> Iterator[Array]:
+    def guesses(self, wire: Wire, moved: Wire) -> Iterator[Array]:
         target = self.run.values.get(wire)
         if target is None or wire.dtype == "bool" or not target.size:
             return
+        # In a deep model the two sides' rounding errors grow apart, unless both start from the same numbers.
+        if moved.depth > _DRIFT_DEPTH:
+            with contextlib.suppress(Undefined):
+                (target,) = self.run.results([moved.array])
         size, total = _mark(target)
         low, high = (
             bisect.bisect(self.marks, ((size, total * (1 + s * _TOLERANCE)), s * len(self.wires))) for s in (-1, 1)
@@ -80,7 +89,7 @@ class ByStructure:
         for wire in self._exits(left):
             self.exits[self._key(wire)].append(wire)
 
-    def guesses(self, wire: Wire) -> Iterator[Array]:
+    def guesses(self, wire: Wire, moved: Wire) -> Iterator[Array]:
         if wire in self.wanted:
             for source in sorted(reversed(self.exits[self._key(wire)]), key=lambda w: w.op != wire.op)[:3]:
                 yield from itertools.islice(rearrangements(source, wire.shape, 24), 2)

@@ -81,7 +81,9 @@ class _Noisy(Run):
             return super()._compute(wire)
         operands = [self._compact(x) for x in wire.operands]
         rounds = _rounds(wire, operands)
-        given = [self._shaken(x) for x in operands] if rounds else operands
+        # One addition errs only relative to its result, so a row less its maximum keeps an exact zero.
+        single = op == ops.Map("add") and len(operands) == 2
+        given = [self._shaken(x) for x in operands] if rounds and not single else operands
         result = self._apply(wire, given)
         if rounds and isinstance(op, ops.Opaque) and self.precision > NOISE:
             given = [self._shaken(x, self.precision * GAIN / MARGIN) for x in operands]
@@ -133,13 +135,22 @@ class _Noisy(Run):
 
 
 def _rounds(wire: Wire, operands: Sequence[Values]) -> bool:
-    """Whether float64 may get an operation wrong. Sums and products of small integers are exact."""
+    """Whether float64 may get an operation wrong. Sums and products of short binary fractions are exact."""
     op = wire.op
     if not any(is_real(x) for x in wire.operands):
         return isinstance(op, ops.Opaque)
+    if any(x.dtype.kind == "c" for x in operands):
+        return True
     if isinstance(op, ops.Contract) or op in (ops.Map("add"), ops.Scatter(add=True)):
-        whole = all(x.flat[0] % 1 == 0 and not np.any(x % 1) for x in operands if x.size)
-        return not (whole and np.prod([np.abs(x).max(initial=1) for x in operands]) < 2**32)
+        if isinstance(op, ops.Contract) and wire.operands[0].rank == wire.degree:
+            signs = sum(x.size == 1 and abs(x.item()) == 1 for x in operands)
+            if signs >= len(operands) - 1:
+                return False
+        for unit in (1, 1 / 16):
+            short = all(x.flat[0] % unit == 0 and not np.any(x % unit) for x in operands if x.size)
+            if short and np.prod([np.abs(x / unit).max(initial=1) for x in operands]) < 2**32:
+                return False
+        return True
     if isinstance(op, ops.Map):
         return op.name not in _EXACT and not POINTWISE[op.name].test
     return isinstance(op, ops.Opaque) or op == ops.Reduce("prod")

@@ -31,6 +31,8 @@ class Recipe:
 
 
 ORDINARY = Recipe()
+_SHARES = (0.8, 0.5, 0.95, 0.2, 0.8, 0.03, 0.5)
+"""How much of a mask is true, seed by seed."""
 
 
 class Sampler:
@@ -74,12 +76,12 @@ class Sampler:
     def recipes(self) -> Iterator[Recipe]:
         """An endless series, with the most ordinary first."""
         marks = [abs(c) for c in self.constants if c]
-        near = {10.0 ** round(math.log10(x)) for c in marks for x in (c, 3 * c, math.sqrt(c), 1 / c)}
+        near = {10.0 ** round(math.log10(x)) for c in marks for x in (c, 3 * c, math.sqrt(c), 10 * math.sqrt(c), 1 / c)}
         scales = sorted({0.01, 0.1, 3, 10, 100, 1e-4, 1e4, 1e6} | near - {1}, key=lambda s: abs(math.log(s)))
         styles: tuple[Style, ...] = ("ties", "special", "shifted", "repeated", "mixed")
         series = [ORDINARY, *(Recipe(s) for s in scales[:6]), *(Recipe(style=style) for style in styles)]
         series += [Recipe(s) for s in scales[6:]] + [Recipe(1, s) for s in scales] + [Recipe(s, s) for s in scales]
-        return itertools.cycle(series + [Recipe(s, 1, style) for s in (10, 0.1) for style in styles])
+        return itertools.cycle(series + [Recipe(s, 1, style) for s in (10, 0.1, 0.5) for style in styles])
 
     def draw(self, recipe: Recipe, sizes: Mapping[Symbol, int], seed: int) -> Point:
         generator = np.random.default_rng(seed)
@@ -89,7 +91,7 @@ class Sampler:
             if leaf not in values:
                 shape = tuple(compute(n, sizes) for n in leaf.shape)
                 if leaf.dtype == "bool":
-                    value = generator.random(shape) < (1 if leaf in self.tame else (0.8, 0.5, 0.95, 0.2)[seed % 4])
+                    value = generator.random(shape) < (1 if leaf in self.tame else _SHARES[seed % len(_SHARES)])
                 elif is_integer(leaf.dtype):
                     value = self._integers(leaf, shape, bounds.get(leaf), recipe, generator)
                 else:
@@ -188,8 +190,8 @@ class Sampler:
             high = min(high, 2)
         x = generator.integers(max(low, limits.min), min(high, limits.max + 1), shape)
         if recipe.style == "special":
-            marks = [int(c) for c in self.constants if c == int(c) and limits.min <= c <= limits.max]
-            marks = [c for c in marks if bound is None or 0 <= c < bound]
+            marks = [int(c) + k for c in self.constants if c == int(c) for k in (0, 0, 1, -1)]
+            marks = [c for c in marks if limits.min <= c <= limits.max and (bound is None or 0 <= c < bound)]
             x = np.where(generator.random(shape) < 0.4, generator.choice(marks, shape), x)
         return np.asarray(x)
 
@@ -223,6 +225,6 @@ def representable(x: Values) -> Values:
 
 def _fits(value: object) -> bool:
     try:
-        return 1e-30 < abs(float(value)) < 1e30  # type: ignore[arg-type]
+        return 1e-30 < abs(float(value)) < 1e35  # type: ignore[arg-type]
     except OverflowError:
         return False

@@ -33,7 +33,8 @@ from rules.normal.terms import time_limit
 from rules.proof import Fact, Proof
 
 _CHEAP = 2e7
-"""Graphs that store more numbers than this are first paired by structure, which needs no evaluation."""
+_DEEP = 300
+"""Graphs that store more numbers, or are deeper, are first paired by structure, which needs no evaluation."""
 
 
 def prove(
@@ -117,7 +118,8 @@ class _Search:
         sizes = matched.sampler.sizes(3)
         effort = matched.effort(sizes)
         pairing: Pairing = ByStructure(matched.left, matched.right)
-        if effort > _CHEAP and not self.book.rules and self._sweep(pairing, QUICK, 0.4):
+        large = effort > _CHEAP or max((x.wire.depth for x in matched.results), default=0) > _DEEP
+        if large and not self.book.rules and self._sweep(pairing, QUICK, 0.4):
             return self._equal()
         self.report("evaluating the two sides")
         ordinary = matched.ordinary(sizes, deadline) if effort <= MOST_EFFORT else None
@@ -129,13 +131,13 @@ class _Search:
             if found := self._first_look(*ordinary):
                 return self._different(found)
             pairing = ByValue(matched.left, ordinary[1])
-        for tried, share, points in ((QUICK, 0.3, 100), (THOROUGH, 0.4, 200), (PATIENT, 0.8, 400)):
+        for tried, share, points, seconds in ((QUICK, 0.3, 100, 1), (THOROUGH, 0.4, 200, 8), (PATIENT, 0.8, 400, 20)):
             run = ordinary[1] if ordinary else None
             if self._with_folds(run, tried) or self._sweep(pairing, tried, share) or self._with_rules(run, tried):
                 return self._equal()
             if self._with_plain_indices(pairing, tried):
                 return self._equal()
-            if found := self._refute(points):
+            if found := self._refute(points, seconds):
                 return self._different(found)
         return self._unknown("no proof and no counterexample was found")
 
@@ -203,7 +205,7 @@ class _Search:
             return found
         return self.refuter.search(16, self.deadline, 0.1, thorough=False)
 
-    def _refute(self, points: int) -> Counterexample | None:
+    def _refute(self, points: int, seconds: float) -> Counterexample | None:
         if self.obstacle:
             return None
         self.report("looking for a counterexample")
@@ -211,7 +213,7 @@ class _Search:
             with contextlib.suppress(OutOfTime):
                 return refute_random(self.problem, self.deadline.share(0.3), points // 16)
             return None
-        return self.refuter.search(points, self.deadline, min(self.deadline.left * 0.4, points / 20), thorough=True)
+        return self.refuter.search(points, self.deadline, min(self.deadline.left * 0.4, seconds), thorough=True)
 
     def _equal(self) -> Verdict:
         assert self.sweep

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hypergraph import ops
 from hypergraph.broadcast import reapply
@@ -142,7 +143,7 @@ class Sweep:
         return wire if inputs == wire.inputs else wire.with_inputs(inputs)
 
     def _pair(self, wire: Wire, moved: Wire, pairing: Pairing, effort: Effort, deadline: Deadline) -> None:
-        views = list(dict.fromkeys(itertools.chain(self._slid(moved), pairing.guesses(wire))))
+        views = list(dict.fromkeys(itertools.chain(self._slid(moved), pairing.guesses(wire, moved))))
         for view in views:
             target = materialise(view)
             if self.checker.same(target, wire) or self._prove(target, wire, moved, effort, deadline):
@@ -158,32 +159,41 @@ class Sweep:
                 yield view
 
     def _prove(self, left: Wire, wire: Wire, moved: Wire, effort: Effort, deadline: Deadline) -> bool:
-        for lemma in self._lemmas(left, wire, moved, effort):
-            deadline.check()
-            key = (lemma.unroll, lemma.defined, *self._pattern(lemma))
-            seconds = min(effort.seconds, deadline.left)
-            if self._failed.get(key, 0) >= seconds:
-                continue
-            limit = Deadline(seconds)
-            try:
-                with time_limit(seconds):
-                    self.checker.accept(lemma)
-                return True
-            except ProofError as error:
-                self._failed[key] = seconds if limit.left <= 0 else float("inf")
-                self.gave_up = self.gave_up if "differ" in str(error) or lemma.unroll else str(error)
+        for variants in self._attempts(left, wire, moved, effort):
+            for lemma in variants:
+                deadline.check()
+                key = (lemma.unroll, lemma.defined, lemma.write_out, *self._pattern(lemma))
+                seconds = min(effort.seconds, deadline.left)
+                if self._failed.get(key, 0) < seconds:
+                    limit = Deadline(seconds)
+                    if self._accepts(lemma, seconds):
+                        return True
+                    self._failed[key] = seconds if limit.left <= 0 else math.inf
+                if self._failed.get(key) != math.inf:
+                    break  # The other variants are as large, and would run out of time too.
         return False
 
-    def _lemmas(self, left: Wire, wire: Wire, moved: Wire, effort: Effort) -> Iterator[Lemma]:
+    def _accepts(self, lemma: Lemma, seconds: float) -> bool:
+        try:
+            with time_limit(seconds):
+                self.checker.accept(lemma)
+        except ProofError as error:
+            self.gave_up = self.gave_up if "differ" in str(error) or lemma.unroll or lemma.write_out else str(error)
+            return False
+        return True
+
+    def _attempts(self, left: Wire, wire: Wire, moved: Wire, effort: Effort) -> Iterator[Iterator[Lemma]]:
         choices: list[frozenset[Wire]] = []
         for depth in sorted(set(effort.depths)):
             if (cuts := self.cuts(left, moved, depth)) not in choices:
                 choices.append(cuts)
-                yield from self._variants(left, wire, moved, cuts, False)
+                if effort.unroll:
+                    yield (replace(lemma, write_out=True) for lemma in self._variants(left, wire, moved, cuts, False))
+                yield self._variants(left, wire, moved, cuts, False)
             if not cuts:
                 break
         for cuts in choices if effort.unroll else ():
-            yield from self._variants(left, wire, moved, cuts, True)
+            yield self._variants(left, wire, moved, cuts, True)
 
     def _variants(self, left: Wire, wire: Wire, moved: Wire, cuts: frozenset[Wire], unroll: bool) -> Iterator[Lemma]:
         law = law_of(left, moved, cuts)

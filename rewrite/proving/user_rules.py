@@ -157,7 +157,9 @@ class Rulebook:
         steps: list[Step] = []
         for step in lemmas:
             cuts = frozenset([*operands, *(image[w] for w in step.cuts)])
-            steps.append(Lemma(rule.name, image[step.left], image[step.right], cuts, step.unroll, step.defined))
+            steps.append(
+                dataclasses.replace(step, law=rule.name, left=image[step.left], right=image[step.right], cuts=cuts)
+            )
         return (image[own.goals[0][0]], image[own.goals[0][1]]), steps
 
 

@@ -9,7 +9,7 @@ from hypergraph import ops
 from hypergraph.index import Ix, Symbol
 from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
-from rules.normal import binding, moves
+from rules.normal import binding, moves, sums
 from rules.normal import functions as fn
 from rules.normal.guards import span, subtract, tidy
 from rules.normal.meaning import Meaning, extreme
@@ -28,8 +28,8 @@ def difference(
             if all(_covers(whole, part, context) for whole, part in (sets, sets[::-1])):
                 continue
         left, right = meaning.read(a, point, defined[0]), meaning.read(b, point, defined[1])
-        if (rest := _residue(left, right, context, 0)) is not None:
-            return rest
+        if (rest := _residue(meaning, left, right, context, 0)) is not None:
+            return difference(meaning, a, b, defined, context) if meaning.drop_idle_rectifiers() else rest
     return None
 
 
@@ -50,7 +50,9 @@ def _covers(whole: Poly, part: Poly, context: Guard) -> bool:
     return True
 
 
-def _residue(a: Poly, b: Poly, context: Guard, depth: int, decided: moves.Decided = ()) -> Poly | None:
+def _residue(
+    meaning: Meaning, a: Poly, b: Poly, context: Guard, depth: int, decided: moves.Decided = ()
+) -> Poly | None:
     if a is b or tidy(context) is None:
         return None
     parts = [al.settle(al.sub(a, b))] if a.is_finite and b.is_finite else [a, b]
@@ -60,12 +62,12 @@ def _residue(a: Poly, b: Poly, context: Guard, depth: int, decided: moves.Decide
         if not all(p.is_finite for p in current):
             return next(p for p in current if not p.is_finite)
         rest = current[0] if len(current) == 1 else al.assume(al.sub(*current), guard)
-        if rest.terms and not _vanishes(rest, guard, depth, decided):
+        if rest.terms and not _vanishes(meaning, rest, guard, depth, decided):
             return rest
     return None
 
 
-def _vanishes(p: Poly, guard: Guard, depth: int, decided: moves.Decided) -> bool:
+def _vanishes(meaning: Meaning, p: Poly, guard: Guard, depth: int, decided: moves.Decided) -> bool:
     """Whether `p` is zero where the guard holds, after one more change of view."""
     if depth >= _MAX_DEPTH:
         return False
@@ -75,17 +77,21 @@ def _vanishes(p: Poly, guard: Guard, depth: int, decided: moves.Decided) -> bool
         values, extra = narrowed
         moved = frozenset(ix.substitute(x, values) for x in guard | extra)
         signs = tuple((al.substitute(q, values), sign) for q, sign in decided)
-        return _residue(al.substitute(p, values), zero, moved, depth + 1, signs) is None
+        return _residue(meaning, al.substitute(p, values), zero, moved, depth + 1, signs) is None
+    scope = p.symbols | taken
+    for view in (sums.looked_up, sums.reordered, *[sums.written_out] * meaning.write_out):
+        if (other := view(p, meaning.tables, scope)) is not p:
+            return _residue(meaning, other, zero, guard, depth + 1, decided) is None
     if (changed := _cleared(p, guard) or moves.expanded(p)) is not None:
-        return _residue(changed, zero, guard, depth + 1, decided) is None
+        return _residue(meaning, changed, zero, guard, depth + 1, decided) is None
     if (general := moves.generalised(p, guard, taken)) is not None:
-        return _residue(general[0], zero, general[1], depth + 1, decided) is None
+        return _residue(meaning, general[0], zero, general[1], depth + 1, decided) is None
     inside = moves.summands(p, taken)
-    if inside is not None and all(_residue(q, zero, guard, depth + 1, decided) is None for q in inside):
+    if inside is not None and all(_residue(meaning, q, zero, guard, depth + 1, decided) is None for q in inside):
         return True
     cases = moves.by_sign(p, decided)
     return cases is not None and all(
-        _residue(q, zero, guard | more, depth + 1, signs) is None for q, more, signs in cases
+        _residue(meaning, q, zero, guard | more, depth + 1, signs) is None for q, more, signs in cases
     )
 
 

@@ -7,16 +7,17 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Any
 
 from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.definitions import unfold
 from hypergraph.dtypes import BITS, is_float
 from hypergraph.exact import Irrational
-from hypergraph.index import Ix, Shape, Symbol, axis, interval, symbols_of
+from hypergraph.index import Ix, Shape, Symbol, axis, interval, nonnegative, symbols_of
 from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
-from rules.normal import binding
+from rules.normal import binding, products
 from rules.normal import functions as fn
 from rules.normal.order import core
 from rules.normal.terms import (
@@ -37,6 +38,7 @@ from rules.signs import ANY, FINITE, NONNEGATIVE, NONZERO, POSITIVE, SignAnalysi
 
 _HALF = Fraction(1, 2)
 _MAX_UNROLLED = 4096
+_FEW_WRITES = 4
 
 
 def _sigmoid(x: Poly) -> Poly:
@@ -99,11 +101,16 @@ class Meaning:
     facts: Mapping[Hashable, Signs] = field(default_factory=dict)
     """By identity: what is known of an array because a graph divides by it or takes its root."""
     unroll: bool = False
+    write_out: bool = False
+    """Whether a difference that remains may have its short sums written out."""
+    tables: dict[object, Any] = field(default_factory=dict)
+    """The contents of the integer tables that were met, by the tag of their loads."""
     informed: list[Wire] = field(default_factory=list)
     """The wires for which `ranges` or `facts` was used."""
     leaves: dict[Hashable, list[Wire]] = field(default_factory=dict)
     """The wires that were met and not spelled out, grouped by identity."""
     _memo: dict[tuple[Wire, Shape, bool], Poly] = field(default_factory=dict)
+    _idle: set[tuple[Wire, Shape]] = field(default_factory=set)
 
     def read(self, x: Array, point: Sequence[Ix], defined: bool) -> Poly:
         return self.entry(x.wire, x.at(point), defined)
@@ -115,9 +122,25 @@ class Meaning:
             self._memo[key] = al.settle(self._spell(wire, point, defined))
         return self._memo[key]
 
-    def points(self, shape: Shape, avoid: Sequence[Ix] = ()) -> Iterator[tuple[Shape, list[Symbol]]]:
+    def drop_idle_rectifiers(self) -> bool:
+        """From now on, read `relu(x)` as `x` where some wire, such as a variance, has that form and is not negative.
+
+        Returns whether there are any new ones.
+        """
+        met = [(w, at) for w, at, _ in self._memo if w not in self.cuts and is_float(w.dtype) and w.operands]
+        rectifiers = [(w, at) for w, at in met if _rectified(w) and (w, at) not in self._idle]
+        sure = [(w, at) for w, at in met if isinstance(w.op, ops.Contract) and self.signs.of(w) <= NONNEGATIVE]
+        forms = {_scaled(self.entry(w, at, False)) for w, at in sure if rectifiers and _is_inside(at, w.shape)}
+        idle = {(w, at) for w, at in rectifiers if forms and _scaled(self.read(w.operands[0], at, False)) in forms}
+        self._idle |= idle
+        self._memo.clear()
+        return bool(idle)
+
+    def points(
+        self, shape: Shape, avoid: Sequence[Ix] = (), unroll: bool = False
+    ) -> Iterator[tuple[Shape, list[Symbol]]]:
         """Points that cover a shape, each with the variables that are left in it."""
-        listed = [isinstance(n, int) and (n <= 1 or self.unroll) for n in shape]
+        listed = [isinstance(n, int) and (n <= 1 or unroll or self.unroll) for n in shape]
         if math.prod(n for n, each in zip(shape, listed, strict=True) if each and isinstance(n, int)) > _MAX_UNROLLED:
             raise TooHard(f"more than {_MAX_UNROLLED:,} entries would be unrolled")
         variables = fresh(free_symbols(avoid), [((0,), (n - 1,)) for n in shape])
@@ -143,9 +166,9 @@ class Meaning:
         if wire.op in (ops.Map("relu"), ops.Map("abs")) and sign == 1 and not wraps(wire.dtype):
             other = fn.members(ZERO) if wire.op.label == "relu" else of(wire.operands[0], -1)
             return al.settle(al.join([of(wire.operands[0]), other]))
-        if isinstance(wire.op, ops.Contract) and is_float(wire.dtype) and wire.degree == wire.operands[0].rank:
-            if len(wire.operands) == 2 and value_of(wire.operands[0]) == -1:
-                return of(wire.operands[1], -1)
+        product = isinstance(wire.op, ops.Contract) and is_float(wire.dtype) and wire.degree == wire.operands[0].rank
+        if product and len(wire.operands) == 2 and value_of(wire.operands[0]) == -1:
+            return of(wire.operands[1], -1)
         if extreme(wire) != sign:
             return fn.members(al.scale(self.entry(wire, point, defined), sign))
         parts = [
@@ -168,6 +191,8 @@ class Meaning:
                 return fn.constant(Fraction(value) if math.isfinite(value) else value)
             case _ if wire in self.cuts or isinstance(op, ops.Leaf | ops.Scan):
                 return self._leaf(wire, point)
+            case _ if (wire, point) in self._idle:
+                return self.read(operands[0], point, defined)
             case ops.Defined():
                 return self.read(unfold(wire), point, defined)
             case ops.Cast():
@@ -204,7 +229,12 @@ class Meaning:
         alike = self.leaves.setdefault(key, [])
         alike += [wire] * (wire not in alike)
         known, serial = self.signs.of(alike[0]) & self._fact(alike[0]), list(self.leaves).index(key)
-        value = single(factor("load", tag=(serial, tuple(sorted(known & FINITE))), index=point))
+        tag = serial, tuple(sorted(known & FINITE))
+        value, op = single(factor("load", tag=tag, index=point)), alike[0].op
+        if isinstance(op, ops.Table) and op.data is not None and op.data.size and op.data.dtype.kind in "iub":
+            self.tables[tag] = op.data
+            if wire.dtype != "bool":
+                return al.from_index(datum(value, (int(op.data.min()),), (int(op.data.max()),)))
         if known <= FINITE:
             return self._typed(value, alike[0], known)
         state = datum(
@@ -214,11 +244,11 @@ class Meaning:
         return al.join(al.guarded(frozenset(guard), p) for guard, p in pieces)
 
     def _typed(self, value: Poly, wire: Wire, known: Signs = FINITE) -> Poly:
-        """Integers and booleans become unknowns that indices and guards can hold."""
+        """Integers, booleans and coins become unknowns that indices and guards can hold."""
+        if wire.dtype == "bool" or (isinstance(wire.op, ops.Draw) and wire.op.name == "bernoulli"):
+            return al.monomial(frozenset([datum(value, (0,), (1,)) - 1]), ())
         if is_float(wire.dtype) or "complex" in wire.dtype:
             return value
-        if wire.dtype == "bool":
-            return al.monomial(frozenset([datum(value, (0,), (1,)) - 1]), ())
         size = wire.operands[0].shape[-1] if isinstance(wire.op, ops.TopK) else self.ranges.get(self.identity(wire))
         self.informed.append(wire)
         lows = (min(known),) if known and known <= NONNEGATIVE else (0,) if size is not None else ()
@@ -247,8 +277,6 @@ class Meaning:
         if keeps_value(x.dtype, dtype):
             return self.read(x, point, defined)
         value = self.read(x, point, False)
-        if dtype == "bool" and isinstance(x.wire.op, ops.Draw) and x.wire.op.name == "bernoulli":
-            return value
         if dtype == "bool" and "complex" not in x.dtype:
             return al.complement(fn.is_zero(value))
 
@@ -302,7 +330,8 @@ class Meaning:
     def _sum(self, shape: Shape, point: Shape, operands: Sequence[Array], defined: bool) -> Poly:
         parts = []
         for inner, variables in self.points(shape, point):
-            parts.append(_total(variables, al.mul(*(self.read(x, point + inner, defined) for x in operands))))
+            body = products.product(*(self.read(x, point + inner, defined) for x in operands))
+            parts.append(products.reduced(_total(variables, body)) if variables else body)
         return al.add(*parts)
 
     def _quantifier(self, wire: Wire, point: Shape) -> Poly:
@@ -331,7 +360,9 @@ class Meaning:
             gap = _valid(p, base.shape[-1]) - point[-1]
             return al.monomial(frozenset([gap, -gap]), ())
 
-        for inner, variables in self.points(index.shape[-1:], point):
+        count = index.shape[-1]
+        few = self.write_out and interval(count)[1] <= _FEW_WRITES
+        for inner, variables in self.points((count,), point, unroll=few):
             hit = al.by_cases(lands, self.read(index, point[:-1] + inner, False))
             hits.append(binding.total(variables, hit))
             written.append(_total(variables, fn.select(hit, self.read(source, point[:-1] + inner, False), ZERO)))
@@ -339,6 +370,20 @@ class Meaning:
         if not add:
             old = fn.select(al.join(hits) if old.is_finite else fn.exists(al.join(hits)), ZERO, old)
         return al.add(old, *written)
+
+
+def _rectified(wire: Wire) -> bool:
+    """Whether a wire is its first operand wherever that is not negative."""
+    floored = wire.op in (ops.Map("clamp_min"), ops.Map("maximum")) and [*map(value_of, wire.operands[1:])] == [0]
+    return floored or wire.op in (ops.Map("relu"), ops.Map("abs"))
+
+
+def _is_inside(point: Shape, shape: Shape) -> bool:
+    return all(nonnegative(x) and nonnegative(n - 1 - x) for x, n in zip(point, shape, strict=True))
+
+
+def _scaled(p: Poly) -> Poly:
+    return al.scale(p, 1 / abs(Fraction(p.terms[0][1]))) if p.terms else p
 
 
 def _concat(wire: Wire, point: Shape, read: Callable[[Array, Shape], Poly]) -> Poly:

@@ -7,23 +7,22 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fractions import Fraction
-from functools import lru_cache
 
 from hypergraph import index as ix
 from hypergraph import ops
-from hypergraph.index import Ix, Symbol
+from hypergraph.index import Symbol
 from hypergraph.inequalities import Row, solvable
 from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal import functions as fn
 from rules.normal.guards import cells, span, tidy
 from rules.normal.order import core
+from rules.normal.rewriting import factors, replaced, rewritten
 from rules.normal.terms import (
     ALWAYS,
     ONE,
     UNIT,
     ZERO,
-    Datum,
     Factor,
     Guard,
     Number,
@@ -38,61 +37,12 @@ from rules.normal.terms import (
     poly,
     single,
 )
-from rules.signs import FINITE, NONNEGATIVE, NONZERO
+from rules.signs import NONZERO
 
 Decided = tuple[tuple[Poly, int], ...]
 """Values whose signs have been chosen."""
 
 _MAX_MULTIPLE = 12
-
-
-@lru_cache(1 << 14)
-def factors(p: Poly) -> frozenset[Factor]:
-    """The factors of `p` at every depth."""
-    own = {f for t, _ in p.terms for f, _ in t.powers}
-    data = data_of([*(x for t, _ in p.terms for x in t.guard), *(x for f in own for x in f.index)])
-    return frozenset(own).union(*(factors(q) for q in (*(q for f in own for q in f.args), *(d.value for d in data))))
-
-
-def replaced(
-    p: Poly, names: Collection[str], change: Callable[[Factor], Poly | None], avoid: Collection[Symbol]
-) -> Poly:
-    """`p` with factors of these names swapped for equal values, the outermost first. `change` may use `avoid`."""
-
-    @functools.cache
-    def in_poly(q: Poly) -> Poly:
-        if not any(f.name in names for f in factors(q)):
-            return q
-        if len(q.terms) != 1 or q.terms[0][1] != 1:
-            return al.settle(al.join(al.scale(in_poly(poly([(t, 1)])), c) for t, c in q.terms))
-        t = q.terms[0][0]
-        if t.bound:
-            variables, body = al.opened(t, avoid)
-            return q if in_poly(body) is body else binding.bind(variables, in_poly(body))
-        parts, guard = [in_factor(f, e) for f, e in t.powers], frozenset(map(in_index, t.guard))
-        return (
-            q if (parts, guard) == ([single(f, e) for f, e in t.powers], t.guard) else al.guarded(guard, al.mul(*parts))
-        )
-
-    def in_index(x: Ix) -> Ix:
-        return sum((c * ix.product(map(in_atom, m)) for m, c in ix.terms_of(x)), 0) if data_of([x]) else x
-
-    def in_atom(a: ix.Atom) -> Ix:
-        if isinstance(a, Datum) and (value := in_poly(a.value)) is not a.value:
-            return datum(value, a.lows, a.highs)
-        return in_index(a.top) // a.bottom if isinstance(a, ix.Floor) else a.ix
-
-    def in_factor(f: Factor, e: Number) -> Poly:
-        if f.name in names and (value := change(f)) is not None:
-            known = FINITE if e == int(e) else NONNEGATIVE
-            return fn.power(value, e, known & NONZERO if e < 0 else known)
-        index = tuple(map(in_index, f.index))
-        if f.name in ("load", "apply", "exists"):
-            return single(factor(f.name, *f.args, tag=f.tag, index=index, binds=f.binds), e)
-        args = tuple(map(in_poly, f.args))
-        return single(f, e) if (index, args) == (f.index, f.args) else fn.remake(f, index, args, e)
-
-    return in_poly(p)
 
 
 def expanded(p: Poly) -> Poly | None:
@@ -267,18 +217,15 @@ def _angle_sum(units: Mapping[str, Fraction], f: Factor) -> Poly | None:
 
 
 def _pythagoras(p: Poly) -> Poly:
-    """`p` with each squared sine of its own terms written as one less a squared cosine."""
-    parts = []
-    for t, c in p.terms:
-        part = poly([(t, 1)])
-        if any(f.name == "sin" and e >= 2 for f, e in t.powers) and t.bound:
-            variables, body = al.opened(t)
-            part = binding.bind(variables, _pythagoras(body))
-        elif sine := next((f for f, e in t.powers if f.name == "sin" and e >= 2 and e == int(e)), None):
-            rest = al.monomial(t.guard, [(f, e - 2 * (f is sine)) for f, e in t.powers])
-            part = _pythagoras(al.mul(rest, al.complement(single(factor("cos", *sine.args), 2))))
-        parts.append(al.scale(part, c))
-    return al.settle(al.join(parts))
+    """`p` with each squared sine written as one less a squared cosine."""
+
+    def change(f: Factor, e: Number) -> Poly | None:
+        if e < 2 or e != int(e):
+            return None
+        square = al.complement(single(factor("cos", *f.args), 2))
+        return al.mul(fn.power(square, e // 2), fn.power(single(f), e % 2))
+
+    return rewritten(p, p.symbols, ["sin"], change)
 
 
 def by_sign(p: Poly, decided: Decided) -> Iterator[tuple[Poly, Guard, Decided]] | None:
@@ -304,6 +251,8 @@ def _given(p: Poly, decided: Decided) -> tuple[Poly, Guard]:
 
     def change(f: Factor) -> Poly | None:
         known = signs.get(f.args[0])
+        if f.name == "recip?" and known is None and f.symbols <= avoid:
+            return None if _consistent((*decided, (f.args[0], 0))) else fn.power(f.args[0], -1, NONZERO)
         if known is None or f.name in al.TESTS:
             return None if known is None else number(known == (f.name == "pos"))
         if f.name == "recip?":

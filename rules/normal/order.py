@@ -52,9 +52,9 @@ def _affine(p: Poly, variables: Collection[Symbol]) -> tuple[Poly, Increasing]:
 
 
 def _function(p: Poly, variables: Collection[Symbol], strict: bool) -> tuple[Poly, Increasing] | None:
-    if len(p.terms) == 1 and not p.terms[0][0].bound and not p.terms[0][0].guard:
-        if found := _one_term(*p.terms[0], variables):
-            return found
+    plain = len(p.terms) == 1 and not p.terms[0][0].bound and not p.terms[0][0].guard
+    if plain and (found := _one_term(*p.terms[0], variables)):
+        return found
     tests = {f for t, _ in p.terms if not t.bound for f, _ in t.powers if f.name == "pos"}
     if strict or len(tests) != 1:
         return None

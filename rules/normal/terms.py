@@ -90,8 +90,8 @@ class Factor:
         return frozenset([*own, *((place + self.skeleton[:6], index) for place, index in inner)])
 
     def __repr__(self) -> str:
-        name = self.name if self.tag is None else f"{self.name}:{self.tag}"
-        return name + (str(list(self.index)) if self.index else "") + (str(self.args) if self.args else "")
+        # Shared parts make the full text exponentially long, so arguments are left out.
+        return self.name + str(list(self.index)) * bool(self.index) + "(…)" * bool(self.args)
 
 
 class Term:
@@ -155,7 +155,7 @@ class Poly:
         return self.terms[0][1] if len(self.terms) == 1 and self.terms[0][0] is UNIT else None
 
     def __repr__(self) -> str:
-        return " + ".join(f"{c}·{t}" for t, c in self.terms) or "0"
+        return " + ".join(f"{c}·{t}" for t, c in self.terms[:4]) + " + …" * (len(self.terms) > 4) or "0"
 
 
 class Datum(Atom):
