@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: test demo lint setup
+.PHONY: test demo lint setup notebooks images
 
 test: $(READY)
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
@@ -14,6 +14,12 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+notebooks: $(READY)
+	$(BIN)/python notebooks/execute.py
+
+images: $(READY)
+	$(BIN)/python docs/images/make.py
 
 setup: $(READY)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -73,15 +74,35 @@ def follow(reads: Collection[Array], k: int, wires: Sequence[Wire], tiled: bool 
     return Route(tuple(sorted(reach.get(wires[-1], ()))), tuple(sorted(targets)), said)
 
 
+class Colours:
+    """A colour for each name. A new name gets the one that has gone unused for longest."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, int] = {}
+        self.waiting = list(range(COLOURS))
+
+    def of(self, name: str) -> int:
+        colour = self.names.setdefault(name, self.waiting[0])
+        self.waiting.sort(key=colour.__eq__)
+        return colour
+
+
+def with_axes_of(graph: Hypergraph, original: Hypergraph) -> Hypergraph:
+    """A rewritten graph, knowing what the original calls the axes of each wire that the two share."""
+    axes = Axes(original, original.wires, {}, Colours())
+    names = {w.digest.hex(): [axes.name(w, k) for k in range(len(w.shape))] for w in original.wires}
+    return dataclasses.replace(graph, meta={**graph.meta, "axes": names})
+
+
 class Axes:
     """Names and colours. An axis has its term's name, or the one given for its size, or else a letter."""
 
-    def __init__(self, graph: Hypergraph, wires: Iterable[Wire], given: Mapping[str, int], colours: dict[str, int]):
+    def __init__(self, graph: Hypergraph, wires: Iterable[Wire], given: Mapping[str, int], colours: Colours):
         from networkx.utils import UnionFind
 
         self.given = {size: name for name, size in reversed(list(given.items()))}
         self.colours = colours
-        self.same = UnionFind()
+        self.same: UnionFind[object] = UnionFind()
         self.own: dict[Place, str] = {}
         known = graph.meta.get("axes")
         carries: dict[tuple[Symbol, int], Wire] = {}
@@ -124,18 +145,15 @@ class Axes:
                 if len(used) == 1 and (used[0] < shared or keeps) and (tile or note(x, k) is None):
                     self.same.union((wire, used[0]), (x.wire, k))
 
+    def name(self, wire: Wire, k: int) -> str | None:
+        return self.own.get((wire, k)) or self.names.get(self.same[wire, k])
+
     def strand(self, wire: Wire, k: int, size: Ix | None = None) -> Strand:
         """`size` is that of a tile of the axis."""
         whole, group = wire.shape[k], self.same[wire, k]
-        name = self.own.get((wire, k)) or self.names.get(group)
+        name = self.name(wire, k)
         if name is None:
             symbolic = isinstance(whole, Index) and all(s.kind == "size" for s in whole.symbols)
             name = size_text(whole) if symbolic else self.given.get(whole) if isinstance(whole, int) else None
             name = self.names[group] = name or next(self.letters)
-        # The first two colours go to axes that run through most of a model, so they are not used again.
-        count = len(self.colours)
-        colour = self.colours.setdefault(name, count if count < 2 else 2 + (count - 2) % (COLOURS - 2))
-        return Strand(k, clean(name, 24), size_text(whole if size is None else size), colour)
-
-    def strands(self, wire: Wire) -> tuple[Strand, ...]:
-        return tuple(self.strand(wire, k) for k, size in enumerate(wire.shape) if size != 1)
+        return Strand(k, clean(name, 24), size_text(whole if size is None else size), self.colours.of(name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ from fractions import Fraction
 from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.drawing.axes import numbers
-from hypergraph.drawing.modules import relative
+from hypergraph.drawing.modules import relative, shortened
 from hypergraph.drawing.nodes import Tag
 from hypergraph.drawing.subject import SUBSCRIPTS, Subject, is_pointwise
 from hypergraph.drawing.svg import clean
@@ -35,13 +36,13 @@ def number(value: Exact) -> str:
         if 1 in (top, bottom):
             return "−" * (value.ratio < 0) + (f"√{top}" if bottom == 1 else f"1/√{bottom}")
     if isinstance(value, Fraction):
-        if abs(value) > 1e30 and any(value == low for low in LOWEST.values()):
+        if value in LOWEST.values():
             return "lowest"
-        if (len(str(value)) <= 7 and str(value.denominator).rstrip("0") != "1") or (
-            value.denominator == 1 and abs(value) < 1e6
-        ):
+        value = value if abs(value) < 1e300 else math.inf if value > 0 else -math.inf
+    if isinstance(value, Fraction) and len(str(value)) <= 7:
+        decimal = Fraction(f"{float(value):.4g}") == value
+        if value.denominator == 1 or not decimal or (abs(value.numerator) == 1 and value.denominator % 10):
             return str(value).replace("-", "−")
-        value = float(value) if abs(value) < 1e300 else math.inf if value > 0 else -math.inf
     return re.sub(r"e\+?(-?)0*", r"e\1", f"{float(value):.4g}").replace("inf", "∞").replace("-", "−")
 
 
@@ -53,16 +54,25 @@ def side_input(subject: Subject, x: Array, path: str) -> tuple[str, Tag | None]:
     if wire in subject.carries:
         return subject.carries[wire], None
     if isinstance(op, ops.Weight):
-        return "w", Tag(clean(relative(op.name, path).removesuffix(".weight"), 32))
+        return "w", Tag(shortened(relative(op.name, path).removesuffix(".weight")))
     if isinstance(op, ops.Position):
         return "mask" if wire.dtype == "bool" else "p", Tag(clean(_positional(x), 32), "fixed")
     if op == ops.Map("where") and isinstance(wire.inputs[0].op, ops.Position):
         return "mask", Tag(clean(_positional(x.over(wire.operands[0])), 32), "fixed")
+    if negated := _negated(wire):
+        words, tag = side_input(subject, x.over(negated), path)
+        return f"−{words}".removeprefix("−−"), tag
     if isinstance(op, ops.Table):
-        return "t", Tag(clean(relative(subject.graph.origin(wire).label, path), 32), "fixed")
+        return "t", Tag(shortened(relative(subject.graph.origin(wire).label, path)), "fixed")
     name = op.label if op in (ops.Map("cos"), ops.Map("sin")) else "mask" if wire.dtype == "bool" else "p"
     positional = any(isinstance(w.op, ops.Position) for w in walk([wire]))
     return name, Tag("positions" if positional else "constants", "fixed")
+
+
+def _negated(wire: Wire) -> Array | None:
+    values = [value_of(x) for x in wire.operands]
+    fits = isinstance(wire.op, ops.Contract) and is_pointwise(wire) and values in ([-1, None], [None, -1])
+    return wire.operands[values.index(None)] if fits else None
 
 
 def _positional(x: Array) -> str:
@@ -128,15 +138,23 @@ class Formula:
             words = _within(self._array(x), _PRODUCT)
             negative ^= words.startswith("−")
             words = words.removeprefix("−")
-            if re.fullmatch(r"1/[^/·]+", words):
+            if words.startswith("1/") and not _has(words[2:], "/·"):
                 below.append(words[2:])
             elif words != "1":
                 above.append(words)
-        powers = [
-            (f"({w})" if "·" in w or "/" in w else w) + "²³"[count - 2] if count in (2, 3) else "·".join([w] * count)
-            for w, count in ((w, above.count(w)) for w in dict.fromkeys(above))
-        ]
-        return "−" * negative + ("·".join(powers) or "1") + "".join(f"/{words}" for words in below), _PRODUCT
+        factors = []
+        for words in dict.fromkeys(above):
+            count = above.count(words)
+            enclosed = _has(words, "/·²³") if count > 1 else _has(words, "/") and len(above) > 1
+            words = f"({words})" if enclosed else words
+            factors += [words + "²³"[count - 2]] if count in (2, 3) else [words] * count
+        return "−" * negative + ("·".join(factors) or "1") + "".join(f"/{words}" for words in below), _PRODUCT
+
+
+def _has(words: str, signs: str) -> bool:
+    """Whether one of the signs stands outside all brackets."""
+    depths = itertools.accumulate((c == "(") - (c == ")") for c in words)
+    return any(c in signs and not depth for c, depth in zip(words, depths, strict=True))
 
 
 def _within(part: tuple[str, int], level: int) -> str:
@@ -169,12 +187,12 @@ def regions(
     """The edges, gathered into the groups that are drawn as one operator each, by their last edge."""
     order = {edge: k for k, edge in enumerate(edges)}
     pointwise = {edge for edge in edges if is_pointwise(edge)}
+    biased = {e: w for e in edges if (w := _biased(subject, e)) and w in order and len(readers[w]) == 1}
     # A sign or a reciprocal is written into each formula that reads it.
     spread = {
         edge
         for edge in pointwise
-        if edge.op == ops.Map("recip")
-        or (isinstance(edge.op, ops.Contract) and [value_of(x) for x in edge.operands] in ([-1, None], [None, -1]))
+        if edge.op == ops.Map("recip") or _negated(edge)
         if len(readers.get(edge, ())) > 1 and pointwise.issuperset(readers[edge]) and edge not in subject.marked
     }
     spread -= {edge for edge in spread if not spread.isdisjoint(edge.inputs)}
@@ -184,7 +202,7 @@ def regions(
 
     def candidates(members: Collection[Wire], root: Wire) -> list[Wire]:
         found = {w for m in members for w in m.inputs if w in pointwise and w not in members and w not in spread}
-        alike = (w for w in found if (w in subject.marked) == (root in subject.marked))
+        alike = (w for w in found if (w in subject.marked) == (root in subject.marked) and w not in biased)
         return sorted((w for w in alike if all(r in members for r in readers[w])), key=lambda w: -order[w])
 
     def fits(members: Collection[Wire]) -> bool:
@@ -197,15 +215,15 @@ def regions(
         if root in taken:
             continue
         members = {root}
-        if root in pointwise:
+        if root in biased:
+            members.add(biased[root])
+        elif root in pointwise:
             while len(members) < 12 and (more := candidates(members, root)):
                 members.update(more)
             if not fits(members):
                 members = {root}
                 while grown := next((w for w in candidates(members, root) if fits({*members, w})), None):
                     members.add(grown)
-        if (linear := _biased(subject, root)) in order and linear and len(readers[linear]) == 1:
-            members = {linear, root}
         taken |= members
         groups[root] = completed(members)
     return groups
@@ -213,7 +231,7 @@ def regions(
 
 def _biased(subject: Subject, wire: Wire) -> Wire | None:
     """The learned map, if a wire only adds a bias to one."""
-    others = [w for w in wire.inputs if not isinstance(w.op, ops.Weight)]
+    others = [w for w in wire.inputs if not (isinstance(w.op, ops.Weight) and w.op.name.endswith("bias"))]
     if wire.op != ops.Map("add") or len(wire.operands) != 2 or len(others) != 1:
         return None
     (found,) = others

@@ -136,7 +136,7 @@ class Layout:
             gap = max([_GAP * bool(left), *(bend(abs(drop)) for drop in drops)])
             width = max(shapes[node].width for node in column)
             for node in column:
-                alone = not node.ins and node.kind != "frame"
+                alone = not node.ins and node.kind != "frame" and not node.end
                 left[node] = x + gap + (width - shapes[node].width) * alone
                 if not node.passing:
                     svg.place(g, shapes[node].element, left[node], y[node])

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 
 from hypergraph import ops
 from hypergraph.drawing.subject import Subject
-from hypergraph.wire import Wire
+from hypergraph.drawing.svg import clean
+from hypergraph.wire import Array, Wire
 
-_SMALL = 2
-"""A module of at most this many edges is drawn in place."""
 _LONGEST_PERIOD = 8
 _MOST_PARTS = 600
 
@@ -29,6 +28,13 @@ class Call:
     outputs: list[Wire]
     kind: Hashable = field(repr=False)
     """Equal for calls that do the same with their own inputs and weights."""
+
+    @property
+    def is_large(self) -> bool:
+        """Otherwise it is drawn in place, as a linear layer with its bias is, or a dropout."""
+        return sum(bool(edge.operands) for edge in self.edges) > 2 or any(
+            isinstance(e.op, ops.Scan) for e in self.edges
+        )
 
 
 @dataclass(eq=False)
@@ -51,6 +57,13 @@ def relative(path: str, within: str) -> str:
     return path.removeprefix(f"{within}.") if within else path
 
 
+def shortened(path: str, most: int = 28) -> str:
+    """A long path loses its first parts."""
+    while len(path) > most and "." in path[:-1]:
+        path = "…" + path.partition(".")[2]
+    return clean(path, most + 4)
+
+
 def is_under(path: str, module: str) -> bool:
     return not module or path == module or path.startswith(f"{module}.")
 
@@ -59,7 +72,7 @@ class Folder:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.edges = subject.edges(subject.roots)
-        self.readers: dict[Wire, list[Wire | None]] = {wire: [None] for wire in subject.roots}
+        self.readers: dict[Wire, list[Wire | None]] = {wire: [None] for wire in subject.ends}
         for edge in self.edges:
             for wire in subject.reads(edge):
                 self.readers.setdefault(wire, []).append(edge)
@@ -76,10 +89,14 @@ class Folder:
                 return relative(wire.op.name, path), wire.type
             return numbers.get(subject.edge(wire) if wire not in numbers else wire, wire), wire.port, wire.type
 
+        def reading(x: Array) -> Hashable:
+            """Layers are alike though each takes its own slice of an input."""
+            return tuple(None if isinstance(k, int) and x.wire in subject.given else k for k in x.index)
+
         kind: list[Hashable] = []
         for wire in subject.within(edges):
             op = dataclasses.replace(wire.op, serial=0) if isinstance(wire.op, ops.Draw | ops.Opaque) else wire.op
-            operands = tuple((named(x.wire), x.index, x.shape) for x in wire.operands)
+            operands = tuple((named(x.wire), reading(x), x.shape) for x in wire.operands)
             kind.append((op, wire.degree, subject.holds_mark([wire]), operands))
             numbers[wire] = len(numbers)
         return Call(path, list(edges), inputs, outputs, tuple(kind))
@@ -112,7 +129,7 @@ class Folder:
             if length:
                 parts.append(Box([c for c in calls[at : at + length] if isinstance(c, Call)], -period))
             elif isinstance(first, Call):
-                parts += [Box([first])] if len(first.edges) > _SMALL else first.edges
+                parts += [Box([first])] if first.is_large else first.edges
             else:
                 parts.append(first)
             at += length or 1
@@ -176,7 +193,7 @@ def _repeats(calls: Sequence[Call | Wire], start: int, period: int) -> int:
             break
         chain.append(call)
     count = len(chain) // period
-    large = any(len(call.edges) > _SMALL for call in chain)
+    large = any(call.is_large for call in chain)
     return count * period if count >= (2 if large else 4) else 0
 
 

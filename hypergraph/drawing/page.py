@@ -6,10 +6,12 @@ import textwrap
 from collections import deque
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from hypergraph import ops
 from hypergraph.drawing import svg
+from hypergraph.drawing.axes import Colours
 from hypergraph.drawing.layout import Layout
 from hypergraph.drawing.modules import Box, Call, Folder
 from hypergraph.drawing.nodes import Node
@@ -29,6 +31,12 @@ class _Panel:
     title: str
     nodes: list[Node]
     remark: str = ""
+
+
+class _Picture(NamedTuple):
+    element: Element
+    width: float
+    height: int
 
 
 def draw(
@@ -57,7 +65,7 @@ def draw(
         raise RewriteError(f"there is no theme called {theme!r}: choose from {', '.join(svg.THEMES)}")
     if not isinstance(axes or {}, Mapping) or not all(isinstance(n, int) for n in (axes or {}).values()):
         raise RewriteError(f"axes maps names to sizes, as in {{'tokens': 512}}, but is {axes!r}")
-    colours: dict[str, int] = {}
+    colours = Colours()
     panels: list[_Panel] = []
     for title, each in model.items() if isinstance(model, Mapping) else [("", model)]:
         subject = Subject(_graph_of(each), marked, axes or {}, colours)
@@ -98,7 +106,9 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
     else:
         parts = folder.parts("", folder.edges, flat, depth is None)
         outputs = [("out" + f" {k}" * (len(graph.outputs) > 1), x) for k, x in enumerate(graph.outputs)]
-        outputs += [(f"new {_input_name(graph, target)}", x) for target, x in graph.updates]
+        outputs += [
+            (f"new {_input_name(graph, target)}", x) for target, x in graph.updates if x.wire not in subject.written
+        ]
         inputs = [(_input_name(graph, wire), wire) for wire in dict.fromkeys(graph.inputs)]
         yield _Panel(title, Scene(subject, "").diagram(inputs, parts, outputs))
     pending = deque((box, 1) for box in parts if isinstance(box, Box))
@@ -141,27 +151,43 @@ def _input_name(graph: Hypergraph, wire: Wire) -> str:
 
 
 def _page(panels: list[_Panel], width: float, theme: svg.Theme) -> str:
-    """Diagrams stand side by side where they fit."""
-    body, layout, room = Element("g"), Layout(), width - 2 * _MARGIN
-    x, y, bottom, widest, rules = 0.0, float(_MARGIN), float(_MARGIN), 40.0, []
+    """Each diagram goes on the first shelf that has room for it, or the last if it would make another taller."""
+    layout, room = Layout(), width - 2 * _MARGIN
+    shelves: list[list[_Picture]] = []
     for panel in panels:
-        g, wide, high = Element("g"), 0.0, 0.0
-        if panel.title or panel.remark:
-            title, remark = svg.clean(panel.title, 100), panel.remark.strip()
-            after = svg.width_of(title, "title") + 10 * bool(title)
-            svg.text(g, 0, 7, title, "title")
-            svg.text(g, after, 8, remark, "name", "faint")
-            wide, high = after + svg.width_of(remark), 24
-        for row in layout.rows(panel.nodes, room):
-            svg.place(g, row.element, 0, high - row.top)
-            wide, high = max(wide, row.width), high + row.bottom - row.top + 14
-        if x and (x + wide > room or (not panels[0].title and panel is panels[1])):
-            rules.append(bottom + 2)
-            x, y = 0, bottom + 14
-        svg.place(body, g, _MARGIN + x, y)
-        x, bottom, widest = x + wide + 3 * _MARGIN, max(bottom, y + high), max(widest, x + wide)
-    for at in rules:
-        svg.line(body, "rule", (_MARGIN, at), (_MARGIN + widest, at))
+        picture = _picture(panel, layout, room)
+        for shelf in shelves[not panels[0].title :]:
+            low = shelf is shelves[-1] or picture.height <= max(p.height for p in shelf) + 50
+            if low and sum(p.width + 3 * _MARGIN for p in shelf) + picture.width <= room:
+                shelf.append(picture)
+                break
+        else:
+            shelves.append([picture])
+    body, y = Element("g"), float(_MARGIN)
+    widest = max([40, *(sum(p.width + 3 * _MARGIN for p in shelf) - 3 * _MARGIN for shelf in shelves)])
+    for shelf in shelves:
+        if shelf is not shelves[0]:
+            svg.line(body, "rule", (_MARGIN, y + 2.5), (_MARGIN + widest, y + 2.5))
+            y += 14
+        x = float(_MARGIN)
+        for picture in shelf:
+            svg.place(body, picture.element, x, y)
+            x += picture.width + 3 * _MARGIN
+        y += max(picture.height for picture in shelf)
     titles = ", ".join(panel.title for panel in panels[:4] if panel.title)
-    description = "A string diagram" + f": {titles}" * bool(titles)
-    return svg.document(body, widest + 2 * _MARGIN, bottom + 2, theme, description)
+    return svg.document(body, widest + 2 * _MARGIN, y + 2, theme, "A string diagram" + f": {titles}" * bool(titles))
+
+
+def _picture(panel: _Panel, layout: Layout, room: float) -> _Picture:
+    g, width, height = Element("g"), 0.0, 0
+    if panel.title or panel.remark:
+        title, remark = svg.clean(panel.title, 100), panel.remark.strip()
+        after = svg.width_of(title, "title") + 10 * bool(title)
+        svg.text(g, 0, 7, title, "title")
+        svg.text(g, after, 8, remark, "name", "faint")
+        width, height = after + svg.width_of(remark), 24
+    for row in layout.rows(panel.nodes, room):
+        # Half a pixel down, a level line covers whole pixels.
+        svg.place(g, row.element, 0, round(height - row.top) + 0.5)
+        width, height = max(width, row.width), round(height + row.bottom - row.top) + 14
+    return _Picture(g, width, height)

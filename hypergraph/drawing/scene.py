@@ -12,7 +12,8 @@ from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.drawing.axes import follow, note, numbers, offset, size_text
 from hypergraph.drawing.formulas import MARKS, Formula, is_unseen, number, regions, side_input
-from hypergraph.drawing.modules import Box
+from hypergraph.drawing.loops import carries_nothing, fast_memory, heading, step_result
+from hypergraph.drawing.modules import Box, relative, shortened
 from hypergraph.drawing.nodes import Bundle, Node, Port, Route, Tag, into
 from hypergraph.drawing.subject import Subject, carry_name, is_pointwise
 from hypergraph.drawing.svg import clean
@@ -74,7 +75,7 @@ class Scene:
 
     def _draw(self, parts: Sequence[Wire | Box], roots: Collection[Wire]) -> None:
         subject = self.subject
-        readers: dict[Wire, set[Wire | None]] = {wire: {None} for wire in roots}
+        readers: dict[Wire, set[Wire | None]] = {wire: {None} for wire in (*roots, *subject.written)}
         for part in parts:
             for edge in part.edges if isinstance(part, Box) else [part]:
                 for wire in subject.reads(edge):
@@ -154,6 +155,9 @@ class Scene:
         else:
             node = self._primitive(wires)
         node.outs = [self._new(last.sibling(port)) for port in range(last.ports)]
+        if last in subject.written:
+            node.tags.append(Tag(f"new {shortened(relative(subject.written[last], self.path))}", "carry"))
+            node.labels = "none"
         node.marked = subject.holds_mark(wires)
         origins = dict.fromkeys(placed(subject.graph.origins[w]) for w in wires if w in subject.graph.origins)
         node.tip = "\n".join([*origins, f"gives {_type(last)}"])
@@ -190,7 +194,7 @@ class Scene:
             case ops.Defined(params=params) if dict(params).get("causal"):
                 node.detail = "causal"
             case ops.Opaque():
-                node.detail = "opaque"
+                node.label, node.detail = clean(op.name.removeprefix("aten.").removesuffix(".default"), 32), "opaque"
             case ops.Carry(slot=slot):
                 node.kind, node.label = "carry", f"carry {slot + 1}"
         return node
@@ -204,11 +208,12 @@ class Scene:
         later = {w for call in box.calls for w in call.inputs}
         final = box.calls[-box.period :]
         outputs = [w for call in final for w in call.outputs if w not in later or call is final[-1]]
-        node = Node("module", clean(box.name(self.path), 32) or "and so on", repeats=len(box.calls) > 1)
+        outputs = outputs or [w for call in box.calls for w in call.outputs][-1:]
+        node = Node("module", shortened(box.name(self.path)) or "and so on", repeats=len(box.calls) > 1)
         node.outs = [self._new(wire) for wire in outputs]
         for k, call in enumerate(box.calls):
             for wire, twin in zip(call.outputs, final[k % box.period].outputs, strict=False):
-                self.bundles[wire, ()] = self.bundles.get((twin, ()), node.outs[0])
+                self.bundles[wire, ()] = self.bundles.get((twin, ())) or node.outs[0]
             self.bundles |= {(w, ()): node.outs[0] for w in call.outputs if (w, ()) not in self.bundles}
         for bundle, wire in reversed(ports.items()):
             reads = {x for w in wires for x in w.operands if x.wire is wire}
@@ -232,17 +237,17 @@ class Scene:
     def _frame(self, scan: Wire, used: Sequence[Wire]) -> None:
         subject, scans = self.subject, [scan]
         edges = subject.edges(scan.inputs, scan)
-        views = {wire: [_result(wire)] for wire in used}
+        views = {wire: [step_result(wire)] for wire in used}
         # Loops that hold nothing but each other share a frame.
         while (
             len(edges) == 1
-            and _is_map(edges[0])
-            and _is_map(scans[-1])
+            and carries_nothing(edges[0])
+            and carries_nothing(scans[-1])
             and {*map(subject.edge, scans[-1].inputs)} == {*edges}
         ):
             scans.append(edges[0])
             edges = subject.edges(scans[-1].inputs, scans[-1])
-            views = {wire: [_result(xs[0].wire), *xs] for wire, xs in views.items()}
+            views = {wire: [step_result(xs[0].wire), *xs] for wire, xs in views.items()}
         inner = Scene(subject, self.path, self, scans)
         op, operands = inner.own[-1], scans[-1].operands
         inner._draw(edges, scans[-1].inputs)
@@ -261,8 +266,8 @@ class Scene:
                 )
                 port = port._replace(routes=tuple(routes))
             inner.nodes.append(Node("plain", "", [port], [self._new(wire)], end="last"))
-        label = "  ".join(map(_range, inner.own))
-        node = Node("frame", clean(label, 120), detail=_held_text(subject, scans[-1], edges), inner=inner.nodes)
+        label = "  ".join(map(heading, inner.own))
+        node = Node("frame", clean(label, 120), detail=fast_memory(scans[-1], inner.nodes), inner=inner.nodes)
         starts = ((carry_name(scan, k), value_of(x)) for k, x in enumerate(operands[: op.carries]))
         node.tip = "\n".join(f"{name} starts from {number(value)}" for name, value in starts if value is not None)
         node.ins = [n.ins[0] for n in inner.nodes if n.end == "first"]
@@ -314,38 +319,3 @@ def _count(count: Ix) -> str:
         (s, u) for s, u in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if count >= s * 0.9995 or s == 1
     )
     return f"{count / scale:.3g}{unit} weights"
-
-
-def _is_map(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Scan) and not wire.op.carries
-
-
-def _result(wire: Wire) -> Array:
-    """What one step of a scan gives to this result."""
-    assert isinstance(wire.op, ops.Scan)
-    return wire.operands[wire.op.carries + wire.port]
-
-
-def _range(op: ops.Scan) -> str:
-    def limit(choose: str, values: Shape) -> str:
-        return str(values[0]) if len(values) == 1 else f"{choose}({', '.join(map(str, values))})"
-
-    low, high = limit("max", op.lows), limit("min", op.highs)
-    limits = [low, high, str(op.step)] if op.step > 1 else [low, high][low == "0" :]
-    return f"for {op.name} in range({', '.join(limits)}):"
-
-
-def _held_text(subject: Subject, scan: Wire, edges: Sequence[Wire]) -> str:
-    """What one step keeps in fast memory."""
-    assert isinstance(scan.op, ops.Scan)
-
-    def shown(shape: Shape) -> str:
-        return "×".join(size_text(n) for n in shape if n != 1) or "1"
-
-    def entries(wire: Wire) -> int:
-        size = size_text(product(wire.shape))
-        return int(size) if size.isdecimal() else 1 << 62
-
-    held = [f"{carry_name(scan, k)} [{shown(x.shape)}]" for k, x in enumerate(scan.operands[: scan.op.carries])]
-    held += [f"tiles up to [{shown(max(edges, key=entries).shape)}]"] if edges else []
-    return clean(f"in fast memory: {', '.join(held)}", 110) if held else ""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from hypergraph import ops
 from hypergraph.build import carry, value_of
-from hypergraph.drawing.axes import Axes
+from hypergraph.drawing.axes import Axes, Colours
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire, walk
 
@@ -31,12 +31,17 @@ def carry_name(scan: Wire, slot: int) -> str:
 class Subject:
     """The graph's inputs may be any wires: the drawing stops there."""
 
-    def __init__(
-        self, graph: Hypergraph, marked: Collection[Wire], axes: Mapping[str, int], colours: dict[str, int]
-    ) -> None:
+    def __init__(self, graph: Hypergraph, marked: Collection[Wire], axes: Mapping[str, int], colours: Colours) -> None:
         self.graph, self.marked = graph, frozenset(marked)
         self.given = frozenset(graph.inputs)
         self.roots = [*(x.wire for x in graph.results), *graph.effects]
+        self.written = {
+            x.wire: target.op.name
+            for target, x in graph.updates
+            if isinstance(target.op, ops.Weight) and is_pointwise(x.wire) and x.is_whole
+        }
+        """The new values of buffers, such as running means. A tag says so, and no line leads out."""
+        self.ends = [x.wire for x in graph.outputs] + [x.wire for _, x in graph.updates if x.wire not in self.written]
         self.wires = list(walk([*graph.inputs, *self.roots], self.given.__contains__))
         self.axes = Axes(graph, walk(self.wires), axes, colours)
         self.fixed: set[Wire] = set()

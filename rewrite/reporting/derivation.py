@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import hypergraph
 from hypergraph import Hypergraph, ops
+from hypergraph.drawing.axes import with_axes_of
 from hypergraph.graph import Origin
 from hypergraph.wire import Wire, children, walk
 from rules.calculation import Entry, entries
@@ -48,6 +49,7 @@ class Stage:
 def stages(proof: Proof) -> tuple[list[Stage], int]:
     """The stages, and how many steps they leave out. The first step of each stage is the first to be drawn."""
     found = entries(proof)
+    proof = dataclasses.replace(proof, left=with_axes_of(proof.left, proof.left))
     groups = [list(g) for _, g in itertools.groupby(found[:_MOST_SHOWN], lambda e: proof.steps[e.number - 1].law)]
     turns = sorted((turn, entry.number) for group in groups for turn, entry in enumerate(group))
     drawn = {number for _, number in turns[:_MOST_DRAWN]}
@@ -105,6 +107,4 @@ def _part(proof: Proof, roots: Sequence[Wire], is_cut: Callable[[Wire], bool], e
     )
     names = {wire: Origin(entry.names.get(wire) or wire.op.label) for wire in inputs}
     origins = {**proof.right.origins, **proof.left.origins, **names}
-    meta = {"axes": proof.left.meta.get("axes")}
-    graph = Hypergraph(inputs, tuple(root.array for root in roots))
-    return dataclasses.replace(graph, origins=origins, meta=meta)
+    return Hypergraph(inputs, tuple(root.array for root in roots), origins=origins, meta=proof.left.meta)

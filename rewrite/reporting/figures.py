@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import hypergraph
 from hypergraph import Hypergraph, Term
+from hypergraph.drawing.axes import with_axes_of
 from hypergraph.formats.files import write_text
 from hypergraph.wire import Wire
 
@@ -34,11 +35,15 @@ def draw(
         from rewrite.optimising import Form
 
         is_form = isinstance(model, Form)
-        model = model.graph if is_form else capture(model, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
+        model = _after(model) if is_form else capture(model, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
     text = hypergraph.draw(model, **options)
     if path is not None:
         write_text(path, text)
     return text
+
+
+def _after(form: Form) -> Hypergraph:
+    return with_axes_of(form.graph, form.proof.left)
 
 
 class Side(NamedTuple):
@@ -48,7 +53,7 @@ class Side(NamedTuple):
 
 
 def sides_of_form(form: Form) -> list[Side]:
-    sides = [Side("before", form.proof.left), Side("after", form.graph)]
+    sides = [Side("before", form.proof.left), Side("after", _after(form))]
     return [Side("the original", form.graph)] if form.graph.results == form.proof.left.results else sides
 
 
