@@ -14,7 +14,7 @@ from hypergraph.broadcast import apply
 from hypergraph.dtypes import LOWEST
 from hypergraph.errors import AxisError
 from hypergraph.exact import Exact
-from hypergraph.index import exact_quotient, positions
+from hypergraph.index import exact_quotient, nonnegative, positions
 from hypergraph.wire import Array, Wire
 
 
@@ -147,7 +147,23 @@ def _layer_norm(degree: int, x: Array, *affine: Array, eps: Exact) -> Array:
     return b.cast(b.add(scaled, *map(_wide, affine[1:])), x.dtype)
 
 
-@definition(safe=lambda wire: len(wire.operands) == 3)
+def _shows_diagonal(mask: Array) -> bool:
+    """Whether positions alone let each query see the key that is as far from the end. Then no row is empty."""
+
+    def holds(x: Array) -> bool:
+        if x.wire.op in (ops.Map("and"), ops.Map("or")):
+            return (all if x.wire.op.label == "and" else any)(holds(x.over(y)) for y in x.wire.operands)
+        return x.wire is b.HOLDS and nonnegative(x.index[0])
+
+    ahead = mask.shape[-1] - mask.shape[-2]
+    return nonnegative(ahead) and holds(mask.reindex(mask.shape[:-1], lambda *p: (*p, p[-1] + ahead)))
+
+
+def _may_be_empty(masks: Sequence[Array], causal: bool) -> bool:
+    return any(causal or not _shows_diagonal(mask) for mask in masks)
+
+
+@definition(safe=lambda wire: not _may_be_empty(wire.operands[3:], dict(getattr(wire.op, "params", ()))["causal"]))
 def _attention(degree: int, q: Array, k: Array, v: Array, *mask: Array, scale: Exact, causal: bool) -> Array:
     """As `scaled_dot_product_attention`. A mask says where to look if boolean, and is added otherwise."""
     scores = _wide(b.mul(b.matmul(q, k.move(-1, -2)), scale))
@@ -157,7 +173,7 @@ def _attention(degree: int, q: Array, k: Array, v: Array, *mask: Array, scale: E
     for m in mask:
         scores = b.where(m, scores, -math.inf) if m.dtype == "bool" else b.add(scores, b.cast(m, scores.dtype))
     result = b.matmul(b.cast(along("softmax", scores, -1), v.dtype), v)
-    if mask:
+    if _may_be_empty(mask, causal):
         result = b.where(b.pointwise("eq", _peak(scores), -math.inf), 0, result)
     return result
 

@@ -20,6 +20,7 @@ from rewrite.optimising.tiling.regions import Region, regions
 from rules.declare import Context, Rule
 from rules.laws import RULES
 from rules.laws.folds import folds_in
+from rules.normal.terms import time_limit
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
@@ -104,7 +105,7 @@ class Explorer:
         if tile:
             self._folds(search, roots)
         best = extract(time_of)
-        if tile and (peaks := self._tile(search, [best, extract(self._streamed)], signs)):
+        if tile and (peaks := self._tile(search, [best, extract(lambda w: self._streamed(w, w in original))], signs)):
             # Several regions may share an intermediate, and then it pays to tile all of them or none.
             options = [extract(lambda w: _NEVER if peaks.get(w) else time_of(w))]
             options += [extract(lambda w: _NEVER if w in peaks else time_of(w))] if not all(peaks.values()) else []
@@ -124,11 +125,12 @@ class Explorer:
         slow = self.model.fused and (self.kernels or wire.dtype == "float32")
         return _NEVER if slow and wire.op.label == "attention" else self.model.seconds(wire)
 
-    def _streamed(self, wire: Wire) -> float:
+    def _streamed(self, wire: Wire, given: bool) -> float:
         """The price if intermediates stayed in fast memory, and nothing could be left to a fused call."""
         model = self.model
         if isinstance(wire.op, ops.Defined) and wire.op.name in ("softmax", "log_softmax", "logsumexp", "attention"):
-            return _NEVER * DEFINITIONS[wire.op.name].safe(wire) * (1 + (wire.op.name == "attention"))
+            avoidable = not given or DEFINITIONS[wire.op.name].safe(wire)
+            return _NEVER * avoidable * (1 + (wire.op.name == "attention"))
         if (model.freeze and model.is_fixed(wire)) or (model.fused and wire.op == ops.Cast("float32")):
             return 1e-9
         whole = [x for x in wire.operands if x.wire.operands and isinstance(wire.op, ops.Gather | ops.Concat)]
@@ -164,14 +166,15 @@ class Explorer:
             must = self.kernels and _is_streamed(region, self.model)
             cramped = self.room is not None and 2 * self.model.size(region.peak) > self.room
             planner = Planner(region, self.model, signs, self.budget.deadline, self.room)
-            outcome = planner.best(must or cramped, self.rank)
+            with time_limit(self.budget.deadline - time.monotonic()):
+                outcome = planner.best(must or cramped, self.rank)
             if isinstance(outcome, str):
                 refused[region.root] = outcome
             elif outcome is not None:
                 search.include(outcome.steps, [(region.root, outcome.wire)])
                 self.findings.blocked |= dict.fromkeys(outcome.blocked)
                 self.findings.for_gradients |= planner.for_gradients(outcome) if self.model.fused else {}
-                tiled[region] = must
+                tiled[region] = must and not _is_ruinous(outcome.wire, planner)
         classes = search.engine.classes()
         covered = {classes[w] for region in tiled for w in region.wires}
         self.findings.untiled |= {
@@ -214,3 +217,11 @@ def _is_streamed(region: Region, model: Model) -> bool:
     """Whether an intermediate is so much larger than all around it that it should never be stored."""
     around = [region.root, *(w for v in _largest(region, model) for w in v.inputs if w not in region.wires)]
     return 2 * max(model.count(w.shape) for w in around) <= model.count(region.peak.shape)
+
+
+def _is_ruinous(kernel: Wire, planner: Planner) -> bool:
+    """Whether a kernel saves little memory and takes several times as long, as that of a wide MLP does."""
+    model, region = planner.model, planner.region
+    before, after = (model.total([w], planner.outside).seconds for w in (region.root, kernel))
+    modest = model.count(region.peak.shape) <= 8 * model.count(region.root.shape)
+    return modest and after > 2 * before + 20 * model.target.launch_seconds

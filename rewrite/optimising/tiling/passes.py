@@ -46,6 +46,12 @@ def accumulator(wire: Wire) -> str:
     return "float32" if wire.dtype in ("float16", "bfloat16") and isinstance(wire.op, ops.Contract) else wire.dtype
 
 
+def _penalises(wire: Wire) -> bool:
+    """Whether a wire masks with a finite number, as under padding. Its condition then empties no tile."""
+    fills = [b.value_of(x) for x in wire.operands[1:]] if wire.op == ops.Map("where") else []
+    return None not in fills and any(-math.inf < float(fill or 0) < -1 for fill in fills)
+
+
 @dataclass
 class Passes:
     """`step` is the length of a tile. Without `online`, a sum never shares the pass of a maximum that it uses."""
@@ -127,6 +133,7 @@ class Passes:
         cone = self.cone(roots)
         soft = set(group.axes)
         for w in cone:
-            if b.HOLDS in w.inputs or not soft.isdisjoint(w.inputs) or not self.signs.of(w) <= FINITE:
+            inputs = w.inputs[_penalises(w) :]
+            if b.HOLDS in inputs or not soft.isdisjoint(inputs) or not self.signs.of(w) <= FINITE:
                 soft.add(w)
         return frozenset(v for w in soft for v in w.inputs if v not in soft and v.operands)

@@ -12,7 +12,7 @@ from hypergraph import ops
 from hypergraph.wire import Wire, walk
 from rewrite.optimising.cost import Model, schedule
 
-_MAX_WIRES = 60
+_MAX_WIRES, _MAX_AROUND = 60, 20
 _SMALLEST = 1 << 14
 """Entries. Anything smaller fits in every fast memory."""
 
@@ -47,7 +47,7 @@ def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
     for wire in filter(is_pointwise, wires):
         if all(w in cheap or 2 * model.count(w.shape) <= entries[wire] for w in wire.inputs):
             cheap.add(wire)
-    found: dict[tuple[Wire, Wire], Region] = {}
+    found: dict[tuple[Wire, Wire, int], Region] = {}
     levels = {n for w, n in entries.items() if n >= _SMALLEST and any(2 * entries.get(r, n) <= n for r in readers[w])}
     for level in sorted(levels):
         large = {w for w in wires if entries[w] >= level}
@@ -58,8 +58,13 @@ def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
         for group in nx.connected_components(links):
             if len(group) <= _MAX_WIRES:
                 for region in _closed(group, large, cheap, readers, set(roots), entries.__getitem__):
-                    found.setdefault((region.root, region.peak), region)
-    return sorted(found.values(), key=lambda region: (region.root.depth, region.root.digest, region.peak.digest))
+                    # A lower level may take in a product that the loop would repeat, such as a joint q, k, v.
+                    products = sum(model.matmul_sides(w) is not None for w in region.wires)
+                    found.setdefault((region.root, region.peak, products), region)
+    # A whole layer around an attention or an MLP is no better a loop, and its proof is far harder.
+    least = {r.peak: len(r.wires) for r in sorted(found.values(), key=lambda r: -len(r.wires))}
+    kept = [r for r in found.values() if len(r.wires) <= least[r.peak] + _MAX_AROUND]
+    return sorted(kept, key=lambda region: (region.root.depth, region.root.digest, region.peak.digest))
 
 
 def _closed(
