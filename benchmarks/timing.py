@@ -64,3 +64,8 @@ def row(cells: Iterable[object]) -> str:
 def table(header: Sequence[str], rows: Iterable[Iterable[object]] = ()) -> str:
     """In Markdown."""
     return "\n".join([row(header), "|---" + "|--:" * (len(header) - 1) + "|", *map(row, rows)])
+
+
+def short(x: float) -> str:
+    """To three figures."""
+    return "" if x != x else f"{x:,.0f}" if x >= 100 else f"{x:#.3g}"

@@ -145,6 +145,8 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
+    """The operand in another datatype."""
+
     dtype: str
 
     def infer(self, operands: Sequence[Type]) -> Types:

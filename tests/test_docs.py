@@ -1,6 +1,7 @@
 """Every Python example in the README and the manual runs as written."""
 
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -33,3 +34,8 @@ def test_links_lead_somewhere():
         prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text("utf-8"))
         for link in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose):
             assert (page.parent / link).exists(), f"{page.name} links to {link}"
+
+
+def test_the_tables_of_rules_and_operators_are_up_to_date():
+    text = (ROOT / "docs" / "laws.md").read_text("utf-8")
+    assert runpy.run_path(str(ROOT / "docs" / "tables.py"))["updated"](text) == text, "run python docs/tables.py"

@@ -179,7 +179,7 @@ class Job:
         def lowered(backend: str) -> Lowered:
             whole, plain = fused(backend)
             options = {"original": source, "freeze": model.freeze, "target": model.target, "keep": keep}
-            return lower(whole, backend=backend, for_gradients=for_gradients | plain, **options)  # type: ignore[arg-type]
+            return lower(whole, backend=backend, for_gradients=for_gradients | plain, **options)
 
         breakdown = Breakdown(fused(written)[0], model)
         lost = tuple(name for name in self.graph.activations if name not in graph.activations)

@@ -96,14 +96,14 @@ def _closed_form(loop: Loop) -> _Closed:
     if not nonnegative(count - 1):
         raise NoLaw("it may have no steps")
     given: dict[Wire, Array] = {}
-    lasts, invariants, cuts = [], [], set()
+    lasts, invariants, cuts = [], [], set[Wire]()
     for first, slot, following in zip(loop.first, loop.carries, loop.following, strict=True):
         gain, addend = _affine(following, slot, loop)
         (addends,) = _all_steps(loop, [addend], {})
         if gain is None:
             after, before = (b.add(first, _earlier(addends, lag)) for lag in (0, 1))
         else:
-            since, ever = _decays(*_all_steps(loop, [gain], {}), cuts)
+            since, ever = _decays(_all_steps(loop, [gain], {})[0], cuts)
             after = b.add(b.mul(ever, first), _earlier(addends, 0, since))
             before = b.concat([first.insert(0), after.narrow(0, 0, count - 1)], 0)
         given |= {slot.wire: before} | ({following.wire: after} if following.is_whole and following != slot else {})

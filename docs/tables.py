@@ -1,0 +1,45 @@
+"""Write the tables of docs/laws.md from the declarations of the rules and operators."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from hypergraph import ops
+from hypergraph.definitions import DEFINITIONS
+from hypergraph.pointwise import POINTWISE
+from rules.laws import RULES
+
+PAGE = Path(__file__).with_name("laws.md")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([cell.replace("|", "\\|") for cell in row] for row in rows)]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def tables() -> dict[str, str]:
+    families = list(dict.fromkeys(rule.family for rule in RULES))
+    rules = sorted(RULES, key=lambda rule: families.index(rule.family))
+    kinds = [c for c in vars(ops).values() if isinstance(c, type) and issubclass(c, ops.Op) and not c.__subclasses__()]
+    on = dict.fromkeys(function.on for function in POINTWISE.values())
+    return {
+        "rules": table(["Family", "Rule", "Says"], [(r.family, r.name, r.statement) for r in rules]),
+        "primitives": table(["Operator", "Is"], [(c.__name__, inspect.getdoc(c).splitlines()[0]) for c in kinds]),
+        "defined": ", ".join(f"`{name}`" for name in DEFINITIONS) + ".",
+        "pointwise": table(
+            ["Operands", "Functions"],
+            [(kind, ", ".join(f"`{name}`" for name, f in POINTWISE.items() if f.on == kind)) for kind in on],
+        ),
+    }
+
+
+def updated(text: str) -> str:
+    made = tables()
+    return re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{made[m[1]]}\n<!-- end -->", text)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text("utf-8")), "utf-8")
