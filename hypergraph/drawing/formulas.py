@@ -217,7 +217,7 @@ def regions(
         members = {root}
         if root in biased:
             members.add(biased[root])
-        elif root in pointwise:
+        elif root in pointwise and root.op != ops.Map("copy"):
             while len(members) < 12 and (more := candidates(members, root)):
                 members.update(more)
             if not fits(members):

@@ -148,8 +148,8 @@ class Scene:
             formula = self._formula(wires)
             ports = [self._port(xs, wires, MARKS[k : k + 1]) for k, xs in enumerate(formula.sources.values())]
             node = Node("operator", formula.text, ports, tags=formula.tags, commutes=True)
-            node.kind = "plain" if formula.text == MARKS[0] and last not in subject.marked else "operator"
-            node.label *= node.kind != "plain"
+            if formula.text == MARKS[0] and not formula.tags:
+                node.kind, node.label = ("operator", last.op.label) if subject.holds_mark(wires) else ("plain", "")
         elif isinstance(first.op, ops.Carry) and self.scans:
             node = self._carry(first.op)
         else:

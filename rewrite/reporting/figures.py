@@ -66,6 +66,5 @@ def sides_of_verdict(verdict: Verdict) -> list[Side]:
     return [Side(title, graph, (wire,)) for title, (graph, wire) in zip(("left", "right"), places, strict=False)]
 
 
-def drawn(sides: Sequence[Side], width: int) -> list[str]:
-    """A drawing of each side."""
-    return [hypergraph.draw(side.graph, marked=side.marked, width=width) for side in sides]
+def drawn(sides: Sequence[Side], width: int) -> list[tuple[str, str]]:
+    return [(side.title, hypergraph.draw(side.graph, marked=side.marked, width=width)) for side in sides]

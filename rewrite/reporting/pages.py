@@ -1,24 +1,21 @@
-"""The HTML of a report, and of a result in a notebook. Templates escape all but drawings and highlighted source."""
+"""The HTML of a report, and of a result in a notebook."""
 
 from __future__ import annotations
 
-import base64
 import linecache
 import os
-import re
 import sys
 from collections.abc import Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import jinja2
 from markupsafe import Markup
 
 from hypergraph import RewriteError
 from hypergraph.formats.files import write_text
 from hypergraph.graph import Origin
 from rewrite.reporting.derivation import stages
-from rewrite.reporting.figures import Side, drawn, sides_of_form, sides_of_verdict
+from rewrite.reporting.figures import drawn, sides_of_form, sides_of_verdict
+from rewrite.reporting.rendering import cell, render
 
 if TYPE_CHECKING:
     from rewrite.optimising import Form
@@ -26,6 +23,7 @@ if TYPE_CHECKING:
 
 _PANE = 820
 """The width of each of two drawings that stand side by side."""
+_CELL = 1000
 
 
 def report(
@@ -52,18 +50,12 @@ def report(
     return text
 
 
-def cell(text: str, sides: Sequence[Side]) -> str:
-    """For a notebook. Drawings are images, as viewers strip inline SVG from notebooks that they do not trust."""
-    images = (base64.b64encode(picture.encode()).decode() for picture in drawn(sides, 1000))
-    return _render("cell.html", text=text, figures=list(zip(sides, images, strict=True)))
-
-
 def form_cell(form: Form) -> str:
-    return cell(str(form), sides_of_form(form)[-1:])
+    return cell(str(form), drawn(sides_of_form(form)[-1:], _CELL))
 
 
 def verdict_cell(verdict: Verdict) -> str:
-    return cell(str(verdict), [] if verdict.proof else sides_of_verdict(verdict))
+    return cell(str(verdict), [] if verdict.proof else drawn(sides_of_verdict(verdict), _CELL))
 
 
 def _forms_page(forms: Sequence[Form], title: str) -> str:
@@ -77,7 +69,7 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
         {
             "form": form,
             "loops": form.to_json()["loops"],
-            "panes": _panes(sides_of_form(form)),
+            "panes": drawn(sides_of_form(form), _PANE),
             "derivation": stages(form.proof),
             "source": Markup(highlight(form.source, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True))),
         }
@@ -85,47 +77,25 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
     ]
     points = [(str(k) if forms[1:] else "this form", form.cost, False) for k, form in enumerate(forms, 1)]
     figure = plot([("original", forms[0].original_cost, True), *points])
-    return _render("forms.html", title=title, forms=forms, sections=sections, plot=figure)
+    return render("forms.html", title=title, forms=forms, sections=sections, plot=figure)
 
 
 def _verdict_page(verdict: Verdict, title: str) -> str:
     where = verdict.counterexample.where if verdict.counterexample else verdict.suspect
-    return _render(
+    return render(
         "verdict.html",
         title=title,
         verdict=verdict,
         places=[(origin, _source_line(origin)) for origin in (where.left, where.right)] if where else [],
-        panes=_panes(sides_of_verdict(verdict)),
+        panes=drawn(sides_of_verdict(verdict), _PANE),
         derivation=stages(verdict.proof) if verdict.proof else None,
     )
-
-
-def _panes(sides: Sequence[Side]) -> list[tuple[str, str]]:
-    return [(side.title, picture) for side, picture in zip(sides, drawn(sides, _PANE), strict=True)]
 
 
 def _source_line(origin: Origin) -> str:
     """Only from code that has run here: a graph from a file may name any path."""
     file, _, line = origin.source.rpartition(":")
-    loaded = file in linecache.cache or any(vars(m).get("__file__") == file for m in list(sys.modules.values()) if m)
-    return linecache.getline(file, int(line)).strip() if loaded and line.isdecimal() else ""
-
-
-def _width(picture: str) -> int:
-    found = re.search(r'width="(\d+)"', picture)
-    return int(found[1]) if found else _PANE
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    loader = jinja2.PackageLoader(__package__ or "")
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    loaded = file in linecache.cache or file in (
+        getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values())
     )
-    environment.filters["width"] = _width
-    return environment
-
-
-def _render(name: str, **values: Any) -> str:
-    text = _templates().get_template(name).render(values)
-    return re.sub("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\u202a-\u202e\u2066-\u2069]", "�", text)
+    return linecache.getline(file, int(line)).strip() if loaded and line.isdecimal() else ""

@@ -15,6 +15,7 @@ import rewrite
 from hypergraph.graph import Origin
 from rewrite.cli import main
 from rewrite.proving.verdict import Verdict, Where
+from rewrite.reporting import steps
 
 
 def pictures(page):
@@ -88,6 +89,8 @@ def test_results_show_themselves_in_notebooks(tiled, refuted, proved):
     assert ["next m" in texts(image) for image in images(tiled)] == [True]
     assert [labels(image, "marked")[-1] for image in images(refuted)] == ["tanh", "sigmoid"]
     assert images(proved) == []
+    (step,) = steps(tiled.proof, "spell out")
+    assert [set(labels(image, "marked")) >= {"softmax"} for image in images(step)] == [True, False]
 
 
 def test_a_captured_llama_folds_into_its_modules(tmp_path):
