@@ -103,7 +103,7 @@ def captured(model: Any, call: Call) -> Hypergraph:
 
 def _fed_by(prefix: Hypergraph, call: Call) -> Call:
     sizes, given = example_sizes([prefix], call), call.tensors(prefix)
-    tensors, specs = [], torch.export.ShapesCollection()
+    tensors, specs = [], torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     dims = {
         s.ix: torch.export.Dim(s.name, min=int(s.least), max=int(s.most) if s.highs else None) for s in prefix.sizes
     }

@@ -86,7 +86,7 @@ class Deducer:
 
         def rows(_: Span) -> tuple[list[Row]]:
             entries, inputs = self._of(a), len(self.states.real)
-            seen = [*entries, *(x for k in self._cone(entries) for x in self._algebra.atoms[k].arguments)]
+            seen = [*entries, *(x for k in self._cone(entries, set()) for x in self._algebra.atoms[k].arguments)]
             return ([row for x in seen if (row := {k: c for k, c in row_of(x).items() if k <= inputs})],)
 
         return found[0] if (found := self._first(rows, note=False)) else None
@@ -153,20 +153,27 @@ class Deducer:
             raise entries
         return [entries[k] for k in part.places]
 
-    def _cone(self, entries: Iterable[Entry]) -> list[int]:
-        """The atoms that some entries are made from."""
-        found: set[int] = set()
-        while new := set().union(*map(row_of, entries)) - found:
-            found |= new
+    def _cone(self, entries: Iterable[Entry], met: set[int]) -> list[int]:
+        """The atoms that some entries are made from, other than those already `met`, which they then join."""
+        found: list[int] = []
+        while new := set().union(*map(row_of, entries)) - met:
+            met |= new
+            found += new
             entries = [x for k in new for x in self._algebra.atoms[k].arguments]
         return sorted(found)
 
     def _closure(self, span: Span, a: Part, b: Part) -> bool:
         given, wanted, algebra = self._of(a), self._of(b), self._algebra
-        own, cone = self._cone(given), self._cone([*given, *wanted])
-        rules = [rule for k in own for rule in algebra.rules.get(k, ())]
-        rules += [Rule(algebra.atoms[k].arguments, (Form({k: 1}),)) for k in cone if algebra.atoms[k].name != "input"]
-        span.add(map(row_of, given))
+        rules: list[Rule] = []
+        met: set[int] = set()
+
+        def learn(entries: Sequence[Entry]) -> None:
+            span.add(map(row_of, entries))
+            rules.extend(rule for k in self._cone(entries, met) for rule in algebra.rules.get(k, ()))
+
+        learn(given)
+        made = (k for k in self._cone([*given, *wanted], set()) if algebra.atoms[k].name != "input")
+        rules += [Rule(algebra.atoms[k].arguments, (Form({k: 1}),)) for k in made]
         undone: dict[str, None] = {}
         while wanted := [x for x, held in zip(wanted, span.holds([*map(row_of, wanted)]), strict=True) if not held]:
             premises = list({id(x): x for rule in rules for x in rule.premises}.values())
@@ -176,8 +183,8 @@ class Deducer:
             if not any(ready):
                 return False
             fired = [rule for rule, go in zip(rules, ready, strict=True) if go]
-            rules = [rule for rule, go in zip(rules, ready, strict=True) if not go]
-            span.add(row_of(x) for rule in fired for x in rule.conclusions)
+            rules[:] = [rule for rule, go in zip(rules, ready, strict=True) if not go]
+            learn([x for rule in fired for x in rule.conclusions])
             undone |= {rule.undoes: None for rule in fired if rule.undoes}
         self.undone |= undone
         return True

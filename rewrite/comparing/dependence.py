@@ -87,8 +87,8 @@ class _Analysis:
         match op:
             case ops.Input() if wire in self.marks:
                 return _Facts(_unknown(rank), _compact(self.marks[wire], rank)[..., None] == np.arange(self.count))
-            case ops.Constant(value=value):
-                return _Facts(np.array(float(value)), self._nothing(0))
+            case ops.Constant(value=number):
+                return _Facts(np.array(float(number)), self._nothing(0))
             case ops.Table(data=data) if data is not None and data.dtype.kind != "c":
                 return _Facts(data, self._nothing(rank))
             case ops.Map(name="where"):

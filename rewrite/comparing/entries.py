@@ -38,7 +38,7 @@ class Entries:
         for wire in walk([root], self.values.__contains__):
             if wire in self.values or isinstance(wire.op, ops.Position):
                 continue
-            inexact = self.algebra.exact and any(is_float(x.dtype) for x in (wire, *wire.operands))
+            inexact = self.algebra.exact and any(is_float(w.dtype) for w in (wire, *wire.inputs))
             if not self._entrywise.isdisjoint(wire.inputs) or (inexact and not isinstance(wire.op, ops.Table)):
                 self._entrywise.add(wire)
                 self.algebra.budget.spend(count(wire))
@@ -59,7 +59,9 @@ class Entries:
         if isinstance(x.wire.op, ops.Position):
             return self._constant(x)
         source = self._value(x.wire) if source is None else source
-        return np.broadcast_to(source[(*grid(x), ...)] if count(x) else np.zeros((), source.dtype), dims(x))
+        return np.broadcast_to(
+            np.asarray(source[grid(x)], source.dtype) if count(x) else np.zeros((), source.dtype), dims(x)
+        )
 
     def _objects(self, x: Array) -> Values:
         self.algebra.budget.spend(count(x) / 4)
@@ -148,7 +150,8 @@ class Entries:
             if not np.isfinite(table).all():
                 raise Unsupported("a mask depends on the data")
             algebra.budget.spend(table.size / 20)
-            entries.append(algebra.atom("lookup", index, (table.shape, table.dtype, table.tobytes(), *index)))
+            key: Any = (table.shape, table.dtype, table.tobytes(), *index)
+            entries.append(algebra.atom("lookup", index, key))
             if len(np.unique(table)) == table.size:
                 algebra.learn(entries[-1:], index, "a lookup")
         return _array(entries, dims(wire))

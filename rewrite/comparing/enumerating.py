@@ -120,7 +120,7 @@ class Enumeration:
         places: dict[tuple[int, int], int] = {}
         sources, targets = (
             [_column(column, places) for column in zip(*side, strict=True)]
-            for side in ([(1, *k) for k in keys[0]], keys[1])
+            for side in ([(1, *(k or ())) for k in keys[0]], keys[1])
         )
         if any(abs(c) == np.inf for column in (*sources, *targets) for c in column.values()):
             return None

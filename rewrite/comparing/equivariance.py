@@ -144,8 +144,8 @@ class _Along:
 
     @property
     def _lengths(self) -> list[Ix]:
-        moved = zip((*self.graph.inputs, *self.graph.outputs), (*self.inward, *self.outward), strict=True)
-        return [x.shape[k] for x, k in moved if k is not None]
+        shapes = [*(w.shape for w in self.graph.inputs), *(x.shape for x in self.graph.outputs)]
+        return [shape[k] for shape, k in zip(shapes, (*self.inward, *self.outward), strict=True) if k is not None]
 
     @property
     def length(self) -> Ix:

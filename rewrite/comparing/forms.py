@@ -187,7 +187,7 @@ class Algebra:
         """The maximum moves with a shift of all its arguments, so its atom sees only their differences."""
         distinct = set(entries)
         top = max((x for x in distinct if not isinstance(x, Form)), default=-math.inf)
-        rest = sorted((x for x in distinct if isinstance(x, Form)), key=hash)
+        rest: list[Entry] = sorted((x for x in distinct if isinstance(x, Form)), key=hash)
         rest = [top, *rest] if top > -math.inf or not rest else rest
         if len(rest) == 1 or top == math.inf:
             return rest[0]

@@ -92,7 +92,8 @@ def _apply(name: str, xs: list[_Branch]) -> _Branch:
         return functools.reduce(_times, xs)
     limit = np.asarray(POINTWISE[name].numpy(*(y.limit for y in xs)), np.float64)
     if name == "add":
-        return _Branch(*(functools.reduce(_sum, signs) for signs in zip(*(y[:2] for y in xs), strict=True)), limit)
+        values, slopes = [y.value for y in xs], [y.slope for y in xs]
+        return _Branch(functools.reduce(_sum, values), functools.reduce(_sum, slopes), limit)
     if name in _RISING:
         return _Branch(_UP if name in _POSITIVE else x.value, x.slope, limit)
     if name in ("lt", "le", "maximum", "minimum", "clamp_min", "clamp_max") and len(xs) == 2:

@@ -39,7 +39,7 @@ def marked_axes(
     shapes: Sequence[Shape], axes: Axes, option: str, kind: str, length: Ix | None = None, hint: str = ""
 ) -> list[int | None]:
     """The marked axis of each tensor. All have one length: that of the first, unless it is given."""
-    each = list(axes) if isinstance(axes, tuple | list) else [axes] * len(shapes)
+    each: list[Any] = list(axes) if isinstance(axes, tuple | list) else [axes] * len(shapes)
     if any(isinstance(k, bool) or not isinstance(k, int | None) for k in each):
         raise RewriteError(f"{option}= takes the number of an axis, or one for each {kind}, not {axes!r}")
     if len(each) != len(shapes):

@@ -117,7 +117,7 @@ def accessibility(
     words = readout.split() if isinstance(readout, str) else readout if isinstance(readout, tuple | list) else [None]
     if not words or not all(isinstance(word, str) and word in _WORDS for word in words):
         raise RewriteError(f'readout= takes "any", "linear", "mark" or "linear mark", not {readout!r}')
-    kinds = {_WORDS[word] for word in words}
+    kinds = {_WORDS[str(word)] for word in words}
     given = None if inputs is None else listed_inputs(inputs)
     call = Call(given[0] if given and isinstance(args, tuple) and not args else args, kwargs, dynamic_shapes)
     (block,) = open_blocks([model], call, prefix)

@@ -68,7 +68,7 @@ def shadows(
     identical = states.sides[0] == states.sides[1] and not random
     whole = _identity(tiles, "the two states are one and the same", ()) if identical else first(_whole)
     if whole == "unknown" and not random and [x.type for x in states.sides[0]] == [x.type for x in states.sides[1]]:
-        proved = prove(*graphs, timeout=min(max(states.deadline.left, 2), 10))
+        proved = prove(graphs[0], graphs[1], timeout=min(max(states.deadline.left, 2), 10))
         identical = bool(proved)
         whole = _identity(tiles, "the two states are proved equal", proved.assumptions) if proved else whole
     if whole == "different":

@@ -116,7 +116,8 @@ class States:
         used = {w: k for w in self.inputs if w in self.wires}
         lengths = {dims(w)[k : k + 1] for w in used}
         found = len(lengths) == 1 and min(lengths) > (1,) and one_tile([x for s in self.sides for x in s], used)
-        if not found or all(self.size(side) == min(lengths)[0] for side in range(len(self.sides))):
+        # Vectors stay whole, so that a T between them has their size.
+        if not found or all(len(side) == side[0].rank == 1 for side in self.sides):
             return None
         image, flat = found[0], iter(found[1])
         axes = [[next(flat) for _ in side] for side in self.sides]
@@ -170,7 +171,7 @@ class States:
             return "a state is random, so it is no function of the inputs; .eval() turns dropout off"
         if missing := sorted(w.op.label for w in self.wires if isinstance(w.op, ops.Weight) or is_blind(w)):
             return f"the weight {missing[0]} has no value; pass a module that holds values, off the meta device"
-        if any("complex" in w.dtype for w in (*self.inputs, *(x for side in self.sides for x in side))):
+        if any("complex" in w.dtype for w in (*self.inputs, *(x.wire for side in self.sides for x in side))):
             return "an input or a state is complex; pass it through torch.view_as_real"
         return "the states are too large to evaluate; use a smaller example" * (self.effort > _MOST_EFFORT)
 

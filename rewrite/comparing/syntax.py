@@ -60,6 +60,6 @@ def _expression(block: Block, numbers: dict[str, int]) -> int:
             own = sum(s.kind == spec.kind for s in model.graph_signature.input_specs[: len(found)])
             text = f"{spec.kind.name} {spec.target.removeprefix('model.') if weight else own}"
         else:
-            text = repr((node.op, str(node.target), map_arg((node.args, node.kwargs), lambda x: f"#{found[x]}")))  # type: ignore[arg-type, return-value]
+            text = repr((node.op, str(node.target), map_arg((node.args, node.kwargs), lambda x: f"#{found[x]}")))
         found[node] = numbers.setdefault(text, len(numbers))
     return found[node]

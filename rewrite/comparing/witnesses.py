@@ -116,21 +116,7 @@ class Search:
         unknowns = int(states.real.sum())
         if not rank or not rank <= unknowns <= _MOST_UNKNOWNS or unknowns * states.effort > 2e7:
             return
-        generator = np.random.default_rng(0)
-        for seed in range(8):
-            first = self._base(seed % 3)
-            goal = states.values(a.side, first[None])[0, a.places]
-            left, strengths, right = np.linalg.svd(jacobian(states, a, first))
-            if np.isnan(goal).any() or not strengths[rank - 1] > 1e-6:
-                continue
-            if rank < unknowns and seed < 4:
-                push = generator.standard_normal(unknowns - rank) @ right[rank:] / np.sqrt(unknowns - rank)
-            else:
-                # This moves one entry of the part, perhaps over a fold to another branch.
-                push = (left[generator.integers(len(left)), :rank] / strengths[:rank]) @ right[:rank]
-                push *= (-1) ** seed * generator.uniform(1, 4) / np.abs(push).max()
-            start = first.copy()
-            start[states.real] += push
+        for first, goal, start in self._starts(a, rank):
             second, miss = solve(states, a, goal, start, 30)
             if miss > 1e-9 or np.abs(second - first).max() < 1e-2:
                 continue
@@ -138,9 +124,29 @@ class Search:
             least = np.linalg.svd(jacobian(states, a, second), compute_uv=False)[rank - 1]
             if least > 1e-4 and error < 1e-6 * least:
                 for pair in self._pair(a, other, first, second):
-                    if pair.distance > 1e-3 * max(1, np.linalg.norm(jacobian(states, other, second))):
+                    if pair.distance > 1e-3 * np.linalg.norm(jacobian(states, other, second)) + 1e-6:
                         self.notes["Newton's method found the witness, within 1e-6 of an exact one"] = None
                         yield pair
+
+    def _starts(self, a: Part, rank: int) -> Iterator[tuple[Values, Values, Values]]:
+        """A point, the part's value there, and another point from which to look for that value."""
+        states, generator = self.states, np.random.default_rng(0)
+        along = np.eye(len(states.real))[states.real]
+        lengths = np.linspace(-8, 8, 129)
+        for seed, first in enumerate((self._base(0), self._base(2), -self._base(0), self._base(5), self._base(1))):
+            goal = states.values(a.side, first[None])[0, a.places]
+            left, strengths, right = np.linalg.svd(jacobian(states, a, first))
+            if np.isnan(goal).any() or not strengths[rank - 1] > 1e-6:
+                continue
+            if spare := len(along) - rank:
+                yield first, goal, first + generator.standard_normal(spare) @ right[rank:] @ along / np.sqrt(spare)
+            for entry in generator.permutation(len(left))[:3]:
+                # Along this line only one entry moves at first. Beyond a fold it comes back to its value.
+                push = (left[entry, :rank] / strengths[:rank]) @ right[:rank] @ along
+                line = first + lengths[:, None] * push / max(np.abs(push).max(), 1e-300)
+                offsets = np.sign(states.values(a.side, line)[:, a.places[entry]] - goal[entry])
+                yield from ((first, goal, line[k]) for k in np.flatnonzero(offsets[:-1] * offsets[1:] < 0)[:2])
+            yield first, goal, np.where(states.real, states.sample(10 + seed, 2), first)
 
 
 def _relatives(states: States, point: Values, seed: int) -> Iterator[Values]:
