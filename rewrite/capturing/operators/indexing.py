@@ -7,10 +7,11 @@ from typing import Any
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.dtypes import is_integer
-from hypergraph.index import Ix, positions, product
+from hypergraph.definitions import along
+from hypergraph.dtypes import is_float, is_integer
+from hypergraph.index import Ix, exact_quotient, positions, product
 from hypergraph.wire import Array
-from rewrite.capturing.operators.registry import Call, handles, require
+from rewrite.capturing.operators.registry import Call, handles, require, widened
 from rewrite.capturing.operators.views import from_front, replace_slice, slice_start
 from rewrite.capturing.positional import combine, convert, select, wrapped
 
@@ -91,6 +92,30 @@ def _embedding(call: Call, table: Array, index: Array, padding: int, by_frequenc
     return b.where(combine("eq", index, b.constant(padding, "int64")).insert(-1), frozen, rows)
 
 
+@handles("embedding_bag.padding_idx")
+def _bags(call: Call, table: Array, index: Array, starts: Array, *options: Any) -> list[Array]:
+    """Only bags of one length, as a 2-D input gives. The other three results serve only torch's backward pass."""
+    by_frequency, mode, sparse, weights, has_end, padding = options
+    count = call.shape[0]
+    length = exact_quotient(index.shape[0], count)
+    require(length is not None and mode in (0, 1) and not (by_frequency or sparse or has_end) and padding is None)
+    assert length is not None
+    require(convert(starts, "int64") == b.position((count,), positions((count,))[0] * length))
+    call.context.note("only the first result of embedding_bag is used")
+    rows = _looked_up(table, [0], [convert(index, "int64")], 0)
+    rows = rows if weights is None else b.mul(rows, weights.insert(-1))
+    result = b.reduce("mean" if mode else "sum", widened(rows).reshape((count, length, table.shape[1])), [1])
+    return [call.array(result), *(b.constant(0, kind.dtype, kind.shape) for kind in call.types[1:])]
+
+
+@handles("masked_scatter")
+def _masked_scatter(call: Call, x: Array, mask: Array, source: Array) -> Array:
+    require(0 not in source.shape)
+    x, mask = (y.expand(call.shape).reshape([product(call.shape)]) for y in (x, mask))
+    places = b.pointwise("maximum", b.add(along("cumsum", convert(mask, "int64"), 0), -1), 0)
+    return select(mask, _looked_up(source.reshape([product(source.shape)]), [0], [places], 0), x).reshape(call.shape)
+
+
 def _cropped(x: Array, shape: Sequence[Ix], spared: int | None = None) -> Array:
     return x.reindex([x.shape[k] if k == spared else n for k, n in enumerate(shape)], lambda *p: p)
 
@@ -146,7 +171,13 @@ def _scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Array:
-    require(x.rank and x.rank == index.rank and include_self and (how or reduce) in (None, "add", "sum"))
+    require(x.rank and x.rank == index.rank and (how or reduce) in (None, "add", "sum", "mean"))
+    if how == "mean" or not include_self:
+        require(is_float(x.dtype))
+        count = _scatter(call, b.constant(0, x.dtype, x.shape), dim, index, 1, "sum")
+        kept = x if include_self else b.where(b.pointwise("eq", count, 0), x, 0)
+        total = _scatter(call, kept, dim, index, source, "sum")
+        return b.div(total, b.pointwise("maximum", b.add(count, int(include_self)), 1)) if how == "mean" else total
     k, source = dim % x.rank, call.array(source)
     source = _cropped(source, index.shape) if source.rank else source.expand(index.shape)
     add = call.name != "scatter" or reduce is not None

@@ -118,6 +118,14 @@ REDUCTIONS = {
     "cosine": lambda x, y: (F.cosine_similarity(x, y, -1), F.cosine_similarity(x, y[:, :1], 1)),
     "softmaxes": lambda x: (x.softmax(1), x.log_softmax(0), x.logsumexp((0, 2)), x.logsumexp(1, True), F.softmin(x, 2)),
     "running_others": lambda x: (x.cumprod(1), x.logcumsumexp(-1), *x.cummax(-1), *x.cummin(1), (x > 0).cumprod(0)),
+    "bags": lambda x, y, i: (
+        F.embedding_bag(i[0], x[0]),
+        F.embedding_bag(i[1], x[1], mode="sum", per_sample_weights=y[0, :, :3]),
+    ),
+    "scatter_means": lambda x, y, i: [
+        x.scatter_reduce(2, i, y[..., :3], how, include_self=own) for how in ("sum", "mean") for own in (False, True)
+    ],
+    "masked_scatter": lambda x, y: (x.masked_scatter(y > 0, y), x.masked_scatter(y[0, 0] > 0, y.mT)),
     "histogram": lambda i: (i.double().histc(4, 0, 3), i.double().histc(5, 1, 2), i.double().histc(2, -3, 9)),
     "blocks": lambda x: torch.block_diag(x[0], x[1, :2], x[0, 0]),
     "running": lambda x: (x.cumsum(1), (x > 0).cumsum(-1), x.diff(), x.diff(2, 1, x), torch.ones(5).cumsum(0)),

@@ -1,36 +1,25 @@
-"""Tiny transformers models, built from their configurations."""
+"""Capturing tiny transformers models."""
 
 import pytest
+import real_models
 import torch
-import transformers
 from captured import assert_agrees, captured_whole
+from real_models import CONFIGS, DENSE
 from torch.export import Dim
 
 from hypergraph import build as b
 from hypergraph import ops
+from hypergraph.errors import RewriteError
 from rewrite.capturing import Signature, capture
+from rewrite.lowering import lower
 
-TEXT = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "pad_token_id": 0}
-DENSE = TEXT | {"intermediate_size": 24, "num_key_value_heads": 2}
-CONFIGS = {
-    "GPT2Model": TEXT,
-    "BertModel": TEXT | {"intermediate_size": 24},
-    "LlamaModel": DENSE,
-    "MistralModel": DENSE | {"sliding_window": 3},
-    "BloomModel": TEXT,
-    "MixtralModel": DENSE | {"num_local_experts": 4, "experts_implementation": "batched_mm"},
-    "T5EncoderModel": {"vocab_size": 32, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4},
-}
 TOKENS = torch.randint(32, (2, 7), generator=torch.Generator().manual_seed(0))
 # These models work in float32 in places, whatever their weights' datatype.
 TOLERANCE = 2e-5
 
 
-def build(name, attention="eager", config=None, **options):
-    torch.manual_seed(0)
-    cls = getattr(transformers, name)
-    options = {"use_cache": False, **(config or CONFIGS[name]), **options}
-    return cls(cls.config_class(attn_implementation=attention, **options)).double().eval()
+def build(*args, **options):
+    return real_models.build(*args, **options).double()
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -76,3 +65,27 @@ def test_the_meta_device_needs_no_memory():
     assert graph.opaque == ()
     assert b.HOLDS in graph.wires
     assert any("inv_freq" in line and "matched by name" in line for line in graph.assumptions)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_in_their_default_implementation(dtype):
+    model = real_models.build("MixtralModel", experts_implementation="grouped_mm").to(dtype)
+    graph = capture(model, (TOKENS,))
+    assert graph.opaque == ()
+    got, tolerance = lower(graph, original=model).module(TOKENS)[0], 16 * torch.finfo(dtype).eps
+    torch.testing.assert_close(got, model(TOKENS)[0], rtol=tolerance, atol=tolerance)
+
+
+def test_experts_that_branch_are_refused_with_the_remedy():
+    with pytest.raises(RewriteError, match=r"(?s)modeling_mixtral.py:\d+.*batched_mm"):
+        capture(build("MixtralModel", experts_implementation="eager"), (TOKENS,))
+
+
+def test_work_grows_linearly_with_depth():
+    def counts(layers):
+        with torch.device("meta"):
+            graph = capture(build("LlamaModel", num_hidden_layers=layers), (torch.zeros(1, 64).long(),))
+        return len(graph.wires), len(graph.assumptions)
+
+    (one, notes), (two, _), (six, more) = counts(1), counts(2), counts(6)
+    assert (six - one, more) == (5 * (two - one), notes)
