@@ -18,6 +18,7 @@ from rewrite.optimising.exploring import Candidate
 from rules.checker import Checker
 from rules.congruence import Congruence
 from rules.conventions import read_masks
+from rules.normal.terms import time_limit
 from rules.proof import Lemma, Proof, ProofError, Step
 
 
@@ -80,8 +81,11 @@ class Certifier:
             if time.monotonic() > self._deadline:
                 raise Late
             try:
-                checker.accept(step)
+                with time_limit(self._deadline - time.monotonic()):
+                    checker.accept(step)
             except ProofError as error:
+                if time.monotonic() > self._deadline:
+                    raise Late from None
                 self.refusals.append(f"a rewrite was left out, as the checker refused it ({step.law}): {error}"[:300])
                 self.banned.update([(step.left, step.right)] if isinstance(step, Lemma) else ())
                 return None

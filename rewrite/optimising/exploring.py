@@ -20,7 +20,6 @@ from rewrite.optimising.tiling.regions import Region, regions
 from rules.declare import Context, Rule
 from rules.laws import RULES
 from rules.laws.folds import folds_in
-from rules.normal.terms import time_limit
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
@@ -105,13 +104,16 @@ class Explorer:
         if tile:
             self._folds(search, roots)
         best = extract(time_of)
+        tile = tile and not self._is_late()
         if tile and (peaks := self._tile(search, [best, extract(lambda w: self._streamed(w, w in original))], signs)):
-            # Several regions may share an intermediate, and then it pays to tile all of them or none.
             options = [extract(lambda w: _NEVER if peaks.get(w) else time_of(w))]
-            options += [extract(lambda w: _NEVER if w in peaks else time_of(w))] if not all(peaks.values()) else []
+            if not all(peaks.values()) and not self._is_late():
+                # Several regions may share an intermediate, and then it pays to tile all of them or none.
+                options.append(extract(lambda w: _NEVER if w in peaks else time_of(w)))
             forced = any(peaks.values()) and any(map(_is_loop, walk(options[0])))
             best = min(options + [best] * (not forced), key=lambda wires: model.total(wires).seconds)
-        found = [best, *map(extract, self._other_prices(original, time_of) if variety else ())]
+        prices = self._other_prices(original, time_of) if variety else ()
+        found = [best, *(best if self._is_late() else extract(price) for price in prices)]
         self.findings.stops[search.stop] = None
         self.findings.rounds = max(self.findings.rounds, search.rounds)
         self.findings.nodes += len(search.engine.terms)
@@ -119,6 +121,11 @@ class Explorer:
         self.findings.faults |= search.faults
         steps = {new: search.explain(list(zip(roots, new, strict=True))) for new in dict.fromkeys(found)}
         return [Candidate(new, tuple(steps[new])) for new in found]
+
+    def _is_late(self) -> bool:
+        if late := time.monotonic() > self.budget.deadline:
+            self.findings.stops["time limit reached"] = None
+        return late
 
     def _seconds(self, wire: Wire) -> float:
         # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.
@@ -159,15 +166,13 @@ class Explorer:
         tiled: dict[Region, bool] = {}
         refused: dict[Wire, str] = {}
         for number, region in enumerate(found, 1):
-            if time.monotonic() > self.budget.deadline:
-                self.findings.stops["time limit reached"] = None
+            if self._is_late():
                 break
             self.progress(f"tiling region {number} of {len(found)}")
             must = self.kernels and _is_streamed(region, self.model)
             cramped = self.room is not None and 2 * self.model.size(region.peak) > self.room
             planner = Planner(region, self.model, signs, self.budget.deadline, self.room)
-            with time_limit(self.budget.deadline - time.monotonic()):
-                outcome = planner.best(must or cramped, self.rank)
+            outcome = planner.best(must or cramped, self.rank)
             if isinstance(outcome, str):
                 refused[region.root] = outcome
             elif outcome is not None:

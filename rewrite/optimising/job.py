@@ -32,6 +32,7 @@ from rewrite.optimising.exploring import Explorer, Findings
 from rewrite.optimising.form import Form, label_of
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
+from rules.normal.terms import time_limit
 from rules.proof import Proof
 
 Progress = Callable[[str], None]
@@ -132,7 +133,8 @@ class Job:
         explorer.rank, explorer.room = rank, room
         for _ in range(3):
             explorer.findings, banned = Findings(), len(certifier.banned)
-            found = tuple(dict.fromkeys(segments.explore(explorer, certifier.roots, variety)))
+            with time_limit((budget.deadline + self.deadline) / 2 - time.monotonic()):
+                found = tuple(dict.fromkeys(segments.explore(explorer, certifier.roots, variety)))
             findings = explorer.findings
             shelf.entry = Entry(found, findings.lines(), tuple(findings.for_gradients.items()))
             self.progress("checking the proof")

@@ -59,10 +59,14 @@ class Trial:
         if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.effects):
             return False, "not run against the original, as it makes calls with side effects"
         host = Model(resolve(None, given[0].device if given else None), self.model.sizes)
-        costs = [host.graph(self._sampled), host.graph(graph)]
         drawn = sum(host.size(w) for name, w in self.original.weights.items() if name not in self.state)
-        slow = sum(c.seconds for c in costs) + _WRITING * len(graph.wires) > min(_MAX_SECONDS, seconds / 3 + 0.3)
-        if slow or max(drawn, *(c.peak_bytes for c in costs)) > _MAX_BYTES:
+
+        def too_much(*graphs: Hypergraph) -> bool:
+            costs = list(map(host.graph, graphs))
+            slow = sum(c.seconds for c in costs) + _WRITING * len(graph.wires) > min(_MAX_SECONDS, seconds / 3 + 0.3)
+            return slow or max(drawn, *(c.peak_bytes for c in costs)) > _MAX_BYTES
+
+        if too_much(graph) or too_much(graph, self._sampled):
             return False, "not run against the original, as that would take too long or too much memory"
         for scale, expected in self._expected.items():
             for want, got, x in zip(expected, self._call(graph, scale), self.original.results, strict=True):

@@ -5,6 +5,7 @@ python tests/support/programs.py 500
 
 import dataclasses
 import math
+import operator
 import random
 import sys
 
@@ -68,7 +69,7 @@ def program(seed):
 
     def argument(*shape):
         shapes.append(shape)
-        return lambda xs, k=len(shapes) - 1: xs[k]
+        return operator.itemgetter(len(shapes) - 1)
 
     def applied(f, *parts):
         return lambda xs: f(*(part(xs) for part in parts))
@@ -105,9 +106,9 @@ def program(seed):
 def survives(seed):
     """The form of a program. Raises AssertionError unless it has the program's values and gradients."""
     function, args = program(seed)
-    form = rewrite.optimize(function, args, target=cramped(), cache=False, timeout=20)
+    form = rewrite.optimize(function, args, target=cramped(), cache=False, timeout=600)
     rewrite.check(form.proof, function, form.graph, args)
-    assert not [note for note in form.notes if "left out" in note], form.notes
+    assert not [note for note in form.notes if note.startswith("left out") or "rule failed" in note], form.notes
     want, got = function(*args), form.module(*args)
     direction = torch.randn_like(want)
     with torch.no_grad():

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import Floor, Ix, Shape, Symbol, key_of, linear_in, nonnegative, substitute, symbols_of, terms_of
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, walk
 from rewrite.optimising.tiling.regions import is_pointwise
 from rules.laws.axes import inlined
 from rules.normal import algebra, functions
@@ -75,10 +75,15 @@ def separate(factors: Sequence[Array], names: set[Wire], users: set[Wire]) -> De
 
 
 def occupied_range(
-    reductions: Iterable[tuple[Wire, int]], extent: Ix, cuts: frozenset[Wire], signs: SignAnalysis
+    reductions: Sequence[tuple[Wire, int]], extent: Ix, cuts: frozenset[Wire], signs: SignAnalysis
 ) -> tuple[Shape, Shape]:
     """Lower and upper limits on an axis, outside which every reduction meets only its neutral element."""
-    meaning = Meaning(cuts, lambda w: w, signs)
+    cone = list(walk((w for wire, _ in reductions for w in wire.inputs), cuts.__contains__))
+    if b.HOLDS not in cone:
+        return (0,), (extent,)
+    # Spelling out a product of matrices takes long, and hardly ever shows a mask.
+    products = (w for w in cone if isinstance(w.op, ops.Contract) and len(w.operands) > 1 and not is_pointwise(w))
+    meaning = Meaning(cuts.union(products), lambda w: w, signs)
     regions: list[tuple[Guard, Symbol]] = []
     try:
         for wire, k in reductions:
