@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from hypergraph.definitions import unfold
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.errors import AxisError, RewriteError
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Shape, Symbol, axis, compute, linear_in, symbols_of
+from hypergraph.index import Shape, Symbol, axis, compute, interval, linear_in, symbols_of, terms_of
 from hypergraph.pointwise import POINTWISE
 from hypergraph.wire import Array, Wire, walk
 
@@ -92,6 +93,11 @@ class Evaluator:
         shape = self.shape(x.shape)
         if 0 in shape:
             return np.zeros(shape, numpy_dtype(x.dtype))
+        if x.wire.shape and not isinstance(x.wire.op, ops.Position):
+            if x.is_whole:
+                return self.value(x.wire)
+            if (view := self._strided(x, shape)) is not None:
+                return view
         grids = {
             axis(k, n): grid for k, (n, grid) in enumerate(zip(x.shape, np.indices(shape, sparse=True), strict=True))
         }
@@ -101,6 +107,17 @@ class Evaluator:
         else:
             result = self.value(x.wire) if x.is_whole else self.value(x.wire)[index]
         return np.reshape(result, np.shape(result) or (1,) * x.rank)
+
+    def _strided(self, x: Array, shape: tuple[int, ...]) -> Values | None:
+        """The entries of `x` with no copy, if its reindexing is affine and in range."""
+        if x.free or (affine := _affine(x.index, x.shape, x.wire.shape)) is None:
+            return None
+        start, slopes = affine
+        value = self.value(x.wire)
+        strides = [sum(a * b for a, b in zip(slope, value.strides, strict=True)) for slope in slopes]
+        compact = [n if any(slope) else 1 for n, slope in zip(shape, slopes, strict=True)]
+        corner = value[tuple(slice(k, k + 1) for k in start)]
+        return np.lib.stride_tricks.as_strided(corner, compact, strides, writeable=False)
 
     def _compute(self, wire: Wire) -> Any:
         op, degree, operands = wire.op, wire.degree, wire.operands
@@ -185,6 +202,20 @@ class Evaluator:
         for port, value in enumerate([*state, *map(np.concatenate, parts)]):
             self.values[wire.sibling(port)] = value
         return self.values[wire]
+
+
+@lru_cache(1 << 12)
+def _affine(index: Shape, shape: Shape, source: Shape) -> tuple[list[int], list[list[int]]] | None:
+    """Where a reindexing of fixed sizes starts, and how far it moves for a step along each axis."""
+    axes = [(axis(k, n),) for k, n in enumerate(shape)]
+    tables = [dict(terms_of(part)) for part in index]
+    if any(table.keys() - {(), *axes} for table in tables):
+        return None
+    if not all(
+        interval(part)[0] >= 0 and interval(n - 1 - part)[0] >= 0 for part, n in zip(index, source, strict=True)
+    ):
+        return None
+    return [table.get((), 0) for table in tables], [[table.get(k, 0) for table in tables] for k in axes]
 
 
 def numpy_dtype(dtype: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from hypergraph import ops
@@ -59,6 +59,8 @@ class Checker:
         facts |= {self._leaf(fact.wire): NAMED[fact.sign] for fact in proof.facts}
         self.signs = SignAnalysis(facts)
         self._ranges |= input_ranges(originals, self.signs)
+        self._unmet = [*self._ranges, *self._domains]
+        """These must join their classes before the first lemma, so that equal wires share what is known of them."""
         operators = {type(w.op) for graph in originals for w in graph.wires}
         notes = [*proof.left.assumptions, *proof.right.assumptions, *self._notes]
         notes += ["running variances are positive"] * bool(variances and proof.conventions)
@@ -135,17 +137,22 @@ class Checker:
     def _meaning(
         self, cuts: frozenset[Wire], signs: SignAnalysis, unroll: bool = False, defined: bool = False
     ) -> Meaning:
-        find = self._classes.find
-        ranges: dict[Hashable, Ix] = {find(w): n for w, n in self._ranges.items()}
-        facts: dict[Hashable, Signs] = {}
-        for wire, known in self._domains.items() if defined else ():
-            facts[find(wire)] = facts.get(find(wire), ANY) & known
-        return Meaning(cuts, find, signs, ranges, facts, unroll)
+        for wire in self._unmet:
+            self._classes.find(wire)
+        self._unmet = []
+        members = self._classes.members
+
+        def extent(wire: Wire) -> Ix | None:
+            return next((self._ranges[w] for w in members(wire) if w in self._ranges), None)
+
+        def fact(wire: Wire) -> Signs:
+            return ANY.intersection(*(self._domains.get(w, ANY) for w in members(wire))) if defined else ANY
+
+        return Meaning(cuts, self._classes.find, signs, extent, fact, unroll)
 
     def _rests_on(self, meaning: Meaning) -> list[Pair]:
-        informed = {self._classes.find(w): w for w in meaning.informed}
-        sources = [w for w in (*self._ranges, *self._domains) if self._classes.find(w) in informed] if informed else []
-        pairs = [(w, used) for w in sources for used in meaning.informed if self.same(w, used)]
+        alike = ((w, used) for used in dict.fromkeys(meaning.informed) for w in self._classes.members(used))
+        pairs = [(w, used) for w, used in alike if w in self._ranges or w in self._domains]
         return pairs + [(alike[0], w) for alike in meaning.leaves.values() for w in alike[1:]]
 
     def _lemma(self, step: Lemma) -> list[Pair]:

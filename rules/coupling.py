@@ -71,7 +71,8 @@ def _unmirrored(x: Array) -> Array:
 def _are_distinct(arrays: Sequence[Array]) -> bool:
     """Number every entry of the draws, and see that no number is read twice."""
     wires = list(walk(x.wire for x in arrays))
-    if any(x.free for x in arrays) or not nonnegative(_MOST_LISTED - sum(product(x.shape) for x in (*wires, *arrays))):
+    sizes = [product(x.shape) for x in (*(w.array for w in wires), *arrays)]
+    if any(x.free for x in arrays) or not nonnegative(_MOST_LISTED - sum(sizes, 0)):
         return False
     numbers, count = {}, 0
     for draw in (w for w in wires if not w.operands):

@@ -58,6 +58,8 @@ def refute_random(problem: Problem, deadline: Deadline, points: int) -> Countere
     if batch < 2 or not problem.ordinary(sizes, deadline):
         return None
     sides = [_Samples(graph, batch, k, deadline) for k, graph in enumerate((problem.left, problem.right))]
+    graphs = problem.left, problem.right
+    shared = set(graphs[0].wires) & set(graphs[1].wires)
     for seed, recipe in enumerate(itertools.islice(sampler.recipes(), min(points, _TESTS))):
         point = sampler.draw(recipe, sizes, seed)
         try:
@@ -65,8 +67,6 @@ def refute_random(problem: Problem, deadline: Deadline, points: int) -> Countere
         except Undefined:
             continue
         if finding:
-            graphs = problem.left, problem.right
-            shared = set(graphs[0].wires) & set(graphs[1].wires)
             roots = [graph.results[finding["statistic"][0][1]].wire for graph in graphs]
             where = describe(graphs, first_apart(roots, lambda _, w: w in shared, lambda w: w))
             return problem.counterexample(point, where, deadline, **finding)

@@ -19,8 +19,14 @@ def diverging(left: Hypergraph, right: Hypergraph, result: int, run: Run) -> Whe
     """Where values first appear, on the way to a result that differs, that the other side never computes."""
     graphs = left, right
     roots = [graph.results[result].wire for graph in graphs]
-    pools = [_pool(run.values[w] for w in spelled_out([root]) if w in run.values) for root in roots]
-    shared = set(walk(roots[:1])) & set(walk(roots[1:]))
+    cones = [spelled_out([root]) for root in roots]
+    shared = set(cones[0]) & set(cones[1])
+    # Most of a large model's numbers are weights that both sides have. Joining those computes nothing.
+    weights = {w for w in shared if isinstance(w.op, ops.Weight)}
+    for wire in (*cones[0], *cones[1]):
+        weights |= {wire} if wire.op in (ops.Concat(), ops.Map("copy")) and weights.issuperset(wire.inputs) else set()
+    pools = [_pool(run.values[w] for w in cone if w in run.values and w not in weights) for cone in cones]
+    shared |= weights
 
     def agrees(side: int, wire: Wire) -> bool:
         return wire in shared or wire not in run.values or _within(run.values[wire], pools[1 - side])

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +22,8 @@ from rewrite.proving.views import find_view, rearrangements
 
 _TOLERANCE = 1e-8
 _DRIFT_DEPTH = 64
+_MOST_POOLED = 4e6
+_COMPUTES_NOTHING = (ops.Concat(), ops.Map("copy"))
 
 
 class Pairing(Protocol):
@@ -52,9 +55,38 @@ class ByValue:
             bisect.bisect(self.marks, ((size, total * (1 + s * _TOLERANCE)), s * len(self.wires))) for s in (-1, 1)
         )
         alike = [self.wires[k] for k in sorted((k for _, k in self.marks[low:high]), reverse=True)]
-        for source in sorted((w for w in alike if w.dtype == wire.dtype), key=lambda w: w.op != wire.op)[:4]:
+        sources = sorted((w for w in alike if w.dtype == wire.dtype), key=lambda w: w.op != wire.op)[:4]
+        for source in sources:
             if view := self._view(source, wire, target):
                 yield view
+        for source in self.wholes(wire)[:2] if not sources else ():
+            if view := find_view(source, self.run.values[source], target, _TOLERANCE / 100):
+                yield view
+
+    def wholes(self, wire: Wire) -> list[Wire]:
+        """Larger left wires of which a right wire seems to be a part, as it is in a loop over tiles or tokens."""
+        value, (pool, owners) = self.run.values.get(wire), self._pool
+        if value is None or value.dtype.kind != "f" or wire.free or wire.op in _COMPUTES_NOTHING or not wire.operands:
+            return []
+        telling = np.unique(value[np.isfinite(value) & (value != 0)])
+        found: set[int] | None = None
+        for x in telling[:: max(1, len(telling) // 4)]:
+            low, high = np.searchsorted(pool, [x - abs(x) * _TOLERANCE / 100, x + abs(x) * _TOLERANCE / 100])
+            holders = set(owners[low:high].tolist())
+            found = holders if found is None else found & holders
+        larger = (w for k in sorted(found or ()) if self.run.values[w := self.wires[k]].size > value.size)
+        return sorted(larger, key=lambda w: w.op.label != wire.op.label)
+
+    @cached_property
+    def _pool(self) -> tuple[Values, Values]:
+        """The numbers that the left side computes, in order, and for each the place of its wire in `wires`."""
+        values = {k: self.run.values[w] for k, w in enumerate(self.wires) if w.operands and not w.free}
+        values = {k: x for k, x in values.items() if x.dtype.kind == "f" and self.wires[k].op not in _COMPUTES_NOTHING}
+        if not 0 < sum(x.size for x in values.values()) < _MOST_POOLED:
+            return np.zeros(0), np.zeros(0, int)
+        pool = np.concatenate([x.ravel() for x in values.values()])
+        order = np.argsort(pool)
+        return pool[order], np.repeat(list(values), [x.size for x in values.values()])[order]
 
     def _view(self, source: Wire, wire: Wire, target: Values) -> Array | None:
         slack = _TOLERANCE * np.abs(target[np.isfinite(target)]).max(initial=0)
@@ -91,7 +123,7 @@ class ByStructure:
 
     def guesses(self, wire: Wire, moved: Wire) -> Iterator[Array]:
         if wire in self.wanted:
-            for source in sorted(reversed(self.exits[self._key(wire)]), key=lambda w: w.op != wire.op)[:3]:
+            for source in sorted(self.exits[self._key(wire)][::-1], key=lambda w: w.op != wire.op)[:3]:
                 yield from itertools.islice(rearrangements(source, wire.shape, 24), 2)
 
     def _key(self, wire: Wire) -> object:

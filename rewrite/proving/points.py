@@ -113,9 +113,8 @@ def effort(wires: Iterable[Wire], sizes: Mapping[Symbol, int]) -> float:
 
     total = 0.0
     for wire in wires:
-        steps = math.prod(
-            1 + max(count([h]) for h in s.highs) / 16 for s in wire.free if s.kind == "loop" and s.lows != (1,)
-        )
+        loops = [s for s in wire.free if s.kind == "loop" and s.lows != (1,)]
+        steps = math.prod([1 + max(count((high,)) for high in s.highs) / 16 for s in loops])
         work = count(wire.operands[0].shape) / 200 if isinstance(wire.op, ops.Contract) else 0
         total += (count(wire.shape) + work) * steps
     return total

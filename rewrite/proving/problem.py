@@ -39,13 +39,14 @@ class Problem:
     call: Call
     claim: Proof
     signs: Mapping[Wire, str]
+    deadline: Deadline | None = None
 
     @staticmethod
-    def of(claim: Proof, sides: tuple[Side, Side], call: Call) -> Problem:
+    def of(claim: Proof, sides: tuple[Side, Side], call: Call, deadline: Deadline | None = None) -> Problem:
         left, right, _ = as_read(claim)
         variances = [w for graph in (left, right) for name, w in graph.weights.items() if name.endswith("running_var")]
         signs = dict.fromkeys(variances, "positive") | {conventions.real(fact.wire): fact.sign for fact in claim.facts}
-        return Problem(left, right, sides, call, claim, signs)
+        return Problem(left, right, sides, call, claim, signs, deadline)
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -54,7 +55,7 @@ class Problem:
         # A buffer that one side takes at its present value cannot vary on the other.
         fixed = {name for side in self.sides for name in side.graph.meta.get("fixed", {})}
         pinned = {w: value() for w, value in examples.items() if isinstance(w.op, ops.Weight) and w.op.name in fixed}
-        return Sampler([self.left, self.right], self.signs, examples, pinned)
+        return Sampler([self.left, self.right], self.signs, examples, pinned, self.deadline)
 
     @property
     def results(self) -> tuple[Array, ...]:

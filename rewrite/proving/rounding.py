@@ -81,9 +81,8 @@ class _Noisy(Run):
             return super()._compute(wire)
         operands = [self._compact(x) for x in wire.operands]
         rounds = _rounds(wire, operands)
-        # One addition errs only relative to its result, so a row less its maximum keeps an exact zero.
-        single = op == ops.Map("add") and len(operands) == 2
-        given = [self._shaken(x) for x in operands] if rounds and not single else operands
+        shaken = _to_shake(wire, operands) if rounds else ()
+        given = [self._shaken(x) if k in shaken else x for k, x in enumerate(operands)]
         result = self._apply(wire, given)
         if rounds and isinstance(op, ops.Opaque) and self.precision > NOISE:
             given = [self._shaken(x, self.precision * GAIN / MARGIN) for x in operands]
@@ -154,6 +153,20 @@ def _rounds(wire: Wire, operands: Sequence[Values]) -> bool:
     if isinstance(op, ops.Map):
         return op.name not in _EXACT and not POINTWISE[op.name].test
     return isinstance(op, ops.Opaque) or op == ops.Reduce("prod")
+
+
+def _to_shake(wire: Wire, operands: Sequence[Values]) -> Collection[int]:
+    """The operands whose noise stands for the rounding inside an operation."""
+    if wire.op == ops.Map("add") and len(operands) == 2:
+        # One addition errs only relative to its result, so a row less its maximum keeps an exact zero.
+        return ()
+    if isinstance(wire.op, ops.Contract):
+        # Each term of a sum needs noise of its own, and gets it from any one operand that varies with the term.
+        targets = range(wire.degree, wire.operands[0].rank)
+        whole = [k for k, x in enumerate(wire.operands) if all(map(x.uses, targets))]
+        if whole:
+            return [min(whole, key=lambda k: operands[k].size)]
+    return range(len(operands))
 
 
 def _may_hide(wire: Wire) -> bool:

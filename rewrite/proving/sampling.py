@@ -16,6 +16,7 @@ from hypergraph.evaluate import Values, numpy_dtype
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Symbol, compute, terms_of
 from hypergraph.wire import Wire
+from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import Point, spelled_out
 
 Style = Literal["normal", "ties", "special", "mixed", "shifted", "repeated"]
@@ -47,7 +48,9 @@ class Sampler:
         signs: Mapping[Wire, str],
         examples: Mapping[Wire, Callable[[], Values]],
         pinned: Mapping[Wire, Values],
+        deadline: Deadline | None = None,
     ) -> None:
+        self.deadline = deadline or Deadline(math.inf)
         self.wires = spelled_out(w for graph in graphs for w in graph.wires)
         self.leaves = [w for w in self.wires if isinstance(w.op, ops.Input | ops.Weight) or is_blind(w)]
         self.symbols = sorted({s for graph in graphs for s in graph.sizes})
@@ -88,6 +91,7 @@ class Sampler:
         bounds = self.index_bounds(sizes)
         values = dict(self.pinned)
         for leaf in self.leaves:
+            self.deadline.check()
             if leaf not in values:
                 shape = tuple(compute(n, sizes) for n in leaf.shape)
                 if leaf.dtype == "bool":

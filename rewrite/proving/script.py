@@ -87,7 +87,8 @@ def copy_of(source, dtype, state):
     exec("\\n".join(source), code)
 
     def call(dtype=dtype):
-        weights = {{name: x.to(code["WEIGHTS"][name][1]) if dtype else x for name, x in state.items() if name in code["WEIGHTS"]}}
+        wanted = code["WEIGHTS"]
+        weights = {{name: x.to(wanted[name][1]) if dtype else x for name, x in state.items() if name in wanted}}
         inputs = [x.to(own) for x, own in zip(INPUTS, dtype)] if dtype else INPUTS
         return code["forward"](*copy.deepcopy((weights, *inputs)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import MOST_EFFORT, Problem
 from rewrite.proving.refuting import Refuter
 from rewrite.proving.sides import Call, Side
-from rewrite.proving.sweep import PATIENT, QUICK, THOROUGH, Effort, Sweep
+from rewrite.proving.sweep import GLANCE, PATIENT, QUICK, THOROUGH, Effort, Sweep
 from rewrite.proving.user_rules import Rule, Rulebook
 from rewrite.proving.verdict import Counterexample, Verdict
 from rewrite.proving.weights import Conversion, inferred, traced, unmatched
@@ -73,7 +74,7 @@ def prove(
         mapped = mapped if weights else inferred(*sides, deadline.share(0.5))
     claim = Proof(*graphs, conventions=True, weights=mapped, facts=facts)
     with time_limit(deadline.left):
-        problem = Problem.of(claim, sides, call)
+        problem = Problem.of(claim, sides, call, deadline)
         verdict = _Search(problem, book, deadline, report).run()
     notes = ("the map of weights was inferred from their present values",) * bool(mapped and not weights)
     return dataclasses.replace(
@@ -114,12 +115,12 @@ class _Search:
         if self.random and (draws := match_draws(problem, deadline)):
             self.claim = dataclasses.replace(self.claim, draws=draws)
             self.sweep = Sweep(Checker(self.claim))
-        matched = Problem.of(self.claim, problem.sides, problem.call) if self.claim.draws else problem
+        matched = Problem.of(self.claim, problem.sides, problem.call, deadline) if self.claim.draws else problem
         sizes = matched.sampler.sizes(3)
         effort = matched.effort(sizes)
         pairing: Pairing = ByStructure(matched.left, matched.right)
         large = effort > _CHEAP or max((x.wire.depth for x in matched.results), default=0) > _DEEP
-        if large and not self.book.rules and self._sweep(pairing, QUICK, 0.4):
+        if large and not self.book.rules and self._sweep(pairing, GLANCE, 0.4):
             return self._equal()
         self.report("evaluating the two sides")
         ordinary = matched.ordinary(sizes, deadline) if effort <= MOST_EFFORT else None
@@ -130,7 +131,9 @@ class _Search:
         if ordinary:
             if found := self._first_look(*ordinary):
                 return self._different(found)
-            pairing = ByValue(matched.left, ordinary[1])
+            pairing = forward = ByValue(matched.left, ordinary[1])
+            if effort <= _CHEAP and self._turned(forward, ByValue(matched.right, ordinary[1]), matched):
+                return self._equal()
         for tried, share, points, seconds in ((QUICK, 0.3, 100, 1), (THOROUGH, 0.4, 200, 8), (PATIENT, 0.8, 400, 20)):
             run = ordinary[1] if ordinary else None
             if self._with_folds(run, tried) or self._sweep(pairing, tried, share) or self._with_rules(run, tried):
@@ -146,6 +149,16 @@ class _Search:
         self.report("looking for a proof")
         with contextlib.suppress(OutOfTime):
             return self.sweep.run(pairing, effort, self.deadline.share(share))
+        return False
+
+    def _turned(self, forward: ByValue, backward: ByValue, problem: Problem) -> bool:
+        """Sweep over the left side instead, if it is the one that works in parts."""
+        assert self.sweep
+        ours, theirs = (set(a.wires) - set(b.wires) for a, b in itertools.permutations((problem.left, problem.right)))
+        if sum(bool(backward.wholes(w)) for w in ours) > 2 + sum(bool(forward.wholes(w)) for w in theirs):
+            sweep = Sweep(self.sweep.checker, (self.sweep.right, self.sweep.left))
+            with contextlib.suppress(OutOfTime):
+                return sweep.run(backward, GLANCE, self.deadline.share(0.3))
         return False
 
     def _with_plain_indices(self, pairing: Pairing, effort: Effort) -> bool:
@@ -168,9 +181,8 @@ class _Search:
         for sides in ((0, 1), (0,), (1,)) if self.book.rules else ():
             with contextlib.suppress(OutOfTime):
                 deadline = self.deadline.share(0.2)
-                if (found := self.book.apply(self.claim, sides, deadline)) and self._go_on(
-                    *found, run, effort, deadline
-                ):
+                found = self.book.apply(self.claim, sides, deadline)
+                if found and self._go_on(*found, run, effort, deadline):
                     return True
         return False
 

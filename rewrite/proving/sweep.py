@@ -18,7 +18,7 @@ from hypergraph.broadcast import reapply
 from hypergraph.build import materialise
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
-from rewrite.proving.deadline import Deadline
+from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.locating import first_apart
 from rewrite.proving.naming import law_of
 from rewrite.proving.pairing import Pairing
@@ -38,9 +38,12 @@ class Effort:
     depths: tuple[int, ...]
     seconds: float
     unroll: bool = False
+    patience: float = math.inf
+    """How many seconds of a pass may go into attempts that fail."""
 
 
 QUICK = Effort((0, 1, 2, 4), 0.7)
+GLANCE = Effort(QUICK.depths, QUICK.seconds, patience=2.5)
 THOROUGH = Effort((0, 1, 2, 3, 4, 6, 9, 14, 24, 48), 3.0, unroll=True)
 PATIENT = Effort((0, 1, 2, 4, 9, 48), 30.0, unroll=True)
 
@@ -64,6 +67,7 @@ class Sweep:
         self._originals: dict[Wire, list[Wire]] = defaultdict(list)
         self._depth: dict[Wire, int] = {}
         self._varying: set[Wire] = set()
+        self._wasted = 0.0
         self._failed: dict[tuple[object, ...], float] = {}
 
     @property
@@ -72,7 +76,7 @@ class Sweep:
 
     def run(self, pairing: Pairing, effort: Effort, deadline: Deadline) -> bool:
         """One pass over the right graph. What earlier passes proved is kept."""
-        self.stuck = []
+        self.stuck, self._wasted = [], 0.0
         self._originals.clear()
         for wire in self.right.wires:
             deadline.check()
@@ -81,7 +85,7 @@ class Sweep:
                 self._pair(wire, moved, pairing, effort, deadline)
             self.image[wire] = self.proved.get(wire, moved)
             self._originals[self.image[wire]].append(wire)
-        widest = Effort((*effort.depths, 16, 64), 2 * effort.seconds, effort.unroll)
+        widest = replace(effort, depths=(*effort.depths, 16, 64), seconds=2 * effort.seconds)
         for goal, wire in self.goals:
             moved = self.image.get(wire) or self._moved(wire)
             if not self.checker.same(goal, wire) and not self._prove(goal, wire, moved, widest, deadline):
@@ -169,6 +173,9 @@ class Sweep:
                     if self._accepts(lemma, seconds):
                         return True
                     self._failed[key] = seconds if limit.left <= 0 else math.inf
+                    self._wasted += seconds - limit.left
+                    if self._wasted > effort.patience:
+                        raise OutOfTime
                 if self._failed.get(key) != math.inf:
                     break  # The other variants are as large, and would run out of time too.
         return False

@@ -52,9 +52,9 @@ class Rule:
             if any(not isinstance(n, int) for t in types for n in t.shape):
                 raise RewriteError("a rule over torch tensors needs sizes that are numbers")
             blanks = (
-                torch.empty(list(t.shape), dtype=getattr(torch, t.dtype), device=x.device)
+                torch.empty([n for n in t.shape if isinstance(n, int)], dtype=getattr(torch, t.dtype), device=x.device)
                 for t, x in zip(types, self.examples, strict=True)
-            )  # type: ignore[arg-type]
+            )
             both = capture(self.sides, tuple(blanks))
         if len(both.outputs) != 2 or both.outputs[0].type != both.outputs[1].type or both.weights or both.updates:
             raise RewriteError(f"the rule {self.name!r} must return two arrays of one type, made from its arguments")

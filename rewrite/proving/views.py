@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hypergraph.evaluate import Values
-from hypergraph.index import Ix, Shape, compute, positions, product
+from hypergraph.index import Ix, Shape, Symbol, axis, compute, positions, product
 from hypergraph.wire import Array, Wire, unflatten
 
 
@@ -82,9 +82,12 @@ def fit(source: Wire, places: Values) -> Array | None:
 
 def read(view: Array, values: Values) -> Values:
     shape = [n for n in view.shape if isinstance(n, int)]
-    grids = dict(zip(positions(view.shape), np.indices(shape, sparse=True), strict=True))
-    at = {next(iter(p.symbols)): grid for p, grid in grids.items() if not isinstance(p, int)}
+    at = _grids(tuple(shape))
     return np.broadcast_to(values[tuple(np.asarray(compute(x, at)) for x in view.index)], shape)
+
+
+def _grids(shape: tuple[int, ...]) -> dict[Symbol, Values]:
+    return {axis(k, shape[k]): grid for k, grid in enumerate(np.indices(shape, sparse=True))}
 
 
 def _coordinate(c: Values, known: Values, extent: int) -> Ix | None:
@@ -103,13 +106,7 @@ def _coordinate(c: Values, known: Values, extent: int) -> Ix | None:
                 break
             total = total + part
         else:
-            shape = c.shape
-            grids = {
-                next(iter(p.symbols)): g
-                for p, g in zip(positions(shape), np.indices(shape, sparse=True), strict=True)
-                if not isinstance(p, int)
-            }
-            offsets = np.broadcast_to(c - compute(total, grids), shape)[known]
+            offsets = np.broadcast_to(c - compute(total, _grids(c.shape)), c.shape)[known]
             offsets = offsets % modulus if modulus else offsets
             if np.all(offsets == offsets[0]):
                 total = total + int(offsets[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -96,17 +96,17 @@ class Meaning:
     cuts: frozenset[Wire]
     identity: Callable[[Wire], Hashable]
     signs: SignAnalysis
-    ranges: Mapping[Hashable, Ix] = field(default_factory=dict)
-    """For integer arrays, by identity: a size that they are known to be valid indices into."""
-    facts: Mapping[Hashable, Signs] = field(default_factory=dict)
-    """By identity: what is known of an array because a graph divides by it or takes its root."""
+    extent: Callable[[Wire], Ix | None] = lambda _: None
+    """For an integer array, a size that it is known to be a valid index into."""
+    fact: Callable[[Wire], Signs] = lambda _: ANY
+    """What is known of an array because a graph divides by it or takes its root."""
     unroll: bool = False
     write_out: bool = False
     """Whether a difference that remains may have its short sums written out."""
     tables: dict[object, Any] = field(default_factory=dict)
     """The contents of the integer tables that were met, by the tag of their loads."""
     informed: list[Wire] = field(default_factory=list)
-    """The wires for which `ranges` or `facts` was used."""
+    """The wires for which `extent` or `fact` was used."""
     leaves: dict[Hashable, list[Wire]] = field(default_factory=dict)
     """The wires that were met and not spelled out, grouped by identity."""
     _memo: dict[tuple[Wire, Shape, bool], Poly] = field(default_factory=dict)
@@ -219,10 +219,9 @@ class Meaning:
         return self._application(wire, point)
 
     def _fact(self, wire: Wire) -> Signs:
-        if not self.facts or self.identity(wire) not in self.facts:
-            return ANY
-        self.informed.append(wire)
-        return self.facts[self.identity(wire)]
+        known = self.fact(wire)
+        self.informed += [wire] * (known != ANY)
+        return known
 
     def _leaf(self, wire: Wire, point: Shape) -> Poly:
         key = self.identity(wire)
@@ -249,7 +248,7 @@ class Meaning:
             return al.monomial(frozenset([datum(value, (0,), (1,)) - 1]), ())
         if is_float(wire.dtype) or "complex" in wire.dtype:
             return value
-        size = wire.operands[0].shape[-1] if isinstance(wire.op, ops.TopK) else self.ranges.get(self.identity(wire))
+        size = wire.operands[0].shape[-1] if isinstance(wire.op, ops.TopK) else self.extent(wire)
         self.informed.append(wire)
         lows = (min(known),) if known and known <= NONNEGATIVE else (0,) if size is not None else ()
         return al.from_index(datum(value, lows, () if size is None else (size - 1,)))

@@ -202,7 +202,7 @@ def _angle_sum(units: Mapping[str, Fraction], f: Factor) -> Poly | None:
     """The sine or cosine of a sum, in terms of those of its parts. Quarter turns are known exactly."""
     cos, sin, count = ONE, ZERO, 0
     for t, c in f.args[0].terms:
-        unit = units.get(t.skeleton, abs(c))
+        unit = units.get(t.skeleton) or abs(Fraction(c))
         if poly([(t, 1)]) is single(fn.PI) and (2 * c) % 1 == 0:
             steps, count = [(ZERO, ONE)] * int(2 * c % 4), count + 2
         else:

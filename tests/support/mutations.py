@@ -86,27 +86,33 @@ NUMBERS = (0.5, 1.0, 2.0, -1.0, 3.0)
 # In these equations F stands for any pointwise function, M for an increasing one, and P for a column permutation.
 TRUE = """
 add(a, b) = add(b, a);  mul(a, mul(b, c)) = mul(mul(c, a), b);  mm(mm(a, b), c) = mm(a, mm(b, c))
-mm(a, add(b, c)) = add(mm(a, b), mm(a, c));  mul(a, sub(b, c)) = sub(mul(a, b), mul(c, a));  t(mm(a, b)) = mm(t(b), t(a))
+mm(a, add(b, c)) = add(mm(a, b), mm(a, c));  mul(a, sub(b, c)) = sub(mul(a, b), mul(c, a))
+t(mm(a, b)) = mm(t(b), t(a))
 exp(add(a, b)) = mul(exp(a), exp(b));  softmax(a) = div(exp(a), sum(exp(a)));  softmax(add(a, sum(b))) = softmax(a)
 causal(a) = div(tril(exp(a)), sum(tril(exp(a))));  log(softmax(a)) = sub(a, log(sum(exp(a))));  log(exp(a)) = a
 tanh(a) = sub(mul(2.0, sigmoid(mul(2.0, a))), 1.0);  sigmoid(neg(a)) = sub(1.0, sigmoid(a));  sqrt(mul(a, a)) = abs(a)
 relu(a) = maximum(a, 0.0);  abs(a) = add(relu(a), relu(neg(a)));  add(maximum(a, b), minimum(a, b)) = add(a, b)
-gate(a, a) = relu(a);  mul(sign(a), abs(a)) = a;  max(M(a)) = M(max(a));  min(a) = neg(max(neg(a)));  sort(M(a)) = M(sort(a))
+gate(a, a) = relu(a);  mul(sign(a), abs(a)) = a;  max(M(a)) = M(max(a));  min(a) = neg(max(neg(a)))
+sort(M(a)) = M(sort(a))
 F(P(a)) = P(F(a));  sum(P(a)) = sum(a);  max(P(a)) = max(a);  softmax(P(a)) = P(softmax(a));  norm(P(a)) = P(norm(a))
 P(mm(a, b)) = mm(a, P(b));  mm(P(a), t(P(b))) = mm(a, t(b));  F(splice(a, b)) = splice(F(a), F(b));  splice(a, a) = a
 mm(a, splice(b, c)) = splice(mm(a, b), mm(a, c));  sub(cumsum(a), shift(cumsum(a))) = a;  norm(add(a, max(b))) = norm(a)
-mm(mul(sum(a), b), c) = mul(sum(a), mm(b, c));  div(mul(a, exp(b)), exp(b)) = a;  shift(mul(a, b)) = mul(shift(a), shift(b))
+mm(mul(sum(a), b), c) = mul(sum(a), mm(b, c));  div(mul(a, exp(b)), exp(b)) = a
+shift(mul(a, b)) = mul(shift(a), shift(b))
 sin(add(a, b)) = add(mul(sin(a), cos(b)), mul(cos(a), sin(b)));  max(maximum(a, b)) = maximum(max(a), max(b))
 sub(add(a, mul(1e9, b)), mul(b, 1e9)) = a;  mul(sqrt(a), sqrt(a)) = a;  div(a, div(b, c)) = div(mul(a, c), b)
 maximum(a, minimum(b, c)) = minimum(maximum(a, b), maximum(a, c));  relu(mul(exp(b), a)) = mul(exp(b), relu(a))
 """
 FALSE = """
 mm(a, b) = mm(b, a);  t(mm(a, b)) = mm(t(a), t(b));  sqrt(mul(a, a)) = a;  relu(mul(a, b)) = mul(a, relu(b))
-softmax(add(a, t(sum(b)))) = softmax(a);  causal(a) = tril(softmax(a));  F(shift(a)) = shift(F(a));  F(tril(a)) = tril(F(a))
-max(F(a)) = F(max(a));  sort(F(a)) = F(sort(a));  max(mul(a, sum(b))) = mul(max(a), sum(b));  cumsum(P(a)) = P(cumsum(a))
+softmax(add(a, t(sum(b)))) = softmax(a);  causal(a) = tril(softmax(a));  F(shift(a)) = shift(F(a))
+F(tril(a)) = tril(F(a))
+max(F(a)) = F(max(a));  sort(F(a)) = F(sort(a));  max(mul(a, sum(b))) = mul(max(a), sum(b))
+cumsum(P(a)) = P(cumsum(a))
 max(add(a, b)) = add(max(a), max(b));  sum(shift(a)) = sum(a);  max(shift(a)) = max(a);  minimum(a, 1e4) = a
 norm(mul(2.0, a)) = norm(a);  gate(a, b) = sub(b, gate(neg(a), b));  mul(sign(a), sign(a)) = 1.0;  mul(a, 1.00001) = a
-log(mul(a, a)) = mul(2.0, log(abs(b)));  max(tril(a)) = max(a);  div(a, add(abs(a), 1e-6)) = sign(a);  causal(P(a)) = P(causal(a))
+log(mul(a, a)) = mul(2.0, log(abs(b)));  max(tril(a)) = max(a);  div(a, add(abs(a), 1e-6)) = sign(a)
+causal(P(a)) = P(causal(a))
 """
 KINDS = {
     "F": ("relu", "abs", "exp", "tanh", "sigmoid", "sin", "cos", "neg", "sign"),

@@ -80,7 +80,9 @@ def test_the_models_and_the_random_state_are_left_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("name", ["lora_merged_bias_unscaled", "topk_by_index_vs_by_threshold", "one_dropout_reused_vs_two_dropouts"])  # fmt: skip
+@pytest.mark.parametrize(
+    "name", ["lora_merged_bias_unscaled", "topk_by_index_vs_by_threshold", "one_dropout_reused_vs_two_dropouts"]
+)
 def test_the_saved_script_reproduces_the_difference(name, tmp_path):
     left, right, args = NAMED[name].build()
     rewrite.prove(left, right, args).save(tmp_path / "difference.py")

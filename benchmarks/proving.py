@@ -1,0 +1,72 @@
+"""How long `prove` takes: on the labelled pairs, and on Llama-3-8B's layers at several depths.
+
+    python benchmarks/proving.py pairs
+    python benchmarks/proving.py depth 8 32 80
+
+The depths need transformers. Their models are on the meta device, and capture is not counted.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rewrite
+from hypergraph import Hypergraph
+
+
+def pairs() -> None:
+    sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
+    cases, times, right = importlib.import_module("spellings").EVERY, [], 0
+    for case in cases:
+        sides = case.build()
+        start = time.perf_counter()
+        right += rewrite.prove(*sides).status == ("equal" if case.equal else "different")
+        times.append(time.perf_counter() - start)
+    print(f"{right} of {len(cases)} right; median {statistics.median(times):.2f} s, longest {max(times):.1f} s")
+
+
+def llama(layers: int, attention: str) -> Hypergraph:
+    import transformers
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    options: dict[str, Any] = {
+        **sizes,
+        "num_hidden_layers": layers,
+        "use_cache": False,
+        "attn_implementation": attention,
+    }
+    with torch.device("meta"):
+        model = transformers.LlamaModel(transformers.LlamaConfig(**options))
+        tokens = torch.zeros(1, 4096, dtype=torch.int64)
+    return rewrite.capture(model.eval(), (tokens,))
+
+
+def depth(layers: int) -> None:
+    graphs = llama(layers, "eager"), llama(layers, "sdpa")
+    start = time.perf_counter()
+    verdict = rewrite.prove(*graphs)
+    if verdict.proof is None:
+        raise SystemExit(str(verdict))
+    middle = time.perf_counter()
+    rewrite.check(verdict.proof, *graphs)
+    print(f"{layers} layers: proved in {middle - start:.1f} s, checked in {time.perf_counter() - middle:.1f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["pairs", "depth"])
+    parser.add_argument("layers", type=int, nargs="*", default=[8, 32, 80])
+    chosen = parser.parse_args()
+    if chosen.what == "pairs":
+        pairs()
+    else:
+        for count in chosen.layers:
+            depth(count)
