@@ -20,7 +20,7 @@ def executed(path: Path) -> nbformat.NotebookNode:
     with tempfile.TemporaryDirectory() as folder:
         sockets = {"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {}
         place = {"config": Config(KernelManager=sockets), "resources": {"metadata": {"path": folder}}}
-        NotebookClient(notebook, timeout=600, record_timing=False, **place).execute()
+        NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True, **place).execute()
     for output in (output for cell in notebook.cells for output in cell.get("outputs", ())):
         for texts in (output, output.get("data", {})):
             texts.update({k: _CELL_FILE.sub("line ", v) for k, v in texts.items() if isinstance(v, str)})

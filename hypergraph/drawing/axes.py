@@ -94,6 +94,16 @@ def with_axes_of(graph: Hypergraph, original: Hypergraph) -> Hypergraph:
     return dataclasses.replace(graph, meta={**graph.meta, "axes": names})
 
 
+def _recorded(graph: Hypergraph) -> dict[str, list[str | None]]:
+    """The names that a term left for the axes of each wire. One that is only a size or an expression is no name."""
+    known = graph.meta.get("axes")
+    return {
+        digest: [n if isinstance(n, str) and not re.search(r"^\d+$|^\(| [-+*] | // ", n) else None for n in names]
+        for digest, names in (known.items() if isinstance(known, dict) else ())
+        if isinstance(names, list)
+    }
+
+
 class Axes:
     """Names and colours. An axis has its term's name, or the one given for its size, or else a letter."""
 
@@ -104,19 +114,20 @@ class Axes:
         self.colours = colours
         self.same: UnionFind[object] = UnionFind()
         self.own: dict[Place, str] = {}
-        known = graph.meta.get("axes")
+        known = _recorded(graph)
         carries: dict[tuple[Symbol, int], Wire] = {}
         for wire in wires:
-            listed = known.get(wire.digest.hex()) if isinstance(known, dict) else None
-            for k, name in enumerate(listed if isinstance(listed, list) else ()):
-                if isinstance(name, str) and not re.search(r"^\d+$|^\(| [-+*] | // ", name):
-                    self.own[wire, k] = name
+            self.own |= {(wire, k): name for k, name in enumerate(known.get(wire.digest.hex(), ())) if name}
             if isinstance(wire.op, ops.Carry):
                 carries[wire.op.loop, wire.op.slot] = wire
             self._join(wire, carries)
         self.names: dict[object, str] = {}
         for place, name in self.own.items():
             self.names.setdefault(self.same[place], name)
+        # The first names have the same colours in every drawing of a model, or of a part of it.
+        first = dict.fromkeys(name for names in known.values() for name in names if name)
+        for name in list(first)[: COLOURS // 2]:
+            colours.of(name)
         taken = {*self.own.values(), *given}
         letters = (f"{c}{turn or ''}" for turn in itertools.count() for c in "abcdefghkmnrstuv")
         self.letters = (letter for letter in letters if letter not in taken)

@@ -58,7 +58,11 @@ def side_input(subject: Subject, x: Array, path: str) -> tuple[str, Tag | None]:
     if isinstance(op, ops.Position):
         return "mask" if wire.dtype == "bool" else "p", Tag(clean(_positional(x), 32), "fixed")
     if op == ops.Map("where") and isinstance(wire.inputs[0].op, ops.Position):
-        return "mask", Tag(clean(_positional(x.over(wire.operands[0])), 32), "fixed")
+        # An additive mask is tagged with where it lets a score through.
+        condition, values = x.over(wire.operands[0]), [value_of(y) for y in wire.operands[1:]]
+        if 0 in values and any(value in (-math.inf, *LOWEST.values()) for value in values):
+            seen = condition if values[0] == 0 else Array(condition.wire, (-1 - condition.index[0],), condition.shape)
+            return "mask", Tag(clean(_positional(seen), 32), "fixed")
     if negated := _negated(wire):
         words, tag = side_input(subject, x.over(negated), path)
         return f"−{words}".removeprefix("−−"), tag
@@ -94,23 +98,35 @@ class Formula:
         """The reads of each operand."""
         self.tags: list[Tag] = []
         self.key = key
+        self.weights = list(dict.fromkeys(w for wire in wires for w in wire.inputs if isinstance(w.op, ops.Weight)))
         for x in (x for wire in wires for x in wire.operands):
             if x.wire not in self.wires and not subject.is_side(x.wire):
                 self.sources.setdefault(key(x), []).append(x)
         self.text = self._edge(wires[-1])[0] if len(self.sources) <= len(MARKS) else wires[-1].op.label
 
     def _array(self, x: Array) -> tuple[str, int]:
-        if x.wire in self.wires:
+        # A number that is made from symbolic sizes is spelled out.
+        scalar = x.wire in self.subject.fixed and is_pointwise(x.wire) and not x.wire.shape and x.wire.depth <= 3
+        if scalar and isinstance(x.wire.op, ops.Cast):
+            return self._array(x.wire.operands[0])
+        if x.wire in self.wires or scalar:
             return self._edge(x.wire)
+        if isinstance(x.wire.op, ops.Position) and x.dtype != "bool" and not numbers(x.index[0]):
+            words = clean(_positional(x), 24)
+            return words, _ATOM if words.isidentifier() else _SUM
         if self.subject.is_side(x.wire):
             words, tag = side_input(self.subject, x, self.path)
+            if tag and x.wire in self.weights and self.weights[1:]:
+                words += str(self.weights.index(x.wire) + 1).translate(SUBSCRIPTS)
+                tag = Tag(f"{words}: {tag.text}")
             self.tags += [tag] if tag and tag not in self.tags else []
             return words, _PRODUCT if "/" in words or words.startswith("−") else _ATOM
-        # Different parts of one operand are numbered in the order in which they lie.
+        # Different parts of one operand are numbered in the order in which they lie, as are those of repeated layers.
         reads = self.sources[self.key(x)]
-        parts = sorted(dict.fromkeys(r.index for r in reads if _is_part(r)), key=_start)
-        several = len({r.index for r in reads}) > 1 and x.index in parts
-        subscript = str(parts.index(x.index) + 1).translate(SUBSCRIPTS) if several else ""
+        several = len({r.wire for r in reads}) > 1
+        parts = sorted(dict.fromkeys((r.wire, r.index) for r in reads if several or _is_part(r)), key=_start)
+        numbered = len({(r.wire, r.index) for r in reads}) > 1 and (x.wire, x.index) in parts
+        subscript = str(parts.index((x.wire, x.index)) + 1).translate(SUBSCRIPTS) if numbered else ""
         return MARKS[list(self.sources).index(self.key(x))] + subscript, _ATOM
 
     def _edge(self, wire: Wire) -> tuple[str, int]:
@@ -130,7 +146,8 @@ class Formula:
         if isinstance(op, ops.Map) and op.name in _INFIX:
             return f" {_INFIX[op.name]} ".join(_within(part, _PRODUCT) for part in parts), _SUM
         name = _short(op.dtype) if isinstance(op, ops.Cast) else _NAMES.get(op.label, op.label)
-        return f"{name}({', '.join(words for words, _ in parts)})", _ATOM
+        listed = [words for words, _ in parts]
+        return f"{name}({', '.join(listed if len(listed) <= 5 else [*listed[:2], '…', listed[-1]])})", _ATOM
 
     def _product(self, wire: Wire) -> tuple[str, int]:
         negative, above, below = False, list[str](), list[str]()
@@ -143,9 +160,9 @@ class Formula:
             elif words != "1":
                 above.append(words)
         factors = []
-        for words in dict.fromkeys(above):
+        for turn, words in enumerate(distinct := dict.fromkeys(above), 1):
             count = above.count(words)
-            enclosed = _has(words, "/·²³") if count > 1 else _has(words, "/") and len(above) > 1
+            enclosed = _has(words, "/·²³") if count > 1 else _has(words, "/") and turn < len(distinct)
             words = f"({words})" if enclosed else words
             factors += [words + "²³"[count - 2]] if count in (2, 3) else [words] * count
         return "−" * negative + ("·".join(factors) or "1") + "".join(f"/{words}" for words in below), _PRODUCT
@@ -169,8 +186,8 @@ def _is_part(x: Array) -> bool:
     return product(n for k, n in enumerate(x.shape) if x.uses(k)) != product(x.wire.shape)
 
 
-def _start(index: Shape) -> list[int]:
-    return [dict(terms_of(part)).get((), 0) for part in index]
+def _start(read: tuple[Wire, Shape]) -> list[int]:
+    return [dict(terms_of(part)).get((), 0) for part in read[1]]
 
 
 def is_unseen(subject: Subject, wire: Wire) -> bool:

@@ -6,11 +6,12 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from hypergraph.drawing import svg
-from hypergraph.drawing.nodes import Bundle, Node, through
-from hypergraph.drawing.ordering import Link, columns_of, linked, untangle
+from hypergraph.drawing.nodes import Bundle, Node, Port, through
+from hypergraph.drawing.ordering import Link, arrangements, columns_of
 from hypergraph.drawing.shapes import Shape, bend, bundle_line, level, rise, shape_of
 from hypergraph.drawing.spacing import Wish, positions
 
@@ -18,6 +19,26 @@ _GAP = 10
 """The least distance between columns."""
 _BETWEEN = 7
 """And between the nodes of a column."""
+_MOST_MEASURED = 120
+"""A diagram of more nodes is broken into rows by estimated widths."""
+
+
+class _Spaced(NamedTuple):
+    columns: list[list[Node]]
+    links: list[list[Link]]
+    ports: dict[Node, list[Port]]
+    shapes: dict[Node, Shape]
+    heights: dict[Node, int]
+    drops: float
+
+
+class _Row(NamedTuple):
+    shape: Shape
+    firsts: list[Node]
+    """From the top."""
+    lasts: list[Node]
+    widths: list[float]
+    """Of each column, with the gap before it."""
 
 
 class Layout:
@@ -27,11 +48,12 @@ class Layout:
 
     def rows(self, nodes: Sequence[Node], width: float) -> Iterator[Shape]:
         """A diagram that is too wide goes on in further rows. Numbers join the lines that are cut."""
+        whole = self._placed(nodes) if len(nodes) <= _MOST_MEASURED else None
+        if whole and whole.shape.width <= width:
+            return iter([whole.shape])
         columns = columns_of(nodes)
-        broken = self._broken(columns, width)
-        # The widths by which rows are broken are estimates.
-        if len(broken) == 2 and (whole := self._placed(nodes)[0]).width <= width:
-            return iter([whole])
+        widths = whole.widths if whole else [max(self._shape(n).width for n in column) + 3 * _GAP for column in columns]
+        broken = _broken(columns, widths, width)
         row_of = {node: k for k, row in enumerate(broken) for column in row for node in column}
         rows: list[list[Node]] = [[] for _ in range(max(row_of.values(), default=-1) + 1)]
         for node in nodes:
@@ -50,33 +72,7 @@ class Layout:
                         Node("plain", names[bundle], [through(bundle)], [_copy(bundle)], end="last")
                     )
                 row.insert(0, Node("plain", names[bundle], outs=[bundle], end="first"))
-        return (self._placed(row)[0] for row in rows if row)
-
-    def _broken(self, columns: list[list[Node]], width: float) -> list[list[list[Node]]]:
-        """Rows of about one width, cut where few bundles cross."""
-        widths = [max(self._shape(node).width for node in column) + 2.4 * _GAP for column in columns]
-        if sum(widths) <= width or len(columns) < 4:
-            return [columns]
-        last = {port.bundle: k for k, column in enumerate(columns) for node in column for port in node.ins}
-        crossing = [0] * (len(columns) + 1)
-        for k, column in enumerate(columns):
-            for bundle in (b for node in column if node.end != "first" or k for b in node.outs):
-                for cut in range(k + 1, last.get(bundle, k) + 1):
-                    crossing[cut] += 1
-        best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(columns)
-        for end in (*range(2, len(columns) - 1), len(columns)):
-            used = 30.0 * (end < len(columns))
-            for start in reversed(range(end)):
-                used += widths[start]
-                share = (used + 130 * bool(start)) / width
-                cost = 4 + 3 * (1 - share) ** 2 + 200 * max(0, share - 1) + 0.4 * crossing[end]
-                best[end] = min(best[end], (best[start][0] + cost, start))
-                if share > 1 and best[end][0] < math.inf:
-                    break
-        cuts = [len(columns)]
-        while cuts[-1]:
-            cuts.append(best[cuts[-1]][1])
-        return [columns[a:b] for a, b in itertools.pairwise(reversed(cuts))]
+        return (self._placed(row).shape for row in rows if row)
 
     def _shape(self, node: Node) -> Shape:
         if node.passing:
@@ -88,7 +84,7 @@ class Layout:
         return self.frames[node]
 
     def _frame(self, node: Node) -> Shape:
-        body, firsts, lasts = self._placed(node.inner)
+        body, firsts, lasts, _ = self._placed(node.inner)
         node.ins, node.outs = [n.ins[0] for n in firsts], [n.outs[0] for n in lasts]
         g = Element("g")
         svg.tip(g, node.tip)
@@ -106,54 +102,99 @@ class Layout:
         svg.place(g, body.element, 4, 0)
         return Shape(g, width, top - 2, bottom + 2, body.ins, body.outs)
 
-    def _placed(self, nodes: Sequence[Node]) -> tuple[Shape, list[Node], list[Node]]:
-        """One row, with its first and last nodes from the top."""
+    def _placed(self, nodes: Sequence[Node]) -> _Row:
+        """Of the orders with few crossings, the one whose lines rise and fall least."""
         for node in nodes:
             if node.kind == "frame":
                 self._shape(node)  # That settles the order of its operands.
-        columns = columns_of(nodes)
-        links = linked(columns)
-        untangle(columns, links)
+        tried = (self._spaced(*arrangement) for arrangement in arrangements(nodes))
+        best = min(tried, key=lambda spaced: spaced.drops)
+        for node, ports in best.ports.items():
+            node.ins = ports
+        return _drawn(best)
+
+    def _spaced(self, columns: list[list[Node]], links: list[list[Link]]) -> _Spaced:
+        every = sorted((link for group in links for link in group), key=lambda link: link.operand)
+        ports: dict[Node, list[Port]] = {}
+        for a, i, b, _ in every:
+            taken = ports.setdefault(b, [])
+            taken.append(next(p for p in b.ins if p.bundle is a.outs[i] and not any(p is q for q in taken)))
+        for node, ordered in ports.items():
+            node.ins = ordered
         shapes = {node: self._shape(node) for column in columns for node in column}
-        every = [link for group in links for link in group]
         y = _heights(columns, every, shapes)
         # A node that takes its operands apart from each other moves them to where their lines arrive.
         apart = [link for link in every if link.target.kind != "frame" and not shapes[link.target].doors]
         for _ in range(2 * any(link.operand for link in apart)):
             arrivals: dict[Node, list[float]] = {}
-            for a, i, b, _ in sorted(apart, key=lambda link: link.operand):
+            for a, i, b, _ in apart:
                 arrivals.setdefault(b, []).append(y[a] + shapes[a].outs[i])
             shapes |= {node: shape_of(node, heights) for node, heights in arrivals.items() if len(heights) > 1}
             y = _heights(columns, every, shapes)
-        g, lines = Element("g"), Element("g")
-        g.append(lines)
-        left: dict[Node, float] = {}
-        x = 0.0
-        for column, group in zip(columns, links, strict=True):
-            ends = [(y[a] + shapes[a].outs[i], y[b] + shapes[b].ins[j]) for a, i, b, j in group]
-            doors = [shapes[b].doors[j] if shapes[b].doors else level(b.ins[j].bundle) for _, _, b, j in group]
-            drops = (start + p - end - q for (start, end), own in zip(ends, doors, strict=True) for _, p, q in own)
-            gap = max([_GAP * bool(left), *(bend(abs(drop)) for drop in drops)])
-            width = max(shapes[node].width for node in column)
-            for node in column:
-                alone = not node.ins and node.kind != "frame" and not node.end
-                left[node] = x + gap + (width - shapes[node].width) * alone
-                if not node.passing:
-                    svg.place(g, shapes[node].element, left[node], y[node])
-            for (a, i), start in {link[:2]: start for link, (start, _) in zip(group, ends, strict=True)}.items():
-                bundle_line(lines, a.outs[i], (left[a] + shapes[a].width, start), (x, start))
-            for (start, end), own in zip(ends, doors, strict=True):
-                for style, p, q in own:
-                    svg.line(lines, style, (x, start + p), (x + gap, end + q))
-            x += gap + width
-        firsts, lasts = ([n for column in columns for n in column if n.end == end] for end in ("first", "last"))
-        for node in (node for node in lasts if not node.label and not node.tip):
-            at = y[node] + shapes[node].outs[0]
-            bundle_line(lines, node.outs[0], (left[node] + shapes[node].width, at), (x, at))
-        top = min((y[node] + shape.top for node, shape in shapes.items()), default=0)
-        bottom = max((y[node] + shape.bottom for node, shape in shapes.items()), default=0)
-        ins = [y[node] + at for node in firsts for at in shapes[node].ins]
-        return Shape(g, x, top, bottom, ins, [y[node] + shapes[node].outs[0] for node in lasts]), firsts, lasts
+        drops = (abs(y[a] + shapes[a].outs[i] - y[b] - shapes[b].ins[j]) for a, i, b, j in every)
+        return _Spaced(columns, links, ports, shapes, y, sum(drop**1.3 for drop in drops))
+
+
+def _drawn(spaced: _Spaced) -> _Row:
+    columns, links, _, shapes, y, _ = spaced
+    g, lines = Element("g"), Element("g")
+    g.append(lines)
+    left: dict[Node, float] = {}
+    x, widths = 0.0, []
+    for column, group in zip(columns, links, strict=True):
+        ends = [(y[a] + shapes[a].outs[i], y[b] + shapes[b].ins[j]) for a, i, b, j in group]
+        doors = [shapes[b].doors[j] if shapes[b].doors else level(b.ins[j].bundle) for _, _, b, j in group]
+        drops = (start + p - end - q for (start, end), own in zip(ends, doors, strict=True) for _, p, q in own)
+        gap = max([_GAP * bool(left), *(bend(abs(drop)) for drop in drops)])
+        gap += 30 * any((p - q) * (r - s) < 0 for (p, r), (q, s) in itertools.combinations(ends, 2))
+        width = max(shapes[node].width for node in column)
+        for node in column:
+            alone = not node.ins and node.kind != "frame" and not node.end
+            left[node] = x + gap + (width - shapes[node].width) * alone
+            if not node.passing:
+                svg.place(g, shapes[node].element, left[node], y[node])
+        for (a, i), start in {link[:2]: start for link, (start, _) in zip(group, ends, strict=True)}.items():
+            bundle_line(lines, a.outs[i], (left[a] + shapes[a].width, start), (x, start))
+        for (start, end), own in zip(ends, doors, strict=True):
+            for style, p, q in own:
+                svg.line(lines, style, (x, start + p), (x + gap, end + q))
+        x += gap + width
+        widths.append(gap + width)
+    firsts, lasts = ([n for column in columns for n in column if n.end == end] for end in ("first", "last"))
+    for node in (node for node in lasts if not node.label and not node.tip):
+        at = y[node] + shapes[node].outs[0]
+        bundle_line(lines, node.outs[0], (left[node] + shapes[node].width, at), (x, at))
+    top = min((y[node] + shape.top for node, shape in shapes.items()), default=0)
+    bottom = max((y[node] + shape.bottom for node, shape in shapes.items()), default=0)
+    ins = [y[node] + at for node in firsts for at in shapes[node].ins]
+    outs = [y[node] + shapes[node].outs[0] for node in lasts]
+    return _Row(Shape(g, x, top, bottom, ins, outs), firsts, lasts, widths)
+
+
+def _broken(columns: list[list[Node]], widths: Sequence[float], width: float) -> list[list[list[Node]]]:
+    """Rows of about one width, cut where few bundles cross."""
+    if sum(widths) <= width or len(columns) < 4:
+        return [columns]
+    last = {port.bundle: k for k, column in enumerate(columns) for node in column for port in node.ins}
+    crossing = [0] * (len(columns) + 1)
+    for k, column in enumerate(columns):
+        for bundle in (b for node in column if node.end != "first" or k for b in node.outs):
+            for cut in range(k + 1, last.get(bundle, k) + 1):
+                crossing[cut] += 1
+    best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(columns)
+    for end in (*range(2, len(columns) - 1), len(columns)):
+        used = 45.0 * (end < len(columns))
+        for start in reversed(range(end)):
+            used += widths[start]
+            share = (used + 115 * bool(start)) / width
+            cost = 4 + 3 * (1 - share) ** 2 + 200 * max(0, share - 1) + 0.4 * crossing[end]
+            best[end] = min(best[end], (best[start][0] + cost, start))
+            if share > 1 and best[end][0] < math.inf:
+                break
+    cuts = [len(columns)]
+    while cuts[-1]:
+        cuts.append(best[cuts[-1]][1])
+    return [columns[a:b] for a, b in itertools.pairwise(reversed(cuts))]
 
 
 def _copy(bundle: Bundle) -> Bundle:

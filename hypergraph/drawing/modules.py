@@ -85,8 +85,8 @@ class Folder:
         numbers = {wire: k for k, wire in enumerate(inputs)}
 
         def named(wire: Wire) -> Hashable:
-            if isinstance(wire.op, ops.Weight):
-                return relative(wire.op.name, path), wire.type
+            if isinstance(wire.op, ops.Weight | ops.Table):
+                return relative(wire.op.name if isinstance(wire.op, ops.Weight) else wire.op.digest, path), wire.type
             return numbers.get(subject.edge(wire) if wire not in numbers else wire, wire), wire.port, wire.type
 
         def reading(x: Array) -> Hashable:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hypergraph.drawing.nodes import Bundle, Node, through
@@ -55,30 +56,38 @@ def linked(columns: list[list[Node]]) -> list[list[Link]]:
     return links
 
 
-def untangle(columns: list[list[Node]], links: list[list[Link]]) -> None:
-    """Reorder each column, and the operands that commute. The best of some tries from random orders is kept."""
-    order = _Order(columns, links)
-    best, least = [list(column) for column in columns], order.crossings()
-    for attempt in range(min(30, 1 + _EFFORT // (1 + sum(len(group) ** 2 for group in links)))):
-        if not least:
+def arrangements(nodes: Sequence[Node]) -> Iterator[tuple[list[list[Node]], list[list[Link]]]]:
+    """A few orders of the columns, all with the fewest crossings that some tries from random orders found."""
+    columns = columns_of(nodes)
+    order = _Order(columns, linked(columns))
+    found = {tuple(map(tuple, columns)): order.crossings()}
+    for attempt in range(min(30, 1 + _EFFORT // (1 + sum(len(group) ** 2 for group in order.links)))):
+        if not min(found.values()):
             break
         for column in columns if attempt else ():
             order.chance.shuffle(column)
             order.number(column)
         for sweep in range(12):
             order.sweep(forward=(sweep + attempt) % 2 == 0, exact=sweep % 4 > 0)
-            if (count := order.crossings()) < least:
-                best, least = [list(column) for column in columns], count
-    columns[:] = best
-    for column in columns:
-        order.number(column)
-    for group in links:
-        by_source = sorted(group, key=order.start)
-        for node in dict.fromkeys(link.target for link in group if link.target.commutes):
-            own = [link for link in by_source if link.target is node]
-            node.ins = [node.ins[link.operand] for link in own]
-            group[:] = [link for link in group if link.target is not node]
-            group += [link._replace(operand=k) for k, link in enumerate(own)]
+            found[tuple(map(tuple, columns))] = order.crossings()
+    least = min(found.values())
+    for best in [each for each, count in found.items() if count <= least + 0.25][: max(1, 200 // (len(nodes) + 5))]:
+        for column in best:
+            order.number(column)
+        yield (
+            [list(column) for column in best],
+            [_commuted(sorted(group, key=order.start)) for group in order.links[:-1]],
+        )
+
+
+def _commuted(links: Sequence[Link]) -> list[Link]:
+    """From links in the order of their sources: operands that commute take that order."""
+    turns: Counter[Node] = Counter()
+    found = []
+    for link in links:
+        found.append(link._replace(operand=turns[link.target]) if link.target.commutes else link)
+        turns[link.target] += 1
+    return found
 
 
 class _Order:

@@ -26,11 +26,12 @@ _MARGIN = 16
 _MOST_PANELS = 40
 
 
-@dataclass
+@dataclass(eq=False)
 class _Panel:
     title: str
     nodes: list[Node]
     remark: str = ""
+    parent: _Panel | None = None
 
 
 class _Picture(NamedTuple):
@@ -76,7 +77,7 @@ def draw(
 def display(model: Term | Hypergraph) -> str:
     """What a notebook shows: the drawing, or why there is none."""
     try:
-        return draw(model, width=1000)
+        return draw(model)
     except RewriteError as error:
         body, lines = Element("g"), textwrap.wrap(f"{model!r} cannot be drawn yet: {error}", 100)
         for k, line in enumerate(lines):
@@ -102,7 +103,7 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
             )
         call = folder.call(module, edges)
         parts = folder.parts(module, edges, flat, depth is None)
-        yield _Panel(title or module, _opened(subject, call, parts))
+        top = _Panel(title or module, _opened(subject, call, parts))
     else:
         parts = folder.parts("", folder.edges, flat, depth is None)
         outputs = [("out" + f" {k}" * (len(graph.outputs) > 1), x) for k, x in enumerate(graph.outputs)]
@@ -110,11 +111,12 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
             (f"new {_input_name(graph, target)}", x) for target, x in graph.updates if x.wire not in subject.written
         ]
         inputs = [(_input_name(graph, wire), wire) for wire in dict.fromkeys(graph.inputs)]
-        yield _Panel(title, Scene(subject, "").diagram(inputs, parts, outputs))
-    pending = deque((box, 1) for box in parts if isinstance(box, Box))
+        top = _Panel(title, Scene(subject, "").diagram(inputs, parts, outputs))
+    yield top
+    pending = deque((box, 1, top) for box in parts if isinstance(box, Box))
     shown: dict[Hashable, tuple[_Panel, list[str]]] = {}
     while pending:
-        box, level = pending.popleft()
+        box, level, parent = pending.popleft()
         if depth is None:
             wanted = not subject.marked or subject.holds_mark(subject.within(box.edges))
         else:
@@ -132,9 +134,9 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
             else:
                 parts = folder.parts(call.path, call.edges, flat, False)
                 remark = f"one of {len(box.calls) // box.period}" * (len(box.calls) > 1)
-                shown[call.kind] = _Panel(name, _opened(subject, call, parts), remark), []
+                shown[call.kind] = _Panel(name, _opened(subject, call, parts), remark, parent), []
                 yield shown[call.kind][0]
-                pending += ((inner, level + 1) for inner in parts if isinstance(inner, Box))
+                pending += ((inner, level + 1, shown[call.kind][0]) for inner in parts if isinstance(inner, Box))
 
 
 def _opened(subject: Subject, call: Call, parts: list[Wire | Box]) -> list[Node]:
@@ -151,17 +153,21 @@ def _input_name(graph: Hypergraph, wire: Wire) -> str:
 
 
 def _page(panels: list[_Panel], width: float, theme: svg.Theme) -> str:
-    """Each diagram goes on the first shelf that has room for it, or the last if it would make another taller."""
+    """Each diagram goes on the first shelf from its parent's on that has room for it."""
     layout, room = Layout(), width - 2 * _MARGIN
     shelves: list[list[_Picture]] = []
+    shelf_of: dict[_Panel | None, int] = {}
     for panel in panels:
         picture = _picture(panel, layout, room)
-        for shelf in shelves[not panels[0].title :]:
+        first = max(shelf_of.get(panel.parent, len(shelves) - 1), not panels[0].title)
+        for k, shelf in enumerate(shelves[first:], first):
             low = shelf is shelves[-1] or picture.height <= max(p.height for p in shelf) + 50
             if low and sum(p.width + 3 * _MARGIN for p in shelf) + picture.width <= room:
+                shelf_of[panel] = k
                 shelf.append(picture)
                 break
         else:
+            shelf_of[panel] = len(shelves)
             shelves.append([picture])
     body, y = Element("g"), float(_MARGIN)
     widest = max([40, *(sum(p.width + 3 * _MARGIN for p in shelf) - 3 * _MARGIN for shelf in shelves)])

@@ -117,7 +117,7 @@ def _pictures(proof: Proof, step: Lemma | Induction, entry: Entry) -> Iterator[s
         held = {
             w for scan in changed if isinstance(scan.op, ops.Scan) for w in walk(scan.inputs) if scan.op.start in w.free
         }
-        yield hypergraph.draw(graph, flat=True, marked=changed - held, width=900)
+        yield hypergraph.draw(graph, flat=True, marked=changed - held)
 
 
 def _part(proof: Proof, roots: Sequence[Wire], cuts: Collection[Wire], names: Mapping[Wire, str]) -> Hypergraph:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _PANE = 820
 """The width of each of two drawings that stand side by side."""
-_CELL = 1000
+_CELL = 1200
 
 
 def report(

@@ -45,11 +45,12 @@ def arrangement(model, monkeypatch, **options):
     """The columns and links of each row that is laid out."""
     rows = []
 
-    def untangle(columns, links):
-        ordering.untangle(columns, links)
-        rows.append((columns, links))
+    def recorded(spaced):
+        rows.append((spaced.columns, spaced.links))
+        return drawn(spaced)
 
-    monkeypatch.setattr(layout, "untangle", untangle)
+    drawn = layout._drawn
+    monkeypatch.setattr(layout, "_drawn", recorded)
     h.draw(model, **options)
     return rows
 
@@ -93,11 +94,26 @@ def test_weights_are_side_inputs():
     assert labels(svg, "weight") == ["up + bias", "down"]
 
 
+def test_formulas_spell_out_symbolic_sizes_and_tell_weights_apart():
+    assert labels(h.draw(h.typed("d") @ h.scale("d", -0.5)), "box") == ["x·pow(d, −1/2)"]
+    svg = h.draw((h.parameter("a", a=2, name="first") * h.parameter("a", a=3, name="second")) @ h.concat())
+    assert labels(svg, "box") + labels(svg, "weight") == ["cat(w₁, w₂)", "w₁: first", "w₂: second"]
+
+
 def test_each_draw_is_marked():
     noise = h.typed((4, 6)) @ h.dropout(0.25)
     assert labels(h.draw(noise @ (0, 0)), "random") == ["bernoulli"]
     assert labels(h.draw((0, 0) @ (noise * noise)), "random") == ["bernoulli"] * 2
     assert "p = 0.75" in texts(h.draw(noise))
+
+
+def test_an_additive_mask_is_tagged_with_what_it_lets_through():
+    x = b.argument(0, (4, 4))
+    i, j = h.index.positions(x.shape)
+    zero = b.constant(0, "float32", x.shape)
+    for mask in (b.where(b.holds(x.shape, i - j), zero, -np.inf), b.where(b.holds(x.shape, j - i - 1), -np.inf, zero)):
+        svg = h.draw(h.Hypergraph((x.wire,), (b.add(x, mask),)))
+        assert labels(svg, "box") + labels(svg, "fixed") == ["x + mask", "i ≥ j"]
 
 
 def test_slices_say_what_they_take():
@@ -128,7 +144,7 @@ def test_layers_that_alternate_fold_and_those_that_differ_do_not():
 
 def test_layers_with_their_own_slices_of_a_cache_fold():
     term = parallel_block.model(cache="extend").sized(**{**parallel_block.SMALL, "layers": 4, "past": 5})
-    assert "×4" in texts(h.draw(term, depth=0))
+    assert {"×4", "cat(x₁, x₂, x₃, x₄)"} <= set(texts(h.draw(term, depth=0)))
 
 
 def test_a_mark_splits_the_layers_and_opens_only_the_way_to_it():
