@@ -104,16 +104,16 @@ class Explorer:
         if tile:
             self._folds(search, roots)
         best = extract(time_of)
-        tile = tile and not self._is_late()
+        tile = tile and not self.is_late()
         if tile and (peaks := self._tile(search, [best, extract(lambda w: self._streamed(w, w in original))], signs)):
             options = [extract(lambda w: _NEVER if peaks.get(w) else time_of(w))]
-            if not all(peaks.values()) and not self._is_late():
+            if not all(peaks.values()) and not self.is_late():
                 # Several regions may share an intermediate, and then it pays to tile all of them or none.
                 options.append(extract(lambda w: _NEVER if w in peaks else time_of(w)))
             forced = any(peaks.values()) and any(map(_is_loop, walk(options[0])))
             best = min(options + [best] * (not forced), key=lambda wires: model.total(wires).seconds)
         prices = self._other_prices(original, time_of) if variety else ()
-        found = [best, *(best if self._is_late() else extract(price) for price in prices)]
+        found = [best, *(best if self.is_late() else extract(price) for price in prices)]
         self.findings.stops[search.stop] = None
         self.findings.rounds = max(self.findings.rounds, search.rounds)
         self.findings.nodes += len(search.engine.terms)
@@ -122,7 +122,7 @@ class Explorer:
         steps = {new: search.explain(list(zip(roots, new, strict=True))) for new in dict.fromkeys(found)}
         return [Candidate(new, tuple(steps[new])) for new in found]
 
-    def _is_late(self) -> bool:
+    def is_late(self) -> bool:
         if late := time.monotonic() > self.budget.deadline:
             self.findings.stops["time limit reached"] = None
         return late
@@ -166,7 +166,7 @@ class Explorer:
         tiled: dict[Region, bool] = {}
         refused: dict[Wire, str] = {}
         for number, region in enumerate(found, 1):
-            if self._is_late():
+            if self.is_late():
                 break
             self.progress(f"tiling region {number} of {len(found)}")
             must = self.kernels and _is_streamed(region, self.model)

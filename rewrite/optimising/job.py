@@ -187,7 +187,9 @@ class Job:
         lost = tuple(name for name in self.graph.activations if name not in graph.activations)
         opaque = [f"not looked into: the opaque call {name}" for name in graph.opaque]
         notes = tuple(dict.fromkeys([*self.notes, *opaque, *tried]))
-        facts = (self._before, breakdown, model.target.name, written, candidate.label, lost, notes)
+        what, colon, trade = candidate.label.partition(":")
+        label = what + ", chains fused" * bool(fused(written)[1]) + colon + trade
+        facts = (self._before, breakdown, model.target.name, written, label, lost, notes)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -35,33 +34,41 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
         (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
     if edges <= _LARGE:
         return [Candidate(c.roots, slid.steps + c.steps) for c in explorer.explore(slid.roots, variety)]
-    known: dict[tuple[Wire, ...], tuple[list[Candidate], Findings]] = {}
-    changes: list[dict[Wire, Wire]] = []
-    steps: list[list[Step]] = []
-    pieces = list(_pieces(slid.roots))
-    for number, (ends, given) in enumerate(pieces, 1):
-        explorer.progress(f"searching piece {number} of {len(pieces)}")
-        blank = _blanks(ends, given)
-        key = tuple(map(replace(ends, blank).__getitem__, ends))
-        if key not in known and known and time.monotonic() > explorer.budget.deadline:
-            explorer.findings.stops["time limit reached"] = None
-            known[key] = [Candidate(key, ())] * len(changes), Findings()
-        if key not in known:
-            own = dataclasses.replace(explorer, findings=Findings(), progress=lambda _: None)
-            known[key] = own.explore(key, variety), own.findings
-            explorer.findings.include(own.findings)
-        candidates, findings = known[key]
-        real = {placeholder: wire for wire, placeholder in blank.items()}
-        changes, steps = changes or [{} for _ in candidates], steps or [list(slid.steps) for _ in candidates]
+    pieces = [(ends, _blanks(ends, given)) for ends, given in _pieces(slid.roots)]
+    keys = [tuple(map(replace(ends, blanks).__getitem__, ends)) for ends, blanks in pieces]
+    known = _explore_each(explorer, Counter(keys), variety)
+    count = max((len(candidates) for candidates, _ in known.values()), default=1)
+    changes: list[dict[Wire, Wire]] = [{} for _ in range(count)]
+    steps = [list(slid.steps) for _ in range(count)]
+    for (ends, blanks), key in zip(pieces, keys, strict=True):
+        candidates, findings = known.get(key) or ([Candidate(key, ())] * count, Findings())
+        real = {placeholder: wire for wire, placeholder in blanks.items()}
         for candidate, change, so_far in zip(candidates, changes, steps, strict=True):
             image = replace(candidate.roots, {p: change.get(w, w) for p, w in real.items()})
             change |= {old: image[new] for old, new in zip(ends, candidate.roots, strict=True)}
             so_far += _instances(candidate.steps, real)
         image = replace([*findings.blocked, *findings.untiled], real)
         explorer.findings.blocked |= dict.fromkeys(image[w] for w in findings.blocked)
-        explorer.findings.untiled |= {image[w]: why for w, why in findings.untiled.items()}
+        like = f" (and in {keys.count(key) - 1} like layers)" * (keys.count(key) > 1)
+        explorer.findings.untiled |= {image[w]: why + like for w, why in findings.untiled.items()}
+        findings.untiled = {}
     found = zip(changes, steps, strict=True)
-    return [Candidate(tuple(change.get(w, w) for w in slid.roots), tuple(own)) for change, own in found] or [slid]
+    return [Candidate(tuple(change.get(w, w) for w in slid.roots), tuple(own)) for change, own in found]
+
+
+def _explore_each(
+    explorer: Explorer, counts: Counter[tuple[Wire, ...]], variety: bool
+) -> dict[tuple[Wire, ...], tuple[list[Candidate], Findings]]:
+    """The pieces that take longest in all go first, in case the time runs out."""
+    known = {}
+    for number, key in enumerate(sorted(counts, key=lambda key: -counts[key] * explorer.model.total(key).seconds), 1):
+        if explorer.is_late():
+            break
+        explorer.progress(f"searching piece {number} of {len(counts)}")
+        own = dataclasses.replace(explorer, findings=Findings(), progress=lambda _: None)
+        known[key] = own.explore(key, variety), own.findings
+        explorer.findings.include(own.findings)
+    return known
 
 
 def _wastes(roots: Sequence[Wire], model: Model) -> bool:
