@@ -68,6 +68,7 @@ def compare(
     permute: bool = False,
     inputs: Iterable[Any] | None = None,
     tolerance: float | None = None,
+    state: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     weights: Any = None,
@@ -81,6 +82,7 @@ def compare(
     `cut` is the path of a submodule or labelled block, or by default the output. `mark` (or `axis`) is the cut's marked
     axis, and `permute` admits permuting the marks. Each of `cut` and `mark` is one for both sides, or a pair.
     `prefix` takes `args` and feeds both models. `inputs` is a finite set on which to decide the shadows.
+    `state` gives the shadows other weights than those that the models hold.
     `weights`, `assume` and `rules` go to `prove`.
     """
     require_timeout(timeout)
@@ -90,7 +92,7 @@ def compare(
     listed = None if inputs is None else listed_inputs(inputs)
     call = Call(listed[0] if listed and isinstance(args, tuple) and not args else args, kwargs, dynamic_shapes)
     report("capturing the two sides")
-    blocks = open_blocks([left, right], call, prefix)
+    blocks = [*map(Block.holding, open_blocks([left, right], call, prefix), for_both(state, "state"))]
     graphs = [block.graph for block in blocks]
     require_same_inputs(*graphs)
     halves = [block.at(c, f"the {side} side") for block, c, side in zip(blocks, cuts, ("left", "right"), strict=True)]

@@ -38,6 +38,22 @@ class Block:
     def graph(self) -> Hypergraph:
         return composed(self.prefix, self.own) if self.prefix else self.own
 
+    def holding(self, state: Any) -> Block:
+        """The block with these values for its weights, as a term or a hypergraph has none of its own."""
+        if state is None:
+            return self
+        if not isinstance(state, Mapping) or not all(isinstance(x, Tensor) for x in state.values()):
+            raise RewriteError("state= takes a state_dict: a mapping from the names of weights to tensors")
+        for name, wire in self.own.weights.items():
+            if name in state and state[name].shape != wire.shape:
+                shapes = list(state[name].shape), list(wire.shape)
+                raise RewriteError(f"state= gives {name!r} the shape {shapes[0]}, but the model needs {shapes[1]}")
+        if state and not state.keys() & self.own.weights.keys():
+            raise RewriteError(
+                f"state= names none of the model's weights: {', '.join(self.own.weights) or 'it has none'}"
+            )
+        return dataclasses.replace(self, state={**self.state, **state})
+
     def at(self, cut: Any, whose: str) -> Hypergraph:
         """The graph of the state at a cut. Each weight that has a value is a table."""
         graph = dataclasses.replace(self.own, outputs=self._arrays(cut, whose), effects=(), updates=(), activations={})
@@ -66,7 +82,7 @@ class Block:
             close = difflib.get_close_matches(cut, names, 1)
             known = ", ".join([*list(names)[:12], *["…"] * (len(names) > 12)])
             hint = f"Did you mean {close[0]!r}?" if close else f"Its cuts are: {known}."
-            hint = hint if names else "Put what you want to cut after in a submodule, or in a labelled block."
+            hint = hint if names else "Only a module with submodules, or a term with labelled blocks, has cuts."
             raise RewriteError(f"{whose} runs no submodule or labelled block called {cut!r}. {hint}")
         arrays = names[cut] if cut else self.own.outputs
         if not arrays:
@@ -90,12 +106,12 @@ def open_blocks(models: Sequence[Any], call: Call, prefix: Any = None) -> list[B
 
 
 def captured(model: Any, call: Call) -> Hypergraph:
-    """A term takes its free sizes from the example, if there is one."""
+    """A term takes its sizes from the example, if there is one."""
     if not isinstance(call.args, tuple | list):
         raise RewriteError(
             f"args must be a tuple of example inputs, not a {type(call.args).__name__}: write (x,) for one"
         )
-    if isinstance(model, Term) and model.settings and call.args and not call.dynamic_shapes:
+    if isinstance(model, Term) and call.args and not call.dynamic_shapes:
         tensors = [x for x in call.args if isinstance(x, Tensor)]
         model = model.accepting([(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for x in tensors])
     return call.capture(model)

@@ -83,6 +83,7 @@ def locality(
     offset: int | None = None,
     cut: Any = None,
     prefix: Any = None,
+    state: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     timeout: float = 60,
@@ -98,7 +99,7 @@ def locality(
     axis = either(axis, mark, ("axis", "mark"))
     axis = -1 if axis is None else axis
     call = Call(args, kwargs, dynamic_shapes)
-    (block,) = open_blocks([model], call, prefix)
+    block = open_blocks([model], call, prefix)[0].holding(state)
     graph = block.at(cut, "the model")
     states = States.of([graph], call, Deadline(timeout))
     inward = marks_of([*map(dims, states.inputs)], axis, "axis", "input")

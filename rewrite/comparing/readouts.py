@@ -103,6 +103,7 @@ def accessibility(
     prefix: Any = None,
     inputs: Iterable[Any] | None = None,
     tolerance: float | None = None,
+    state: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     timeout: float = 60,
@@ -120,7 +121,7 @@ def accessibility(
     kinds = {_WORDS[str(word)] for word in words}
     given = None if inputs is None else listed_inputs(inputs)
     call = Call(given[0] if given and isinstance(args, tuple) and not args else args, kwargs, dynamic_shapes)
-    (block,) = open_blocks([model], call, prefix)
+    block = open_blocks([model], call, prefix)[0].holding(state)
     inside = isinstance(model, nn.Module) and any(target is module for module in model.modules())
     if inside or target is None or isinstance(target, str | tuple | list):
         wanted = block.at(None if target is model else target, "the model")

@@ -143,7 +143,7 @@ def _orders(states: States, parts: Sequence[Part]) -> list[tuple[int, ...]]:
 def _marked(judge: Judge, whole: Shadow, permute: bool, count: int) -> Shadow:
     """Agreeing is transitive, so a mark can take the first free one that agrees with it."""
     left, right = (judge.states.marked_parts(side, name) for side, name in enumerate(_NAMES))
-    orders = [_orders(judge.states, parts) for parts in (left, right) if permute]
+    orders = [_orders(judge.states, parts) for parts in (left, right) if permute and parts]
     free, matched = dict(enumerate(right)), {}
     for i, a in enumerate(left):
         for j in sorted(free, key=lambda j: (orders[1][j] != orders[0][i], j != i)) if permute else [i]:

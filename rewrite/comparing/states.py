@@ -170,7 +170,7 @@ class States:
         if not draws and any(map(is_random, self.wires)):
             return "a state is random, so it is no function of the inputs; .eval() turns dropout off"
         if missing := sorted(w.op.label for w in self.wires if isinstance(w.op, ops.Weight) or is_blind(w)):
-            return f"the weight {missing[0]} has no value; pass a module that holds values, off the meta device"
+            return f"the weight {missing[0]} has no value; pass a module that holds values, or give them with state="
         if any("complex" in w.dtype for w in (*self.inputs, *(x.wire for side in self.sides for x in side))):
             return "an input or a state is complex; pass it through torch.view_as_real"
         return "the states are too large to evaluate; use a smaller example" * (self.effort > _MOST_EFFORT)

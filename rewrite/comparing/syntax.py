@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -19,7 +20,12 @@ def same_syntax(left: Block, right: Block) -> Finding:
     if kinds == ["a term", "a term"]:
         if left.model == right.model:
             return Finding("equal", "the two terms are the same formula")
-        return Finding("different", f"the left is {left.model!r}, and the right is {right.model!r}")
+        texts = [str(left.model), str(right.model)]
+        start = max(0, len(os.path.commonprefix(texts)) - 15)
+        a, b = ("…" * bool(start) + text[start : start + 50] + "…" * (len(text) > start + 50) for text in texts)
+        return Finding(
+            "different", f"the left has {a} where the right has {b}" if a != b else "they differ in axes or datatypes"
+        )
     if left.own.digest != right.own.digest:
         return Finding("different", f"they are written differently: {_first_difference(left.own, right.own)}")
     if left.model is right.model or kinds == ["a hypergraph", "a hypergraph"]:

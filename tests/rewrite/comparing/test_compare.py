@@ -118,6 +118,15 @@ def test_terms_are_cut_at_their_labels():
     assert "no value" in compare(h.linear(3, 3, name="q"), f, (torch.randn(3),)).shadow.reason
 
 
+def test_a_term_takes_its_weights_from_a_state():
+    term, args = h.linear(2, 1, name="q") @ h.elementwise("relu"), (torch.randn(2),)
+    states = [{"q.weight": torch.tensor([row])} for row in ([1.0, 2], [3.0, 6], [1.0, 0])]
+    assert compare(term, term, args, cut="q", state=states[:2]).shadow.T.tolist() == [[3]]
+    assert compare(term, term, args, cut="q", state=states[1:]).shadow == "different"
+    assert rewrite.locality(term, args, state=states[2]).fields == [[0]]
+    assert rewrite.accessibility(term, args, lambda x: x[0], cut="q", state=states[2]) == "equal"
+
+
 INJECTIVE = {
     "tanh": torch.tanh,
     "leaky relu": F.leaky_relu,
@@ -294,6 +303,7 @@ def test_a_cut_that_the_output_bypasses_is_noted():
         ({"inputs": [torch.zeros(3)]}, r"inputs\[0\] holds \[3\]"),
         ({"inputs": [torch.tensor([math.nan, 0])]}, "finite"),
         ({"prefix": lambda x: (x, x)}, "cannot take what the prefix returns"),
+        ({"state": {"w": torch.zeros(2)}}, "none of the model's weights"),
         ({"tolerance": -1}, "tolerance"),
         ({"timeout": 0}, "timeout"),
     ],
