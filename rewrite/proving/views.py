@@ -54,9 +54,11 @@ def find_view(source: Wire, values: Values, target: Values, tolerance: float = 0
         return None
     # An entry that occurs several times could have come from any of them.
     view = fit(source, np.where(high - low == 1, order[low], -1))
-    if view is not None and np.all((read(view, values) == target) | (np.abs(read(view, values) - target) <= slack)):
-        return view
-    return None
+    if view is None:
+        return None
+    found = read(view, values)
+    with np.errstate(invalid="ignore"):
+        return view if np.all((found == target) | (np.abs(found - target) <= slack)) else None
 
 
 def fit(source: Wire, places: Values) -> Array | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from hypergraph import index as ix
-from hypergraph import ops
 from hypergraph.index import Ix, Symbol
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array
 from rules.normal import algebra as al
 from rules.normal import binding, moves, sums
 from rules.normal import functions as fn
-from rules.normal.guards import span, subtract, tidy
-from rules.normal.meaning import Meaning, extreme
+from rules.normal.extremes import same_sets
+from rules.normal.guards import span, tidy
+from rules.normal.meaning import Meaning
 from rules.normal.terms import ALWAYS, Guard, Poly, free_symbols, fresh
 
 _MAX_DEPTH = 32
@@ -23,31 +23,12 @@ def difference(
 ) -> Poly | None:
     """None if two arrays are equal wherever the context holds. Otherwise a difference that did not vanish."""
     for point, _ in meaning.points(a.shape):
-        if sign := _extreme(a.wire) or _extreme(b.wire):
-            sets = [meaning.elements(x.wire, x.at(point), sign, sure) for x, sure in zip((a, b), defined, strict=True)]
-            if all(_covers(whole, part, context) for whole, part in (sets, sets[::-1])):
-                continue
+        if same_sets(meaning, [(a, defined[0]), (b, defined[1])], point, context):
+            continue
         left, right = meaning.read(a, point, defined[0]), meaning.read(b, point, defined[1])
         if (rest := _residue(meaning, left, right, context, 0)) is not None:
             return difference(meaning, a, b, defined, context) if meaning.drop_idle_rectifiers() else rest
     return None
-
-
-def _extreme(wire: Wire) -> int:
-    while wire.op in (ops.Map("copy"), ops.Map("relu")):
-        wire = wire.inputs[0]
-    return extreme(wire)
-
-
-def _covers(whole: Poly, part: Poly, context: Guard) -> bool:
-    for t, _ in part.terms:
-        left = [g for g in [tidy(t.guard | context)] if g is not None]
-        for u, _ in whole.terms:
-            if (u.bound, u.powers) == (t.bound, t.powers):
-                left = [piece for g in left for piece in subtract(g, u.guard)]
-        if left:
-            return False
-    return True
 
 
 def _residue(

@@ -152,7 +152,10 @@ def content(p: Poly, allowed: Callable[[Factor, Number], bool]) -> tuple[Fractio
         if _factor_signs(f) == POSITIVE or (lowest > 0 and lowest == int(lowest)) or any(map(occupied, holders)):
             common.append((f, lowest))
     if common:
-        p = al.times(p, [(f, -e) for f, e in common])
+        # A test has no inverse, so it is struck out.
+        tests = {f for f, _ in common if f.name in al.TESTS}
+        p = poly((term(t.guard, [(f, e) for f, e in t.powers if f not in tests], t.bound), c) for t, c in p.terms)
+        p = al.times(p, [(f, -e) for f, e in common if f not in tests])
     lead = abs(Fraction(_lead(p))) or Fraction(1)
     return lead, tuple(common), al.scale(p, 1 / lead)
 

@@ -18,6 +18,7 @@ from hypergraph.index import positions
 from hypergraph.wire import Array, Wire
 from rules import proof_file
 from rules.checker import check
+from rules.coupling import mirror
 from rules.proof import Axiom, Fact, Instance, Lemma, Proof, ProofError
 
 X, Y = b.argument(0, (3, 3)), b.argument(1, (3, 3))
@@ -96,6 +97,59 @@ def test_a_form_may_not_be_less_defined_than_its_original():
         check(Proof(graph(Y), graph(ratio), (lemma(Y, ratio, defined=True),)))
 
 
+@pytest.mark.parametrize("options", [{}, {"write_out": True}, {"unroll": True}])
+def test_only_a_whole_permutation_leaves_a_sum_alone(options):
+    def total(x):
+        return b.reduce("sum", f("tanh", x), [1])
+
+    def listed(*order):
+        return Wire(ops.Table.of(np.array(order), "int64")).array.insert(0, 3)
+
+    def summed(order, other=X):
+        side = total(b.take_along(X, order, 1))
+        return claim(side, total(other), lemma(side, total(other), **options))
+
+    check(summed(listed(2, 0, 1)))
+    for false in (
+        summed(listed(2, 0, 2)),
+        summed(listed(1, 0)),
+        summed(listed(2, 0, 1).narrow(1, 0, 2), X.narrow(1, 0, 2)),
+        summed(b.top_positions(Y, 2, 1)),
+        summed(b.top_positions(Y, 2, 1), X.narrow(1, 0, 2)),
+    ):
+        with pytest.raises(ProofError):
+            check(false)
+
+
+def test_a_rectifier_goes_only_from_what_is_not_negative():
+    squares, products = (b.reduce("sum", b.mul(X, x), [1]) for x in (X, Y))
+    check(claim(f("relu", squares), squares))
+    for value in (products, b.neg(squares), b.sub(squares, 1)):
+        with pytest.raises(ProofError):
+            check(claim(b.add(f("relu", value), squares), b.add(value, squares)))
+
+
+def test_only_an_increasing_function_passes_through_a_maximum():
+    def through(function, x=X):
+        return claim(b.reduce("max", function(x), [1], True), function(b.reduce("max", x, [1], True)))
+
+    def leaky(slope):
+        return lambda x: b.where(f("lt", 0, x), x, b.mul(x, slope))
+
+    column = Y.narrow(1, 0, 1)
+    check(through(leaky(0.5)))
+    check(through(lambda x: b.mul(x, f("abs", column))))
+    for function in (leaky(-0.5), lambda x: b.mul(x, column), lambda x: f("silu", x), lambda x: f("abs", x)):
+        with pytest.raises(ProofError):
+            check(through(function))
+    # A row with nothing in it has the maximum −∞, which a sigmoid makes zero.
+    i, j = positions(X.shape)
+    before = b.holds(X.shape, i - j - 1)
+    left, right = (b.reduce("max", b.where(before, x, -math.inf), [1]) for x in (f("sigmoid", X), X))
+    with pytest.raises(ProofError):
+        check(claim(left, f("sigmoid", right)))
+
+
 def test_a_read_out_of_range_is_rejected():
     i, j = positions(X.shape)
     beyond = Array(X.wire, (i, j + 1), X.shape)
@@ -156,6 +210,16 @@ def test_matched_draws_have_one_distribution():
         check(matched(a, rare, (rare, a)))
     with pytest.raises(ProofError, match="entries of other draws"):
         check(matched(b.mul(a, X), coin(1), (coin(1), b.mul(a, X))))
+
+
+def test_a_mirrored_coin_has_the_other_probability():
+    rare, common = coin(0, p=Fraction(1, 10)), coin(1, p=Fraction(9, 10))
+    turned = mirror(rare.wire).array
+    check(matched(turned, common, (common, turned)))
+    with pytest.raises(ProofError, match="one distribution"):
+        check(matched(turned, coin(1, p=Fraction(1, 10)), (coin(1, p=Fraction(1, 10)), turned)))
+    with pytest.raises(ProofError, match="one to one"):
+        check(matched(b.add(rare, turned), b.add(rare, common), (common, turned)))
 
 
 @pytest.fixture

@@ -12,13 +12,15 @@ import random
 import sys
 import time
 
+import numpy as np
 import torch
 
-from hypergraph import Hypergraph
+from hypergraph import Hypergraph, ops
 from hypergraph import build as b
 from hypergraph.definitions import along, define
 from hypergraph.exact import snap
 from hypergraph.index import positions
+from hypergraph.wire import Wire
 from rewrite.proving import check, prove
 
 N = 4
@@ -39,7 +41,14 @@ def _named(name):
     return getattr(torch, name), lambda *xs: b.pointwise(name, *xs)
 
 
+def _taken(*columns):
+    table = Wire(ops.Table.of(np.array(columns), "int64")).array
+    return lambda x: x[:, list(columns)], lambda x: b.take_along(x, table.insert(0, N), 1)
+
+
 UNARY = {
+    "permute": _taken(2, 0, 3, 1),
+    "take": _taken(2, 0, 3, 2),
     **{
         name: _named(name)
         for name in ("relu", "abs", "exp", "tanh", "sigmoid", "sqrt", "log", "sin", "cos", "erf", "sign")
@@ -102,8 +111,11 @@ shift(mul(a, b)) = mul(shift(a), shift(b))
 sin(add(a, b)) = add(mul(sin(a), cos(b)), mul(cos(a), sin(b)));  max(maximum(a, b)) = maximum(max(a), max(b))
 sub(add(a, mul(1e9, b)), mul(b, 1e9)) = a;  mul(sqrt(a), sqrt(a)) = a;  div(a, div(b, c)) = div(mul(a, c), b)
 maximum(a, minimum(b, c)) = minimum(maximum(a, b), maximum(a, c));  relu(mul(exp(b), a)) = mul(exp(b), relu(a))
+sum(F(sort(a))) = sum(F(a));  F(take(a)) = take(F(a));  relu(sum(mul(a, a))) = sum(mul(a, a))
+mul(sum(exp(a)), div(b, sum(exp(a)))) = b
 """
 FALSE = """
+sum(take(a)) = sum(a);  sum(mul(sort(a), b)) = sum(mul(a, b));  relu(sum(mul(a, t(a)))) = sum(mul(a, t(a)))
 mm(a, b) = mm(b, a);  t(mm(a, b)) = mm(t(a), t(b));  sqrt(mul(a, a)) = a;  relu(mul(a, b)) = mul(a, relu(b))
 softmax(add(a, t(sum(b)))) = softmax(a);  causal(a) = tril(softmax(a));  F(shift(a)) = shift(F(a))
 F(tril(a)) = tril(F(a))
@@ -117,7 +129,7 @@ causal(P(a)) = P(causal(a))
 KINDS = {
     "F": ("relu", "abs", "exp", "tanh", "sigmoid", "sin", "cos", "neg", "sign"),
     "M": ("relu", "exp", "tanh", "sigmoid", "erf"),
-    "P": ("roll", "flip", "shuffle"),
+    "P": ("roll", "flip", "shuffle", "permute"),
 }
 
 
@@ -218,6 +230,7 @@ def judge(seed, timeout=1.0):
 
 
 if __name__ == "__main__":
+    time.monotonic = time.process_time  # So the share left unknown does not depend on what else is running.
     tally, start = collections.Counter(), time.process_time()
     for seed in range(*map(int, sys.argv[1:] or [5000])):
         try:

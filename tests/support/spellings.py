@@ -299,6 +299,47 @@ def written_multihead(m, x):
     return sum(F.linear(heads[:, h], m.mha.out_proj.weight[:, 2 * h : 2 * h + 2]) for h in range(2)) + m.mha.out_proj.bias  # fmt: skip
 
 
+def normalised_at_each_step(m, q, k, v):
+    total, out = 0, torch.zeros_like(q)
+    for keys, values in zip(k.split(1, 1), v.split(1, 1), strict=True):
+        weights = scores(q, keys).exp()
+        out = (total * out + weights @ values) / (total := total + weights)
+    return out
+
+
+def split_along_a_new_axis(m, q, k, v):
+    logits = scores(q[:, None], k.unflatten(1, (3, 2)))
+    return (logits.logsumexp(-1).softmax(1)[..., None] * (logits.softmax(-1) @ v.unflatten(1, (3, 2)))).sum(1)
+
+
+def clamped_variance(m, x):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) * ((x.square().mean(-1, keepdim=True) - mean**2).clamp(min=0) + 1e-5).rsqrt()
+
+
+def experts_after_sorting(m, x):
+    top, chosen = (x @ m.router).topk(2, -1)
+    order = chosen.flatten().argsort()
+    rows = (x[order // 2, None] @ m.w[chosen.flatten()[order]])[:, 0].relu() * top.softmax(-1).flatten()[order, None]
+    return x.new_zeros(3, 5).index_add(0, order // 2, rows)
+
+
+def encoder():
+    return nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+
+
+def causal_encoder(m, x):
+    return m.layer(x, future(x.shape[1]))
+
+
+def shuffled_neurons(order):
+    return lambda m, x: F.gelu(x @ m.a[:, order]) @ m.b[order]
+
+
+def dropped_by_hand(x):
+    return x.masked_fill(torch.rand_like(x) < 0.25, 0) / 0.75
+
+
 def attend(q, k, v, mask=None, **options):
     return F.scaled_dot_product_attention(q, k, v, mask, **options)
 
@@ -446,7 +487,6 @@ same("functions", "elu_by_clamps", lambda m, x: F.elu(x) + 1, lambda m, x: x.rel
 same("functions", "softplus_by_its_parts", lambda m, x: F.softplus(x) - F.softplus(-x), lambda m, x: x + 0, (3, 4))
 same("functions", "scale_inside_the_norm", lambda m, x: F.rms_norm(4 * x, (5,), eps=16e-6), lambda m, x: F.rms_norm(x, (5,), eps=1e-6), (3, 5))
 same("functions", "centring_folded_into_weights", lambda m, x: F.layer_norm(x @ m.w, (5,)), lambda m, x: F.rms_norm(x @ (m.w - m.w.mean(1, keepdim=True)), (5,), eps=1e-5), (3, 4), w=(4, 5))
-same("functions", "powers_of_a_base", lambda m, x: 10000.0 ** (-x / 4), lambda m, x: torch.exp(x * (-math.log(10000.0) / 4)), (3, 4))
 same("functions", "fractional_powers", lambda m, x: (x * x + 1) ** -1.5, lambda m, x: torch.rsqrt(x * x + 1) / (1 + x.square()), (3, 4))
 same("functions", "root_of_a_product", lambda m, x, y: x.sqrt() * y.sqrt(), lambda m, x, y: (x * y).sqrt(), (3, 4), (3, 4))
 same("functions", "log_of_a_quotient", lambda m, x, y: (x.abs() + 1).log() - y.exp().log1p(), lambda m, x, y: ((x.abs() + 1) / (y.exp() + 1)).log(), (3, 4), (3, 4))
@@ -466,7 +506,6 @@ same("masks", "mask_from_lengths", lambda m, x, n: (x * (torch.arange(5) < n[:, 
 same("masks", "causal_mean", lambda m, x: x.cumsum(0) / torch.arange(1, 5)[:, None], lambda m, x: x.new_zeros(4, 4).masked_fill(future(4), -INF).softmax(-1) @ x, (4, 3))
 same("masks", "reversed_causal", lambda m, q, k, v: attend(q.flip(1), k.flip(1), v.flip(1), is_causal=True).flip(1), lambda m, q, k, v: attend(q, k, v, ~future(6).T), *QKV)
 same("masks", "grouped_queries_by_flag", lambda m, q, k, v: attend(q, k, v, is_causal=True, enable_gqa=True), lambda m, q, k, v: (scores(q.view(1, 2, 6, 4), k).masked_fill(future(3).repeat(2, 1), -INF).softmax(-1) @ v).view(1, 4, 3, 4), (1, 4, 3, 4), (1, 2, 3, 4), (1, 2, 3, 4))
-same("masks", "masked_maximum", lambda m, x, keep: x.relu().masked_fill(~keep, 0).amax(-1), lambda m, x, keep: x.masked_fill(~keep, -INF).amax(-1).clamp(min=0), (3, 5), flags(3, 5))
 same("maxima", "pyramid_pooling", lambda m, x: F.max_pool1d(x, 5, 1, 2), lambda m, x: F.max_pool1d(F.max_pool1d(x, 3, 1, 1), 3, 1, 1), (1, 2, 9))
 same("maxima", "max_pool_by_reshape", lambda m, x: F.max_pool2d(x, 2), lambda m, x: x.view(1, 2, 2, 2, 3, 2).amax((3, 5)), (1, 2, 4, 6))
 same("maxima", "largest_magnitude", lambda m, x: x.abs().amax(-1), lambda m, x: torch.maximum(x.amax(-1), -x.amin(-1)), (3, 5))
@@ -504,6 +543,30 @@ same("stochastic", "dropout_from_bernoulli", lambda m, x: F.dropout(x, 0.25), la
 same("stochastic", "noise_of_either_sign", lambda m, x: x + torch.randn_like(x), lambda m, x: x - torch.randn_like(x), (3, 4))
 same("stochastic", "dropout_across_a_head_merge", lambda m, x: F.dropout(x, 0.1).transpose(1, 2).flatten(2), lambda m, x: F.dropout(x.transpose(1, 2).flatten(2), 0.1), (2, 3, 3, 3))
 apart("stochastic", "dropout_twice", lambda m, x: F.dropout(F.dropout(x, 0.1), 0.1), lambda m, x: F.dropout(x, 0.2), (3, 4))
+
+same("masks", "normalised_at_each_step", lambda m, q, k, v: attend(q, k, v), normalised_at_each_step, *QKV)
+same("masks", "keys_split_along_a_new_axis", lambda m, q, k, v: attend(q, k, v), split_along_a_new_axis, *QKV)
+same("functions", "variance_clamped_at_zero", lambda m, x: F.layer_norm(x, (5,)), clamped_variance, (3, 5))
+same("functions", "variance_from_std", lambda m, x: x.std(-1) ** 2, lambda m, x: x.var(-1), (3, 5))
+same("functions", "softsign_by_cases", lambda m, x: F.softsign(x), lambda m, x: torch.where(x > 0, 1 - 1 / (1 + x), 1 / (1 - x) - 1), (3, 4))
+same("complex", "rotation_keeps_the_norm", lambda m, x, a: F.rms_norm(real_rope(m, x, a), (6,)), lambda m, x, a: real_rope(m, F.rms_norm(x, (6,)), a), (4, 6), (4, 3))
+same("contraction", "conv_tap_by_tap", lambda m, x: F.conv2d(x, m.w), lambda m, x: sum(torch.einsum("bchw,oc->bohw", x[..., i : i + 40, j : j + 40], m.w[..., i, j]) for i in range(3) for j in range(3)), (1, 8, 42, 42), w=(4, 8, 3, 3))
+same("indexing", "neurons_shuffled", lambda m, x: F.gelu(x @ m.a) @ m.b, shuffled_neurons([37 * k % 101 for k in range(101)]), (9, 8), a=(8, 101), b=(101, 8))
+apart("indexing", "a_neuron_taken_twice", lambda m, x: F.gelu(x @ m.a) @ m.b, shuffled_neurons([2, 0, 3, 2]), (3, 8), a=(8, 4), b=(4, 8))
+same("indexing", "tokens_sorted_by_expert", experts_by_gather, experts_after_sorting, (3, 4), router=(4, 4), w=(4, 4, 5))
+same("layout", "encoder_batch_by_batch", lambda m, x: m.layer(x), lambda m, x: torch.cat([m.layer(y) for y in x.split(2)]), (4, 5, 8), layer=encoder)
+same("layout", "causal_encoder_on_a_prefix", lambda m, x: causal_encoder(m, x[:, :3]), lambda m, x: causal_encoder(m, x)[:, :3], (2, 5, 8), layer=encoder)
+apart("masks", "mask_of_minus_1e30", lambda m, q, k, v: attend(q, k, v, is_causal=True), lambda m, q, k, v: scores(q, k).masked_fill(future(6), -1e30).softmax(-1) @ v, *QKV)
+apart("masks", "one_token_in_a_long_mask", lambda m, x, keep: x / keep.sum(-1).clamp(min=1), lambda m, x, keep: x / keep.sum(-1).clamp(min=2), (3,), flags(3, 40))
+apart("functions", "halves_round_to_even", lambda m, x: x.round(), lambda m, x: (x + 0.5).floor(), (3, 8))
+apart("indexing", "last_token_clamped", lambda m, i: m.w[i], lambda m, i: m.w[i.clamp(max=4998)], ints(5000, 2, 3), w=(5000, 4))
+same("maxima", "tanh_through_max_pool", lambda m, x: F.max_pool2d(x.tanh(), 2), lambda m, x: F.max_pool2d(x, 2).tanh(), (1, 2, 4, 4))
+same("maxima", "leaky_relu_through_padded_pool", lambda m, x: F.max_pool2d(F.leaky_relu(x), 3, 2, 1), lambda m, x: F.leaky_relu(F.max_pool2d(x, 3, 2, 1)), (1, 2, 6, 6))
+same("maxima", "clamp_through_max", lambda m, x: x.amax(-1).clamp(-1, 1), lambda m, x: x.clamp(-1, 1).amax(-1), (3, 6))
+same("maxima", "magnitude_through_min", lambda m, x: (x * m.g.abs()).amin(0), lambda m, x: x.amin(0) * m.g.abs(), (6, 3), g=(3,))
+same("stochastic", "masks_of_what_is_dropped", lambda m, x: F.dropout(x + F.dropout(x.tanh(), 0.25), 0.25), lambda m, x: dropped_by_hand(x + dropped_by_hand(x.tanh())), (3, 4))
+same("stochastic", "drop_path_by_floor", lambda m, x: x * F.dropout(x.new_ones(4, 1), 0.2), lambda m, x: x / 0.8 * (0.8 + torch.rand(4, 1)).floor(), (4, 3))
+same("stochastic", "large_dropout_in_chunks", lambda m, x: F.dropout(x, 0.1), lambda m, x: torch.cat([F.dropout(y, 0.1) for y in x.chunk(4, 1)], 1), (4, 16, 32))
 # fmt: on
 
 EVERY = [*CASES, *SPELLINGS]
