@@ -46,6 +46,8 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         modules = model.named_modules() if isinstance(model, nn.Module) else ()
         self.paths = {id(module): path for path, module in modules}
+        # Tracing as far as the limit takes minutes, so each module counts as a call beforehand.
+        check_size(len(self.paths))
         self.root, self.calls = root, 0
         self.conditions: list[Any] = []
         self.functions: dict[Any, tuple[list[Any], str]] = {}

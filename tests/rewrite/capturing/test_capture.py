@@ -327,6 +327,10 @@ def test_a_model_beyond_the_limit_is_refused_at_once(monkeypatch):
             x = x.sin()
         return x
 
+    deep = nn.Sequential(*(nn.ReLU() for _ in range(11)))
+    deep.register_forward_pre_hook(lambda *_: pytest.fail("the model was run"))
+    with pytest.raises(RewriteError, match="limit"):
+        capture(deep, (X,))
     with pytest.raises(RewriteError, match="limit"):
         capture(function, (X,))
     assert len(steps) < 20
