@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -21,7 +20,7 @@ def same_syntax(left: Block, right: Block) -> Finding:
         if left.model == right.model:
             return Finding("equal", "the two terms are the same formula")
         texts = [str(left.model), str(right.model)]
-        start = max(0, len(os.path.commonprefix(texts)) - 15)
+        start = max(0, next((k for k, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0) - 15)
         a, b = ("…" * bool(start) + text[start : start + 50] + "…" * (len(text) > start + 50) for text in texts)
         return Finding(
             "different", f"the left has {a} where the right has {b}" if a != b else "they differ in axes or datatypes"
