@@ -72,8 +72,8 @@ def arrangements(nodes: Sequence[Node]) -> Iterator[tuple[list[list[Node]], list
             found[tuple(map(tuple, columns))] = order.crossings()
     least = min(found.values())
     for best in [each for each, count in found.items() if count <= least + 0.25][: max(1, 200 // (len(nodes) + 5))]:
-        for column in best:
-            order.number(column)
+        for nodes_there in best:
+            order.number(nodes_there)
         yield (
             [list(column) for column in best],
             [_commuted(sorted(group, key=order.start)) for group in order.links[:-1]],

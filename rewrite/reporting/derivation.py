@@ -90,7 +90,7 @@ def _compared(before: str, after: str) -> list[Text]:
     start = before.index(" = ") + 3
     words = [re.findall(r"[\w.]+(?:\[[^][]*\])?|.", line[start:]) for line in (before, after)]
     texts: list[Text] = [[(line[:start], False)] for line in (before, after)]
-    for kind, a, b, c, d in difflib.SequenceMatcher(None, *words, autojunk=False).get_opcodes():
+    for kind, a, b, c, d in difflib.SequenceMatcher(None, words[0], words[1], autojunk=False).get_opcodes():
         texts[0].append(("".join(words[0][a:b]), kind != "equal"))
         texts[1].append(("".join(words[1][c:d]), kind != "equal"))
     return [[piece for piece in text if piece[0]] for text in texts]
