@@ -1,6 +1,6 @@
 """Checks of Triton kernels. Triton chooses on import whether to interpret, so each mode needs its own process.
 
-    python kernel_checks.py interpreted | compiled
+    PYTHONPATH=benchmarks python tests/support/kernel_checks.py interpreted | compiled
 
 prints one JSON object, which has None or a traceback for each check.
 """
@@ -8,7 +8,9 @@ prints one JSON object, which has None or a traceback for each check.
 import functools
 import json
 import os
+import subprocess
 import sys
+import tempfile
 import traceback
 from fractions import Fraction
 from types import SimpleNamespace
@@ -18,7 +20,9 @@ import lowering_cases as cases
 import torch
 import torch.nn.functional as F
 from lowering_cases import graph_of, over
+from workloads import WORKLOADS, block, rms_norm
 
+import rewrite
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.definitions import along, define
@@ -183,6 +187,44 @@ def attention_compiles(arch, dtype, width):
     assert ("mma" in ptx) == (dtype != "float32") and "tf32" not in ptx
 
 
+def does_not_spill(arch, dtype, width):
+    """With the tile sizes that the optimiser picks. The stack is where registers spill to."""
+    import triton
+
+    def attend(q, k, v):
+        future = torch.ones(4096, 4096, dtype=torch.bool, device="meta").triu(1)
+        return (q @ k.mT / 8).masked_fill(future, -torch.inf).softmax(-1) @ v
+
+    args = tuple(torch.empty(4, 16, 4096, width, dtype=dtype, device="meta") for _ in "qkv")
+    form = rewrite.optimize(attend, args, target={80: "a100", 90: "h100"}[arch], backend="triton")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled(form.graph, arch, "meta").asm["cubin"])
+        file.flush()
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    assert "STACK:0 " in report, report
+
+
+def optimised(name, kernels, **sizes):
+    """A workload through `optimize`, with its kernels in the forward pass and their stand-ins in the backward."""
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](**sizes) if name in WORKLOADS else normed_block()
+    model, args = workload.model, [x.requires_grad_(x.is_floating_point()) for x in workload.args]
+    form = rewrite.optimize(model, tuple(args), target="h100", backend="triton")
+    assert form.source.count("@triton.jit") >= kernels and not any("torch loop" in note for note in form.notes)
+    leaves = [x for x in (*args, *model.parameters()) if x.requires_grad]
+    results = [(y, *torch.autograd.grad(y.square().sum(), leaves)) for y in (form.module(*args), model(*args))]
+    for got, want in zip(*results, strict=True):
+        assert (got - want).norm() <= 1e-4 * want.norm()
+
+
+def normed_block():
+    def layer(w, x):
+        gate, up = F.linear(rms_norm(x + 1, w.gain), w.both).chunk(2, -1)
+        return F.layer_norm(F.silu(gate) * up, (50,)).tanh() @ w.both[:50]
+
+    return block(layer, torch.randn(3, 37, 24), gain=torch.randn(24), both=torch.randn(100, 24) / 5)
+
+
 def wide_offsets():
     graph = cases.flash_attention(1 << 16, 1024, 64, 64, 64, "float16")
     assert launched(graph, 90, "meta")[2]["WIDE"] and not launched(GRAPHS["attention"](), 90)[2]["WIDE"]
@@ -199,12 +241,19 @@ def tf32_follows_torch():
 
 _CONFIGURATIONS = [(80, "float16", 64), (80, "bfloat16", 128), (80, "float32", 80)]
 _CONFIGURATIONS += [(90, "float16", 128), (90, "bfloat16", 80), (90, "float32", 64)]
+_DEFAULTS = [(80, torch.bfloat16, 64), (80, torch.float16, 256), (90, torch.bfloat16, 128)]
 CHECKS = {
     "interpreted": {name: functools.partial(values, name) for name in GRAPHS}
-    | {"gradients": gradients, "random": random_bodies},
+    | {"gradients": gradients, "random": random_bodies}
+    | {
+        "chains": lambda: optimised("norms and gates", 2),
+        "sinks": lambda: optimised("sink_attention", 1, n=150),
+        "shared": lambda: optimised("lm_head_loss", 1, n=300, vocabulary=1024),
+    },
     "compiled": {
         **{"sm_{}-{}-{}".format(*row): functools.partial(attention_compiles, *row) for row in _CONFIGURATIONS},
         **{name: lambda name=name: compiled(GRAPHS[name](), 90) for name in ["symbolic", *list(GRAPHS)[6:]]},
+        **{f"spills-{row}": functools.partial(does_not_spill, *row) for row in _DEFAULTS},
         "wide_offsets": wide_offsets,
         "tf32": tf32_follows_torch,
     },

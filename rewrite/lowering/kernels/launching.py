@@ -50,14 +50,15 @@ def _configure(kernel: Kernel, target: Device | None) -> tuple[int, int]:
     room = target.fast_bytes if target else _COMMON_BYTES
     # Reductions and changes of layout need scratch space too.
     needs = {stages: resident + stages * streamed + (4 << 10) for stages in (3, 2, 1)}
-    if target and needs[1] > room:
+    # With one stage nothing would be loaded while a tile is worked on, so smaller tiles are better.
+    if target and needs[2] > room:
         raise Obstacle(
-            f"its tiles need about {needs[1] >> 10} KiB of shared memory, and {target.name} has {room >> 10}"
+            f"its tiles need about {needs[2] >> 10} KiB of shared memory, and {target.name} has {room >> 10}"
         )
     if target and usage.multiplications > 1 << 17:
         raise Obstacle("its float32 matrix products are too large for the registers")
     # Four warps share 64 rows of a product on the tensor cores. Otherwise, more warps only spread the registers.
-    many = usage.rows > 64 or usage.largest > 1 << 16 if usage.rows else usage.largest >= 1 << 14
+    many = usage.rows > 64 or usage.computed >= 1 << 16 if usage.rows else usage.largest >= 1 << 14
     return 8 if many else 4, next((stages for stages, size in needs.items() if size <= room), 1)
 
 

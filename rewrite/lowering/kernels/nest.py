@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hypergraph import build, ops
 from hypergraph.index import Ix, Symbol, exact_quotient, product, substitute, symbol, symbols_of
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import Array, Wire, free_in, walk
 from rewrite.lowering.code import Line, grouped, listed
 from rewrite.lowering.kernels.operators import compute
 from rewrite.lowering.kernels.reading import Obstacle, inverse, is_immediate, is_permutation, resolve
@@ -66,11 +66,16 @@ class _Nest(Registers):
             grid.append((op, (op.highs[0] - op.lows[0] + op.step - 1) // op.step))
             top.symbols |= self._enter(op, 0)
             stores = [self._step(x, place) for x, place in stores]
+        scans = [w.op for w in walk([wire], lambda w: w is not wire and not w.free) if isinstance(w.op, ops.Scan)]
+        lengthening = {s for op in scans for s in free_in(op.highs) - free_in(op.lows)}
         program = self.bind("tl.program_id(0)", "program")
         for k, (op, count) in enumerate(grid):
             within = product(n for _, n in grid[k + 1 :])
             turn = program + f" // {grouped(self.spell(within))}" * (within != 1)
-            turn += f" % {grouped(self.spell(count))}" * bool(k) + f" * {op.step}" * (op.step != 1)
+            turn += f" % {grouped(self.spell(count))}" * bool(k)
+            # Programs whose loops run longest start first, so that none is left running alone at the end.
+            turn = f"({self.spell(count - 1)} - {turn})" if op.start in lengthening else turn
+            turn += f" * {op.step}" * (op.step != 1)
             top.lines.append(Line((top.symbols[op.start],), turn + f" + {self.spell(op.lows[0])}" * (op.lows[0] != 0)))
             top.lines += self._length(op)
         self._store(stores)

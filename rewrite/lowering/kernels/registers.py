@@ -38,6 +38,8 @@ class Usage:
 
     largest: int = 0
     """The bytes of its largest block, in float32."""
+    computed: int = 0
+    """The same, among the blocks that it works out and so must hold in registers."""
     rows: int = 0
     """The most rows in a product on the tensor cores."""
     multiplications: int = 0
@@ -102,7 +104,7 @@ class Registers(Scopes):
 
     def block(self, text: str, like: Array, axes: Sequence[int], dtype: str) -> Array:
         """A new variable with a dimension for each of some axes of `like`."""
-        self.block_shape(like, axes)
+        self.usage.computed = max(self.usage.computed, 4 * math.prod(self.block_shape(like, axes)))
         return self.holding(self.bind(text, self.hint), like, axes, dtype)
 
     def holding(self, name: str, like: Array, axes: Sequence[int], dtype: str) -> Array:

@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -19,7 +20,8 @@ needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, re
 @needs_triton
 @pytest.mark.parametrize("mode", kernel_checks.CHECKS)
 def test_kernels(mode):
-    done = subprocess.run([sys.executable, kernel_checks.__file__, mode], capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, kernel_checks.__file__, mode], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout.splitlines()[-1])
     assert outcomes.keys() == kernel_checks.CHECKS[mode].keys()
