@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 from hypergraph import ops
 from hypergraph.graph import is_random
 from hypergraph.index import Ix, product
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, walk
 from rules.proof import Lemma
 from rules.signs import FINITE, SignAnalysis
 
@@ -133,6 +133,13 @@ def tags_of(wire: Wire) -> list[str]:
 
 def lemma(law: str, left: Wire, right: Wire) -> Lemma:
     """The step `left = right`, cut at the nearest wires that both sides share."""
+    if isinstance(left.op, ops.Concat) and left.op == right.op and len(left.operands) == len(right.operands):
+        # The parts that stay as they are say nothing about what those that change have in common.
+        changed = [(x, y) for x, y in zip(left.operands, right.operands, strict=True) if x != y]
+        if len(changed) == 1 and changed[0][0].wire is not changed[0][1].wire:
+            x, y = (part.wire for part in changed[0])
+            cuts = lemma(law, x, y).cuts
+            return Lemma(law, left, right, cuts | (set(left.inputs) - set(walk([x, y], cuts.__contains__))))
     sides, shared = {left: 1}, set()
     sides[right] = sides.get(right, 0) | 2
     heap = sorted((-w.depth, w.digest, w) for w in sides)

@@ -36,6 +36,11 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
         return [Candidate(c.roots, slid.steps + c.steps) for c in explorer.explore(slid.roots, variety)]
     pieces = [(ends, _blanks(ends, given)) for ends, given in _pieces(slid.roots)]
     keys = [tuple(map(replace(ends, blanks).__getitem__, ends)) for ends, blanks in pieces]
+    # A step that the checker refused is known by its real wires, and the search meets it on blank ones.
+    for _, blanks in dict(zip(reversed(keys), reversed(pieces), strict=True)).values() if explorer.banned else ():
+        image = replace([w for pair in explorer.banned for w in pair], blanks)
+        blank = {(image[a], image[b]) for a, b in explorer.banned}
+        explorer = dataclasses.replace(explorer, banned=explorer.banned | blank)
     known = _explore_each(explorer, Counter(keys), variety)
     count = max((len(candidates) for candidates, _ in known.values()), default=1)
     changes: list[dict[Wire, Wire]] = [{} for _ in range(count)]

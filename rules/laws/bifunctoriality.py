@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hypergraph import build as b
+from hypergraph import ops
 from hypergraph.broadcast import apply
 from hypergraph.index import Ix, positions, product
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, walk
 from rules.declare import Match, Pattern, rule
 from rules.laws.associativity import pieces
 from rules.laws.axes import axes_of, keep, plain_axis, spread, used
@@ -29,7 +30,10 @@ def merge_parallel(m: Match) -> Iterator[Array]:
         return
     x, _, rows, columns = parts[m.root]
     group = {wire: matrix for wire, (y, matrix, own, _) in parts.items() if y == x and len(own) == len(rows)}
-    if len(group) < 2:
+    # A product that is a slice of another, as the halves of a rotary embedding are, would be computed twice.
+    covered = {w for y in group.values() if _is_entire(y) for w in _weights(y)}
+    group = {wire: y for wire, y in group.items() if _is_entire(y) or not _weights(y) <= covered}
+    if len(group) < 2 or m.root not in group:
         return
     joined = b.concat(list(group.values()), 0)
     labels = list(range(x.rank))
@@ -37,6 +41,14 @@ def merge_parallel(m: Match) -> Iterator[Array]:
     start: Ix = sum((matrix.shape[0] for matrix in list(group.values())[: list(group).index(m.root)]), 0)
     part = merged.narrow(-1, start, group[m.root].shape[0]).reshape([m.root.shape[k] for k in rows + columns])
     yield spread(part, rows + columns, m.root.shape)
+
+
+def _weights(x: Array) -> set[Wire]:
+    return {w for w in walk([x.wire]) if isinstance(w.op, ops.Weight)}
+
+
+def _is_entire(matrix: Array) -> bool:
+    return any(product(w.shape) == product(matrix.shape) for w in _weights(matrix))
 
 
 def _as_product(wire: Wire, slot: int, m: Match) -> tuple[Array, Array, list[int], list[int]] | None:
