@@ -85,13 +85,21 @@ def _sealed(wire: Wire, operands: Sequence[Array]) -> Array:
 
 
 def _read_coins(graph: Hypergraph) -> Hypergraph:
-    """A uniform draw that is only ever compared with one number is a coin, as in dropout written by hand."""
+    """A uniform draw that is only ever compared with one number is a coin, as in dropout written by hand.
+
+    So is `torch.bernoulli` of a constant, which stays a call in the graph because it uses a seed in its own way.
+    """
     uniform = {w for w in graph.effects if isinstance(w.op, ops.Draw) and w.op.name == "uniform"}
     coins: dict[Wire, Array] = {}
     readers: dict[Wire, list[Wire]] = {}
     for wire in graph.wires if uniform else ():
         for source in wire.inputs:
             readers.setdefault(source, []).append(wire)
+    for call in graph.effects:
+        if isinstance(call.op, ops.Opaque) and call.op.name == "aten.bernoulli.default" and len(call.operands) == 1:
+            chance = b.value_of(call.operands[0])
+            if isinstance(chance, Fraction) and 0 < chance < 1 and call.op.serial is not None:
+                coins[call] = Wire(ops.Draw(call.type, "bernoulli", call.op.serial, (("p", chance),))).array
     results = {x.wire for x in graph.results}
     for draw in uniform - results:
         if len(readers.get(draw, ())) != 1 or not isinstance(draw.op, ops.Draw):

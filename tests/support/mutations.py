@@ -193,6 +193,8 @@ def oracle(tree, args, seen):
     else:
         value = args[VARIABLES.index(tree)] if isinstance(tree, str) else torch.full((N, N), tree, dtype=torch.float64)
     seen.append(value)
+    if isinstance(tree, tuple) and tree[0] in ("exp", "sigmoid", "softmax", "causal"):
+        seen.append((value + FUTURE * (tree[0] == "causal")).log())  # An underflow to zero is as bad as an overflow.
     return value
 
 

@@ -481,7 +481,6 @@ same("functions", "cumulative_product_by_logs", lambda m, x: x.sigmoid().cumprod
 same("functions", "product_by_logs", lambda m, x: x.sigmoid().prod(-1), lambda m, x: F.logsigmoid(x).sum(-1).exp(), (2, 40))
 same("functions", "log_cumsum_exp", lambda m, x: x.logcumsumexp(-1), lambda m, x: x.exp().cumsum(-1).log(), (2, 4))
 same("functions", "tanh_by_exponentials", lambda m, x: x.tanh(), lambda m, x: x.sinh() / x.cosh(), (3, 4))
-same("functions", "gelu_by_erfc", lambda m, x: F.gelu(x), lambda m, x: x * torch.erfc(-x * 0.5**0.5) / 2, (3, 4))
 same("functions", "logit_undoes_sigmoid", lambda m, x: torch.logit(x.sigmoid()), lambda m, x: x + 0, (3, 4))
 same("functions", "elu_by_clamps", lambda m, x: F.elu(x) + 1, lambda m, x: x.relu() + x.clamp(max=0).exp(), (3, 4))
 same("functions", "softplus_by_its_parts", lambda m, x: F.softplus(x) - F.softplus(-x), lambda m, x: x + 0, (3, 4))

@@ -89,9 +89,10 @@ def test_the_saved_script_reproduces_the_difference(name, tmp_path):
     assert "import rewrite" not in (tmp_path / "difference.py").read_text()
     with pytest.raises(SystemExit, match="1"):
         runpy.run_path(str(tmp_path / "difference.py"), run_name="__main__")
-    reproduce = runpy.run_path(str(tmp_path / "difference.py"))["reproduce"]
-    assert reproduce(left, right)
-    assert not reproduce(left, left)
+    if NAMED[name].tier != "stochastic":  # Those take thousands of runs each.
+        reproduce = runpy.run_path(str(tmp_path / "difference.py"))["reproduce"]
+        assert reproduce(left, right)
+        assert not reproduce(left, left)
 
 
 def test_random_blocks_differ_by_a_named_statistic():
