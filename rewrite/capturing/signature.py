@@ -11,7 +11,6 @@ import enum
 import operator
 import sys
 import types
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -25,7 +24,7 @@ from hypergraph.graph import Hypergraph
 Layout: TypeAlias = list[Any]
 
 MAX_DEPTH = 32
-_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_classes: dict[str, type] = {}
 """The classes met so far, as one that is defined in a function cannot be found by its name."""
 
 

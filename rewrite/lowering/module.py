@@ -57,19 +57,20 @@ class _Runner:
         if isinstance(original, nn.Module) and reads_mode(original):
             self.modes = [(path.split(".") if path else [], m.training) for path, m in original.named_modules()]
             self.modes = self.modes if any(mode != original.training for _, mode in self.modes) else self.modes[:1]
+        self._code = load(program.source)
         self.forget()
 
     def forget(self, *_: object) -> None:
-        self._code: Any = None
         self._checked: dict[str, tuple[int, int]] = {}
         self._folded: tuple[list[tuple[int, int]], Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": None, "_checked": {}, "_folded": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _code=load(state["program"].source))
+
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._code is None:
-            self._code = load(self.program.source)
         for path, mode in self.modes:
             self._check_mode(module, path, mode)
         tracing = torch.compiler.is_compiling()

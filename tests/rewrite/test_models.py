@@ -92,9 +92,10 @@ def test_a_copy_a_pickle_a_conversion_and_an_export(gpt2):
     assert_drop_in(pickle.loads(pickle.dumps(form.module)), model, **kwargs)
     assert_close(*(copy.deepcopy(m).to(torch.float64)(**kwargs).logits for m in (form.module, model)))
     assert copy.deepcopy(form.module).to("meta")(**{k: x.to("meta") for k, x in kwargs.items()}).logits.is_meta
-    exported = torch.export.export(form.module, (), kwargs).module()
     padded = kwargs | {"attention_mask": left_padded(256, [0, 100, 256])}
-    assert_close(exported(**padded).logits, model(**padded).logits)
+    for strict in (False, True):
+        exported = torch.export.export(form.module, (), kwargs, strict=strict).module()
+        assert_close(exported(**padded).logits, model(**padded).logits)
 
 
 def test_training_with_dropout_follows_the_seed():
@@ -174,7 +175,7 @@ def test_one_form_serves_every_batch_and_length():
         assert_drop_in(form.module, model, tokens(*shape))
     with pytest.raises(RewriteError, match="length is 1025, but this form covers sizes from 1 to 1024"):
         form.module(tokens(1, 1025))
-    with pytest.raises(RewriteError, match="should be torch.int64"):
+    with pytest.raises(RewriteError, match=r"should be torch\.int64"):
         form.module(x.int())
 
 
