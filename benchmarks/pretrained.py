@@ -86,8 +86,8 @@ def main() -> int:
     options = parser.parse_args()
     if options.source:
         options.source.mkdir(parents=True, exist_ok=True)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 
     print(timing.machine(options.device), end="\n\n")
     runs = ["eager", "rewrite", *["torch.compile"] * options.compile]

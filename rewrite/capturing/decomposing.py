@@ -50,7 +50,7 @@ def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]
     before = len(guards)
     try:
         # With oneDNN, a float32 LSTM would be spelled as one fused call.
-        plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # type: ignore[no-untyped-call]
+        plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
         with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad(), plain:
             # Each argument is an object of its own, as the tracer tells them apart by identity.
             examples = [s.example.detach() if isinstance(s.example, Tensor) else s.example for s in slots]

@@ -109,7 +109,7 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor
         blind = torch.compiler.is_compiling() or q.is_meta or (q.is_cuda and torch.cuda.is_current_stream_capturing())
         if blind or (mask.amax(-1) < -1000).any():
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-            return (q @ k.mT * options["scale"] + mask).softmax(-1).to(v.dtype) @ v
+            return torch.softmax(q @ k.mT * options["scale"] + mask, -1).to(v.dtype) @ v
     return F.scaled_dot_product_attention(q, k, v, mask, **options)
 
 
