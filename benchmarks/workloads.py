@@ -76,7 +76,9 @@ def causal_attention(n: int = 4096) -> Workload:
 def softcap_window_attention(n: int = 4096) -> Workload:
     def attend(_, q, k, v):
         back = behind(q, k)
-        return (torch.tanh(scores(q, k) / 30) * 30).masked_fill((back < 0) | (back >= n // 8), -math.inf).softmax(-1) @ v
+        return (torch.tanh(scores(q, k) / 30) * 30).masked_fill((back < 0) | (back >= n // 8), -math.inf).softmax(
+            -1
+        ) @ v
 
     return block(attend, *qkv(8, n))
 
@@ -284,6 +286,43 @@ def gravity(n: int = 3072) -> Workload:
         return (offsets * (mass * (offsets.pow(2).sum(-1) + 0.01).pow(-1.5))[..., None]).sum(1)
 
     return block(pull, torch.randn(n, 3), torch.rand(n))
+
+
+@workload
+def causal_linear_attention(n: int = 4096) -> Workload:
+    def attend(_, q, k, v):
+        weights = ((F.elu(q) + 1) @ (F.elu(k) + 1).mT).tril()
+        return weights @ v / weights.sum(-1, keepdim=True)
+
+    return block(attend, *qkv(4, n))
+
+
+@workload
+def z_loss(n: int = 2048, vocabulary: int = 32_000) -> Workload:
+    """Two results from the same logits."""
+
+    def loss(w, x, labels):
+        logits = F.linear(x, w.head)
+        return F.cross_entropy(logits, labels) + 1e-2 * logits.logsumexp(-1).square().mean()
+
+    return block(loss, torch.randn(n, 128), torch.randint(vocabulary, (n,)), head=weight(vocabulary, 128))
+
+
+@workload
+def one_hot_moe(n: int = 1024) -> Workload:
+    def mix(w, x):
+        top, chosen = F.linear(x, w.router).softmax(-1).topk(2)
+        gates = (F.one_hot(chosen, 16) * top[..., None]).sum(1)
+        hidden = F.silu(torch.einsum("td,efd->tef", x, w.up))
+        return (torch.einsum("tef,edf->ted", hidden, w.down) * gates[..., None]).sum(1)
+
+    return block(mix, torch.randn(n, 256), router=weight(16, 256), up=weight(16, 512, 256), down=weight(16, 256, 512))
+
+
+@workload
+def edge_messages(n: int = 40_000) -> Workload:
+    args = torch.randn(n // 40, 256), torch.randint(n // 40, (n,))
+    return block(lambda w, x, senders: F.linear(x[senders], w.message), *args, message=weight(256, 256))
 
 
 @workload

@@ -193,6 +193,10 @@ class Model:
         inner = schedule([unfold(wire).wire], set(wire.inputs))
         parts = [self.arithmetic(w) for w in inner if not isinstance(w.op, ops.Gather | ops.Concat)]
         flops, seconds = sum(part[0] for part in parts), sum(part[1] for part in parts)
+        if op.name == "convolution":
+            # The library works through every position, even where the input repeats.
+            more = 2 * self.count(wire.shape) * self.count(wire.operands[1].shape[wire.degree + 1 :]) / max(flops, 1)
+            flops, seconds = flops * more, seconds * more
         if op.name == "dispatch":
             rate = self.target.matmul_flops.get(wire.dtype, self.target.vector_flops)
             rows = self.count(wire.shape[:-1]) / self.value(wire.operands[2].shape[-3])

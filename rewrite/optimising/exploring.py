@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hypergraph import ops
+from hypergraph.build import materialise
 from hypergraph.definitions import DEFINITIONS
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.extraction import Extractor
-from rewrite.egraph.saturation import Budget, Search
+from rewrite.egraph.saturation import Budget, Search, Use
 from rewrite.optimising.chains import can_chain
 from rewrite.optimising.cost import Model, is_view
 from rewrite.optimising.folds import faster_folds
@@ -177,6 +178,8 @@ class Explorer:
                 refused[region.root] = outcome
             elif outcome is not None:
                 search.include(outcome.steps, [(region.root, outcome.wire)])
+                parts = [(w, materialise(region.root.array.select(-1, k))) for k, w in enumerate(region.parts)]
+                search.include([Use("Yoneda sliding: select part", *pair) for pair in parts], parts)
                 self.findings.blocked |= dict.fromkeys(outcome.blocked)
                 self.findings.for_gradients |= planner.for_gradients(outcome) if self.model.fused else {}
                 tiled[region] = must and not _is_ruinous(outcome.wire, planner)

@@ -92,6 +92,44 @@ def sparse_axis(m: Match) -> Iterator[Array]:
     yield b.contract([source, *others], len(shape) - m.root.degree)
 
 
+def _one_hot(i: int, j: int, k: int, n: int) -> Array:
+    chosen = b.top_positions(b.argument(0, (i, j + 2)), 2, 1)
+    hot = b.cast(b.pointwise("eq", chosen.insert(-1), b.arange(j + 2)), "float32")
+    gates = b.einsum([(hot, "tke"), (b.argument(1, (i, 2)), "tk")], "te")
+    return b.add(gates, b.einsum([(hot, "tke"), (b.argument(2, (j + 2, j + 2)), "ed")], "tkd").select(1, 0))
+
+
+@rule("algebra", Pattern("sum", (Pattern("cast"),)), _one_hot, terminates=True)
+def one_hot(m: Match) -> Iterator[Array]:
+    """`Σₑ [index = e]·y[e] = y[index]`, and `Σₖ [index[k] = e]·g[k] = scatter(0, index, g)[e]`."""
+    test, degree, at = m.read, m.root.degree, positions(m.read.shape)
+    while isinstance(test.wire.op, ops.Cast):
+        (test,) = inlined(test)
+    if test.wire.op != ops.Map("eq") or not m.context.all_finite(m.others):
+        return
+    index, counter = sorted(inlined(test), key=lambda x: x.wire is b.POSITION)
+    if counter.wire is not b.POSITION or counter.index[0] not in at or index.wire is b.POSITION:
+        return
+    e = at.index(counter.index[0])
+    count, rest = test.shape[e], _but(e, test.rank)
+    if index.uses(e):
+        return
+    valid = b.pointwise("and", b.pointwise("le", 0, index), b.pointwise("lt", index, count))
+    if isinstance(index.wire.op, ops.TopK) and index.wire.operands[0].shape[-1] == count:
+        valid = b.constant(1, "bool", index.shape)
+    index, factors = (
+        b.where(valid, index, 0),
+        [b.cast(valid, m.root.dtype)] * (b.value_of(valid) is None or not m.others),
+    )
+    if e >= degree and any(x.uses(e) for x in m.others):
+        picked = [b.gather(x.move(e, -1), [keep(index, rest)]) if x.uses(e) else keep(x, rest) for x in m.others]
+        yield b.contract([*picked, *(keep(x, rest) for x in factors)], test.rank - degree - 1)
+    elif e < degree == test.rank - 1 and e not in used(*m.others):
+        parts = [keep(x, rest) for x in (*m.others, *factors)]
+        zeros = b.constant(0, m.root.dtype, (*parts[0].shape[:-1], count))
+        yield b.scatter(zeros, keep(index, rest), b.mul(*parts), -1, add=True).move(-1, e)
+
+
 def _but(k: int, rank: int) -> list[int]:
     return [j for j in range(rank) if j != k]
 

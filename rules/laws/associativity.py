@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from hypergraph import build as b
 from hypergraph import exact, ops
 from hypergraph.broadcast import apply
-from hypergraph.index import Ix
+from hypergraph.definitions import along
+from hypergraph.index import Ix, positions
 from hypergraph.wire import Array
 from rules.declare import Context, Match, Pattern, rule
 from rules.laws.axes import inlined, keep, plain_axis, spread, used
 
 _MAX_OPERANDS = 5
+_BLOCK = 64
 
 
 @rule(
@@ -124,6 +126,53 @@ def split_maximum(m: Match) -> Iterator[Array]:
     if k is not None and k >= peak.degree:
         parts = [apply(peak.op, operands, peak.degree) for operands in pieces(inner, k)]
         yield m.read.over(b.pointwise("detach", b.pointwise("maximum", *parts)))
+
+
+def _causal_product(i: int, j: int, k: int, n: int) -> Array:
+    length = _BLOCK * (3 + n % 2)
+    scores = b.matmul(b.argument(0, (length, i)), b.argument(1, (i, length)))
+    row, column = positions(scores.shape)
+    return b.matmul(b.where(b.holds(scores.shape, row - column - j % 2), scores, 0), b.argument(2, (length, k)))
+
+
+@rule("associativity", Pattern("sum", (Pattern("where"),)), _causal_product, terminates=True)
+def split_triangle(m: Match) -> Iterator[Array]:
+    """`Σⱼ [j ≤ i] a[i]·b[j]` is a sum within the block of `i`, and `a[i]` times a running sum over the earlier blocks."""
+    (mask, x, fill), degree, at = inlined(m.read), m.root.degree, positions(m.read.shape)
+    if b.value_of(x) == 0:
+        mask, x, fill = b.pointwise("not", mask), fill, x
+    n, j = x.shape[-1], x.rank - 1
+    if mask.wire is not b.HOLDS or b.value_of(fill) != 0 or j != degree or not isinstance(x.wire.op, ops.Contract):
+        return
+    i, lag = next(((k, c) for k in range(degree) for c in (0, 1) if mask.index[0] == at[k] - at[j] - c), (None, 0))
+    if i is None or x.shape[i] != n or not isinstance(n, int) or n % _BLOCK or n <= 2 * _BLOCK:
+        return
+    factors = inlined(x)
+    while len(inner := [y for y in factors if y.uses(i) and y.uses(j)]) == 1 and inner[0].wire.op == x.wire.op:
+        deeper = inlined(inner[0])
+        factors = deeper + [spread(y, range(y.rank), deeper[0].shape) for y in factors if y != inner[0]]
+    others = [spread(y, range(y.rank), factors[0].shape) for y in m.others]
+    if inner or i in used(*others) or not m.context.all_finite(factors + others):
+        return
+
+    def blocked(y: Array) -> tuple[Array, list[int]]:
+        """Each axis is labelled by its number, and −1 numbers the blocks."""
+        axes = sorted(used(y), key=lambda k: k not in (i, j))
+        y = keep(y, axes)
+        return (y.reshape((n // _BLOCK, _BLOCK, *y.shape[1:])), [-1, *axes]) if {i, j} & {*axes} else (y, axes)
+
+    early, late = ([blocked(y) for y in factors + others if y.uses(j) == side] for side in (True, False))
+    if not early or not any(i in labels for _, labels in late):
+        return
+    kept = [-1, *sorted({k for _, labels in early for k in labels} - {-1, j})]
+    states = b.pad(b.einsum(early, kept).narrow(0, 0, n // _BLOCK - 1), 0, 1, 0)
+    pairs = [-1, *sorted(used(x))]
+    scores = b.einsum([*map(blocked, factors)], pairs)
+    row, column = (positions(scores.shape)[pairs.index(k)] for k in (i, j))
+    near = [(b.where(b.holds(scores.shape, row - column - lag), scores, 0), pairs), *map(blocked, others)]
+    axes = [i, *sorted(used(x, *m.others) - {i, j})]
+    total = b.add(*(b.einsum(part, [-1, *axes]) for part in (near, [*late, (along("cumsum", states, 0), kept)])))
+    yield spread(total.reshape([x.shape[k] for k in axes]), axes, m.root.shape)
 
 
 def pieces(m: Match, k: int) -> Iterator[list[Array]]:

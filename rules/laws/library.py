@@ -20,7 +20,9 @@ from rules.laws.axes import inlined, keep, plain_axis, spread, used
 @rule("definition", Pattern("defined"), lambda i, j, k, n: along("softmax", b.argument(0, (i, j)), 0), terminates=True)
 def spell_out(m: Match) -> Iterator[Array]:
     """A softmax, a norm or an attention is its definition."""
-    if DEFINITIONS[m.root.op.label].safe(m.root) and m.root.op.label != "convolution":
+    # Only a convolution with a window of one is as fast without the library.
+    windowed = m.root.op.label == "convolution" and product(m.root.operands[1].shape[m.root.degree + 2 :]) != 1
+    if DEFINITIONS[m.root.op.label].safe(m.root) and not windowed:
         yield unfold(m.root)
 
 

@@ -11,7 +11,7 @@ from hypergraph.graph import is_random
 from hypergraph.index import Ix, nonnegative, positions
 from hypergraph.wire import Array, Wire
 from rules.declare import Blocked, Context, Match, Pattern, rule
-from rules.laws.axes import axes_of, inlined, keep, plain_axis, spread
+from rules.laws.axes import axes_of, inlined, keep, plain_axis, spread, used
 
 
 def slid(x: Array) -> Array:
@@ -96,6 +96,26 @@ def slide_gather(m: Match) -> Iterator[Array | Blocked]:
     yield apply(wire.op, operands, len(axes)).reindex(
         m.root.shape, [*(positions(m.root.shape)[k] for k in axes), *inner]
     )
+
+
+def _repeated_rows(i: int, j: int, k: int, n: int) -> Array:
+    choice = b.top_positions(b.argument(0, (i + n, i)), 1, 1)
+    return b.matmul(b.take_along(b.argument(1, (i, j)), choice, 0), b.argument(2, (j, k)))
+
+
+@rule("Yoneda sliding", Pattern("sum", (Pattern("gather"),)), _repeated_rows, terminates=True)
+def gather_late(m: Match) -> Iterator[Array]:
+    """`f(x[index]) = f(x)[index]`, where the data picks more rows than there are."""
+    (source, *indices), degree, rank = inlined(m.read), m.root.degree, m.read.rank
+    rows = used(*indices)
+    if len(indices) > 1 or not rows or max(rows) >= degree or rows & used(source, *m.others):
+        return
+    if m.context.count(source.shape[k] for k in rows) > m.context.value(source.shape[-1]):
+        rest = [k for k in range(rank) if k not in rows]
+        operands = [keep(source, [rank, *rest]), *(keep(x, rest).insert(0, source.shape[-1]) for x in m.others)]
+        every, tiled = b.contract(operands, rank - degree), [k for k in rest if k < degree]
+        table = spread(every, [degree, *tiled], (*m.root.shape, source.shape[-1]))
+        yield b.gather(table, [keep(indices[0], range(degree))])
 
 
 @rule(

@@ -128,7 +128,10 @@ class Planner:
                 tiled = self._derive(plan, split)
                 problem = self._obstacle(tiled.wire)
                 self.obstacle = problem or self.obstacle
-                prices[plan] = math.inf if problem else self.model.total([tiled.wire], self.outside).seconds
+                cost = self.model.total([tiled.wire], self.outside)
+                # Between plans that are about as fast, the smaller tiles win.
+                held = min(1, cost.peak_bytes / self.model.size(self.region.peak)) * (not self.model.fused)
+                prices[plan] = math.inf if problem else cost.seconds * (1 + held)
                 forms.update({} if problem else {tiled.wire: (prices[plan], tiled)})
             return prices[plan]
 

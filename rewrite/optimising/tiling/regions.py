@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from hypergraph import ops
+from hypergraph.build import concat, materialise
 from hypergraph.wire import Wire, walk
 from rewrite.optimising.cost import Model, schedule
 
@@ -26,6 +27,8 @@ class Region:
     peak: Wire
     feeders: frozenset[Wire]
     """Pointwise producers that nothing else reads. They join a loop if it would not repeat their work."""
+    parts: tuple[Wire, ...] = ()
+    """Results that `root` stacks along its last axis, so that one loop makes them all."""
 
 
 def is_pointwise(wire: Wire) -> bool:
@@ -57,7 +60,7 @@ def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
                 links.add_edges_from((wire, w if w not in cheap else wire) for w in wire.inputs if w in large)
         for group in nx.connected_components(links):
             if len(group) <= _MAX_WIRES:
-                for region in _closed(group, large, cheap, readers, set(roots), entries.__getitem__):
+                for region in _closed(group, large, cheap, readers, set(roots), lambda w: model.count(w.shape)):
                     # A lower level may take in a product that the loop would repeat, such as a joint q, k, v.
                     products = sum(model.matmul_sides(w) is not None for w in region.wires)
                     found.setdefault((region.root, region.peak, products), region)
@@ -95,12 +98,17 @@ def _closed(
             break
         grown.add(min(nearby, key=lambda w: (w.depth, w.digest)))
     inside |= {w for w in walk(inside, lambda w: w not in inside and w not in cheap) if w in cheap}
-    for root in outputs(inside):
+    ends = sorted(outputs(inside), key=lambda w: w.digest)
+    parts = {}
+    if 1 < len(ends) <= 4 and len({w.type for w in ends}) == 1:
+        parts[materialise(concat([w.array.insert(-1) for w in ends], -1))] = tuple(ends)
+        inside |= set(walk(parts, inside.__contains__))
+    for root in [*ends, *parts]:
         cone = frozenset(w for w in walk([root], lambda w: w not in inside) if w in inside)
         peak = max(cone, key=lambda w: (entries(w), -w.depth, w.digest))
         if root not in cheap and 2 * entries(root) <= entries(peak):
             feeders = {w for v in cone for w in v.inputs if is_pointwise(w) and cone.issuperset(readers[w])}
-            yield Region(root, cone, peak, frozenset(feeders - cone - results))
+            yield Region(root, cone, peak, frozenset(feeders - cone - results), parts.get(root, ()))
 
 
 def _between(group: set[Wire], floor: int) -> set[Wire]:

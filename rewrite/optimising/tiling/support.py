@@ -100,6 +100,18 @@ def occupied_range(
             known = limits[sign < 0]
             if all(implies(g, sign * (j.ix - limit)) for g, j in regions) and not _dominated(limit, known, sign):
                 known[:] = [old for old in known if not _dominated(old, [limit], sign)] + [limit]
+    if len(limits[1]) == 1:
+        # Where the mask is a union, as a prefix's is with a triangle, the sum of two limits may bound both parts.
+        highs = [
+            limit
+            for guard, j in regions
+            for x in sorted(guard, key=key_of)
+            for sign, limit in _limits(x, j)
+            if sign < 0
+        ]
+        sums = (a + c + 1 for a, c in itertools.combinations(dict.fromkeys(highs), 2))
+        valid = (x for x in sums if not _dominated(x, limits[1], -1) and all(implies(g, x - j.ix) for g, j in regions))
+        limits[1] += itertools.islice(valid, 1)
     return tuple(limits[0]), tuple(high + 1 for high in limits[1])
 
 

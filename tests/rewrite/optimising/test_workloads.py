@@ -10,9 +10,10 @@ from hypergraph import ops
 
 LESS_WORK = {"mla_decode": 20, "linear_attention": 20, "lora_linear": 1.9, "last_token_logits": 100, "dense_moe": 6}
 LESS_WORK |= {"outer_product_mean": 5, "pooled_projection": 100, "softcap_window_attention": 4, "document_attention": 6}
+LESS_WORK |= {"causal_linear_attention": 20, "one_hot_moe": 6, "edge_messages": 20}
 STREAMED = """causal_attention softcap_window_attention lm_head_loss gaussian_kernel_sum alibi_attention sink_attention
 differential_attention additive_attention graph_attention contrastive_loss distillation_loss late_interaction
-nearest_code chamfer_distance gravity""".split()
+nearest_code chamfer_distance gravity z_loss""".split()
 
 
 def on_meta(name, **sizes):
@@ -37,16 +38,18 @@ def test_latent_attention_is_absorbed_for_one_query_and_not_for_thousands():
         assert all(graph.inputs[1] not in w.inputs for w in readers) == absorbed
 
 
-@pytest.mark.parametrize("name", ["sink_attention", "document_attention", "distillation_loss", "convolution_norm"])
+SMALL = {"sink_attention": [203], "document_attention": [203], "distillation_loss": [70, 700], "z_loss": [70, 700]}
+SMALL |= {"causal_linear_attention": [512], "one_hot_moe": [64], "edge_messages": [800], "convolution_norm": []}
+
+
+@pytest.mark.parametrize("name", SMALL)
 def test_a_form_has_the_values_and_gradients_of_its_workload(name):
     torch.manual_seed(0)
-    workload = WORKLOADS[name](
-        **{"distillation_loss": {"n": 70, "vocabulary": 700}, "convolution_norm": {}}.get(name, {"n": 203})
-    )
-    model, args = workload.model, tuple(x.requires_grad_() for x in workload.args)
+    workload = WORKLOADS[name](*SMALL[name])
+    model, args = workload.model, tuple(x.requires_grad_(x.is_floating_point()) for x in workload.args)
     form = rewrite.optimize(model, args, target=programs.cramped(), freeze=workload.freeze)
     assert form.steps
-    leaves = [*args, *model.parameters()]
+    leaves = [x for x in (*args, *model.parameters()) if x.requires_grad]
     want, got = model(*args), form.module(*args)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
     for ours, theirs in zip(*(torch.autograd.grad(y.square().mean(), leaves) for y in (got, want)), strict=True):
