@@ -137,7 +137,7 @@ def _causal_product(i: int, j: int, k: int, n: int) -> Array:
 
 @rule("associativity", Pattern("sum", (Pattern("where"),)), _causal_product, terminates=True)
 def split_triangle(m: Match) -> Iterator[Array]:
-    """`Σⱼ [j ≤ i] a[i]·b[j]` is a sum within the block of `i`, and `a[i]` times a running sum over the earlier blocks."""
+    """`Σⱼ [j ≤ i] a[i]·b[j]` is a sum within the block of `i`, plus `a[i]` times a running sum of the blocks before."""
     (mask, x, fill), degree, at = inlined(m.read), m.root.degree, positions(m.read.shape)
     if b.value_of(x) == 0:
         mask, x, fill = b.pointwise("not", mask), fill, x

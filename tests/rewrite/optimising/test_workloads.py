@@ -38,7 +38,7 @@ def test_latent_attention_is_absorbed_for_one_query_and_not_for_thousands():
         assert all(graph.inputs[1] not in w.inputs for w in readers) == absorbed
 
 
-SMALL = {"sink_attention": [203], "document_attention": [203], "distillation_loss": [70, 700], "z_loss": [70, 700]}
+SMALL = {"sink_attention": [203], "document_attention": [203], "distillation_loss": [70, 700], "z_loss": [1500, 700]}
 SMALL |= {"causal_linear_attention": [512], "one_hot_moe": [64], "edge_messages": [800], "convolution_norm": []}
 
 
