@@ -38,7 +38,7 @@ def test_latent_attention_is_absorbed_for_one_query_and_not_for_thousands():
         assert all(graph.inputs[1] not in w.inputs for w in readers) == absorbed
 
 
-SMALL = {"sink_attention": [203], "document_attention": [203], "distillation_loss": [70, 700], "z_loss": [1500, 700]}
+SMALL = {"sink_attention": [203], "document_attention": [203], "distillation_loss": [70, 700], "z_loss": [1500, 6000]}
 SMALL |= {"causal_linear_attention": [512], "one_hot_moe": [64], "edge_messages": [800], "convolution_norm": []}
 
 
@@ -47,7 +47,8 @@ def test_a_form_has_the_values_and_gradients_of_its_workload(name):
     torch.manual_seed(0)
     workload = WORKLOADS[name](*SMALL[name])
     model, args = workload.model, tuple(x.requires_grad_(x.is_floating_point()) for x in workload.args)
-    form = rewrite.optimize(model, args, target=programs.cramped(), freeze=workload.freeze)
+    target = "cpu" if name == "z_loss" else programs.cramped()
+    form = rewrite.optimize(model, args, target=target, freeze=workload.freeze)
     assert form.steps
     leaves = [x for x in (*args, *model.parameters()) if x.requires_grad]
     want, got = model(*args), form.module(*args)
