@@ -40,6 +40,8 @@ class Wire:
 
     op: Op
     operands: tuple[Array, ...]
+    inputs: tuple[Wire, ...]
+    """The wire of each operand."""
     degree: int
     port: int
     ports: int
@@ -58,6 +60,7 @@ class Wire:
         if self is None:
             self = super().__new__(cls)
             self.op, self.operands, self.degree, self.port = key
+            self.inputs = tuple(x.wire for x in self.operands)
             self._derive()
             cls._interned[key] = self
         return self
@@ -93,10 +96,6 @@ class Wire:
     def array(self) -> Array:
         """The whole wire, through the identity reindexing."""
         return Array(self, positions(self.shape), self.shape)
-
-    @property
-    def inputs(self) -> tuple[Wire, ...]:
-        return tuple(x.wire for x in self.operands)
 
     def sibling(self, port: int) -> Wire:
         """Another result of the same edge."""
@@ -256,8 +255,8 @@ def free_in(expressions: Shape) -> frozenset[Symbol]:
     return frozenset(found).union(*(free_in((*s.lows, *s.highs)) for s in found if s.kind == "loop"))
 
 
-def walk(roots: Iterable[Wire], stop: Callable[[Wire], bool] = lambda _: False) -> Iterator[Wire]:
-    """Each wire that the roots need, once, inputs first. A wire at which to `stop` is given without its inputs."""
+def ordered(roots: Iterable[Wire], needs: Callable[[Wire], Sequence[Wire]]) -> Iterator[Wire]:
+    """Each wire once, after those that it needs."""
     seen: set[Wire] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -267,8 +266,12 @@ def walk(roots: Iterable[Wire], stop: Callable[[Wire], bool] = lambda _: False) 
         elif wire not in seen:
             seen.add(wire)
             stack.append((wire, True))
-            if not stop(wire):
-                stack += [(x.wire, False) for x in reversed(wire.operands)]
+            stack += [(w, False) for w in reversed(needs(wire))]
+
+
+def walk(roots: Iterable[Wire], stop: Callable[[Wire], bool] = lambda _: False) -> Iterator[Wire]:
+    """Each wire that the roots need, once, inputs first. A wire at which to `stop` is given without its inputs."""
+    return ordered(roots, lambda w: () if stop(w) else w.inputs)
 
 
 def children(wire: Wire) -> tuple[Wire, ...]:

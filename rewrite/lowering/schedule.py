@@ -1,30 +1,16 @@
-"""The order in which wires are computed, and what belongs inside a scan."""
+"""What belongs inside a scan, and what comes before it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from hypergraph import ops
 from hypergraph.index import Symbol, symbols_of
-from hypergraph.wire import Wire
+from hypergraph.wire import Wire, ordered
 
 
 def own_symbols(loop: ops.Scan) -> frozenset[Symbol]:
     return frozenset([loop.start, *symbols_of(loop.length)])
-
-
-def ordered(roots: Iterable[Wire], needs: Callable[[Wire], Sequence[Wire]]) -> Iterator[Wire]:
-    """Each wire once, after those that it needs."""
-    seen: set[Wire] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        wire, ready = stack.pop()
-        if ready:
-            yield wire
-        elif wire not in seen:
-            seen.add(wire)
-            stack += [(wire, True), *((w, False) for w in reversed(needs(wire)))]
 
 
 def prerequisites(wire: Wire) -> tuple[Wire, ...]:

@@ -14,9 +14,9 @@ from hypergraph.dtypes import is_float
 from hypergraph.exact import Exact
 from hypergraph.graph import Hypergraph
 from hypergraph.index import positions, symbols_of
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import Array, Wire, ordered, walk
 from rewrite.lowering.code import Line, Names, listed, render
-from rewrite.lowering.schedule import ordered, prerequisites
+from rewrite.lowering.schedule import prerequisites
 from rewrite.lowering.scopes import Scopes
 
 Emitter: TypeAlias = Callable[["Writer", Wire], Array]

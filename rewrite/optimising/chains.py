@@ -13,7 +13,7 @@ from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.lowering import kernel_obstacle
-from rewrite.optimising.cost import Model, is_view, schedule
+from rewrite.optimising.cost import HOST_SECONDS, Model, is_view, schedule
 from rewrite.optimising.tiling.loops import Plan, as_scan, tile
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.regions import Region, is_pointwise
@@ -21,8 +21,6 @@ from rules.signs import SignAnalysis
 
 _BLOCK, _LONGEST_ROW = 2048, 8192
 """The entries that one program works on, and the most that it may reduce."""
-_HOST_SECONDS = 30e-6
-"""What launching a generated kernel from Python takes, beyond a call to torch."""
 _BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax")
 
 
@@ -110,7 +108,7 @@ class Chains:
         scans = [w for w in schedule([tiled], set()) if isinstance(w.op, ops.Scan)]
         if len(scans) != 1 or kernel_obstacle(scans[0], model.target):
             return None
-        pays = model.total([tiled]).seconds + _HOST_SECONDS < model.total([root]).seconds
+        pays = model.total([tiled]).seconds + HOST_SECONDS < model.total([root]).seconds
         return tiled if self.always or pays else None
 
 

@@ -15,12 +15,14 @@ from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
 from hypergraph.pointwise import POINTWISE
-from hypergraph.wire import Array, Wire, children, free_in, walk
+from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
 from rewrite.optimising.targets import Target
 from rules.laws.axes import axes_of, used
 
 _USUAL_SIZE = 1024
 _SAMPLES = 4
+HOST_SECONDS = 30e-6
+"""About what launching a generated kernel from Python takes, beyond a call to torch."""
 
 
 @dataclass(frozen=True)
@@ -323,15 +325,7 @@ def is_view(wire: Wire) -> bool:
 
 def schedule(roots: Iterable[Wire], outside: set[Wire]) -> list[Wire]:
     """The wires between `outside` and the roots, inputs first. A scan counts as one."""
-    order: dict[Wire, None] = {}
-    stack = [(w, False) for w in reversed(list(roots))]
-    while stack:
-        wire, ready = stack.pop()
-        if ready:
-            order[wire] = None
-        elif wire not in order and wire not in outside:
-            stack += [(wire, True), *((w, False) for w in reversed(children(wire)))]
-    return list(order)
+    return [w for w in ordered(roots, lambda w: () if w in outside else children(w)) if w not in outside]
 
 
 def _needs_copy(x: Array, wire: Wire) -> bool:

@@ -14,7 +14,7 @@ from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Budget, Search, Use
 from rewrite.optimising.chains import can_chain
-from rewrite.optimising.cost import Model, is_view
+from rewrite.optimising.cost import HOST_SECONDS, Model, is_view, schedule
 from rewrite.optimising.folds import faster_folds
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
@@ -27,6 +27,8 @@ from rules.signs import SignAnalysis
 Price = Callable[[Wire], float]
 _NOVELTY = 1.03
 """An edge that the original lacks is priced this much higher, so that noise in the model changes nothing."""
+_DOUBT = 1.25
+"""Unless kernels were asked for, one must be predicted to beat the tuned library calls by this factor."""
 _NEVER = 1e6
 
 
@@ -112,7 +114,7 @@ class Explorer:
                 # Several regions may share an intermediate, and then it pays to tile all of them or none.
                 options.append(extract(lambda w: _NEVER if w in peaks else time_of(w)))
             forced = any(peaks.values()) and any(map(_is_loop, walk(options[0])))
-            best = min(options + [best] * (not forced), key=lambda wires: model.total(wires).seconds)
+            best = min(options + [best] * (not forced), key=lambda wires: _total(wires, time_of))
         prices = self._other_prices(original, time_of) if variety else ()
         found = [best, *(best if self.is_late() else extract(price) for price in prices)]
         self.findings.stops[search.stop] = None
@@ -131,6 +133,8 @@ class Explorer:
     def _seconds(self, wire: Wire) -> float:
         # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.
         slow = self.model.fused and (self.kernels or wire.dtype == "float32")
+        if self.model.fused and not self.kernels and _is_loop(wire):
+            return _DOUBT * self.model.seconds(wire) + HOST_SECONDS
         return _NEVER if slow and wire.op.label == "attention" else self.model.seconds(wire)
 
     def _streamed(self, wire: Wire, given: bool) -> float:
@@ -206,6 +210,10 @@ class Explorer:
             lambda w: model.edge(w).flops + time_of(w),
             lambda w: (model.matmul_sides(w) is not None) + model.edge(w).kernels / 100 * (not model.is_fixed(w)),
         ]
+
+
+def _total(roots: Sequence[Wire], price: Price) -> float:
+    return sum(map(price, {(w.op, w.operands): w for w in schedule(roots, set())}.values()))
 
 
 def _is_loop(wire: Wire) -> bool:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from hypergraph import build, ops
 from hypergraph.index import Ix, Symbol, exact_quotient, product, substitute, symbol, symbols_of
-from hypergraph.wire import Array, Wire, free_in, walk
+from hypergraph.wire import Array, Wire, free_in, ordered, walk
 from rewrite.lowering.code import Line, grouped, listed
 from rewrite.lowering.kernels.operators import compute
 from rewrite.lowering.kernels.reading import Obstacle, inverse, is_immediate, is_permutation, resolve
 from rewrite.lowering.kernels.registers import Pointer, Registers, Usage, working
-from rewrite.lowering.schedule import ordered, prerequisites
+from rewrite.lowering.schedule import prerequisites
 from rewrite.lowering.scopes import Scope
 
 
