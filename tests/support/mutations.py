@@ -186,6 +186,11 @@ def graph(tree):
     return Hypergraph(tuple(x.wire for x in inputs.values()), (array(tree),))
 
 
+def saturates(tree):
+    limits = ("exp", "sigmoid", "softmax", "causal", "tanh", "erf")
+    return isinstance(tree, tuple) and (tree[0] in limits or any(map(saturates, tree[1:])))
+
+
 def oracle(tree, args, seen):
     """The value in torch. Every intermediate value is added to `seen`."""
     if isinstance(tree, tuple):
@@ -193,8 +198,9 @@ def oracle(tree, args, seen):
     else:
         value = args[VARIABLES.index(tree)] if isinstance(tree, str) else torch.full((N, N), tree, dtype=torch.float64)
     seen.append(value)
-    if isinstance(tree, tuple) and tree[0] in ("exp", "sigmoid", "softmax", "causal"):
-        seen.append((value + FUTURE * (tree[0] == "causal")).log())  # An underflow to zero is as bad as an overflow.
+    if isinstance(tree, tuple) and tree[0] in ("sign", "gate") and saturates(tree[1]):
+        # In float64 1 − sigmoid(40) is zero, and a test of its sign goes wrong. Such a point shows nothing.
+        seen.append(torch.where(oracle(tree[1], args, []) == 0, math.nan, value))
     return value
 
 
