@@ -46,6 +46,7 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 _GELU_TANH = "{0} * tl.sigmoid(1.5957691216057308 * ({0} + 0.044715 * {0} * {0} * {0}))"
 # Near zero these take a series, as the plain formula cancels.
 _EXPM1 = "tl.where(tl.abs({0}) < 0.03, {0} * (1 + {0} * (1 / 2 + {0} * (1 / 6 + {0} / 24))), tl.exp({0}) - 1)"
+_TANH = "tl.where(tl.abs({0}) < 0.04, {0} * (1 - {0} * {0} * (1 / 3)), 1 - 2 / (tl.exp2(2.8853900817779268 * {0}) + 1))"
 _LOG1P = "tl.where(tl.abs({0}) < 0.03, {0} * (1 - {0} * (1 / 2 - {0} * (1 / 3 - {0} / 4))), tl.log(1 + {0}))"
 
 POINTWISE: dict[str, Pointwise] = {
@@ -83,7 +84,7 @@ POINTWISE: dict[str, Pointwise] = {
     "sin": Pointwise(1, np.sin, "torch.sin({0})", "tl.sin({0})", 12),
     "cos": Pointwise(1, np.cos, "torch.cos({0})", "tl.cos({0})", 12),
     "erf": Pointwise(1, _erf, "torch.erf({0})", "tl.erf({0})", 12),
-    "tanh": Pointwise(1, np.tanh, "torch.tanh({0})", "2.0 * tl.sigmoid(2.0 * {0}) - 1.0", 16),
+    "tanh": Pointwise(1, np.tanh, "torch.tanh({0})", _TANH, 16),
     "sigmoid": Pointwise(1, _sigmoid, "torch.sigmoid({0})", "tl.sigmoid({0})", 12),
     "relu": Pointwise(1, lambda x: np.maximum(x, 0), "torch.relu({0})", "tl.maximum({0}, 0)", 1, "number"),
     "silu": Pointwise(1, lambda x: x * _sigmoid(x), "F.silu({0})", "{0} * tl.sigmoid({0})", 12),
@@ -91,14 +92,14 @@ POINTWISE: dict[str, Pointwise] = {
         1,
         lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
         "F.elu({0})",
-        "tl.where({0} > 0, {0}, tl.exp({0}) - 1.0)",
+        "tl.where({0} > 0, {0}, " + _EXPM1 + ")",
         12,
     ),
     "softplus": Pointwise(
         1,
         lambda x: np.logaddexp(0, x),
         "F.softplus({0})",
-        "tl.maximum({0}, 0.0) + tl.log(1.0 + tl.exp(-tl.abs({0})))",
+        "tl.maximum({0}, 0.0) + " + _LOG1P.format("tl.exp(-tl.abs({0}))"),
         20,
     ),
     "gelu": Pointwise(

@@ -21,6 +21,7 @@ from rules.normal.terms import TooHard
 from rules.proof import Axiom, Induction, Instance, Lemma, Proof, ProofError, Step
 from rules.ranges import input_ranges
 from rules.signs import ANY, NAMED, POSITIVE, SignAnalysis, Signs
+from rules.wellformed import require_well_formed
 
 Pair = tuple[Wire, Wire]
 
@@ -68,6 +69,7 @@ class Checker:
         notes += ["ties in top-k are broken alike"] * (ops.TopK in operators)
         notes += ["equal in distribution, with draws matched one to one"] * any(map(is_random, self.left.wires))
         notes += [f"assumed: {fact.wire.op.label} is {fact.sign}" for fact in proof.facts]
+        notes += ["the right side's weights are made from the left's, by the map in the proof"] * bool(proof.weights)
         notes += [f"axiom: {axiom.name}" for axiom in proof.axioms]
         self.assumptions = tuple(dict.fromkeys(notes))
 
@@ -126,13 +128,7 @@ class Checker:
 
     def _validate(self, arrays: list[Array]) -> None:
         """Simplifying an index relies on every read being in range, so no wire is used before that is known."""
-        new = [w for w in walk((x.wire for x in arrays), self._valid.__contains__) if w not in self._valid]
-        for x in [*arrays, *(x for wire in new for x in wire.operands)]:
-            if not x.is_whole and not x.in_bounds():
-                raise ProofError(f"a read may be out of range: {x}")
-        if any(isinstance(w.op, ops.Constant) and w.shape for w in new):
-            raise ProofError("a constant must be one number")
-        self._valid.update(new)
+        require_well_formed(arrays, self._valid)
 
     def _meaning(
         self, cuts: frozenset[Wire], signs: SignAnalysis, unroll: bool = False, defined: bool = False

@@ -10,15 +10,17 @@ from fractions import Fraction
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import finest
+from hypergraph.definitions import unfold
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
 from hypergraph.wire import Array, Wire, walk
 from rules.normal.meaning import Meaning
 from rules.normal.terms import TooHard, data_of
-from rules.signs import ANY, FINITE, SignAnalysis, Signs
+from rules.signs import ANY, FINITE, POSITIVE, SignAnalysis, Signs
 
 _DOMAINS = {"recip": ANY - {0}, "sqrt": ANY - {-1, -2}, "log": ANY - {-1, -2}, "rsqrt": ANY - {-2, -1, 0}}
+_PEEKS = ("nan", "isinf", "isfinite", "posinf", "neginf", "fmax", "fmin", "view.dtype", "nextafter", "signbit")
 _PASSES = {"where", "add", "copy", "detach", "maximum", "clamp_min", "max"}
 _NORMALISES = {"softmax", "log_softmax", "logsumexp", "attention"}
 
@@ -30,7 +32,10 @@ def read(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
         notes.append("an opaque call is a function of its arguments, with finite results")
     if len({w.dtype for w in graph.wires if w.dtype in LOWEST}) > 1:
         notes.append("casts among 16-, 32- and 64-bit floats are the identity")
-    plain = graph.rebuild(_plain)
+    if any(w.dtype == "int32" and (w.op == ops.Map("add") or isinstance(w.op, ops.Contract)) for w in graph.wires):
+        notes.append("32-bit integers do not overflow")
+    peeking = _peeking(graph)
+    plain = graph.rebuild(lambda wire, operands: (_sealed if wire in peeking else _plain)(wire, operands))
     updates = tuple((real(target), value) for target, value in plain.updates)
     return dataclasses.replace(plain, inputs=tuple(map(real, graph.inputs)), updates=updates), notes
 
@@ -55,16 +60,12 @@ def _plain(wire: Wire, operands: list[Array]) -> Array | None:
         case ops.Map(name="where") if any(_is_nan(x) for x in operands[1:]):
             # Where NaN is selected the graph is undefined, so any value will do.
             return operands[1 + _is_nan(operands[1])]
-        case ops.Map(name="isnan"):
-            return _sealed(wire, operands)
         case ops.Map(name="eq") if operands[0] == operands[1] and is_float(operands[0].dtype):
             return _sealed(wire, operands)
         case ops.Cast(dtype=dtype) if dtype in LOWEST:
             return b.cast(operands[0], "float32")
         case ops.Defined(result=result) if _real_type(result) != result:
             return Wire(dataclasses.replace(op, result=_real_type(result)), operands, wire.degree).array
-        case ops.Opaque(name=name) if any(word in name for word in ("nan", "isinf", "isfinite", "posinf", "neginf")):
-            return _sealed(wire, operands)
         case ops.Opaque(results=results):
             op = dataclasses.replace(
                 op, results=tuple(map(_real_type, results)), serial=op.serial if op.random else None
@@ -73,13 +74,44 @@ def _plain(wire: Wire, operands: list[Array]) -> Array | None:
     return None
 
 
+def _peeking(graph: Hypergraph) -> set[Wire]:
+    """The wires that can see what the reals leave out: a NaN, the infinity of a division by zero, or a float's bits."""
+    found: set[Wire] = set()
+    holds_nan: set[Wire] = set()
+    signs = SignAnalysis()
+    for wire in graph.wires:
+        op = wire.op
+        is_call = isinstance(op, ops.Opaque) and not op.random
+        if op == ops.Map("isnan") or (is_call and any(word in op.label for word in _PEEKS)):
+            found.add(wire)
+        elif _is_nan(wire.array) or not holds_nan.isdisjoint(wire.inputs):
+            (holds_nan if is_float(wire.dtype) and not is_call else found).add(wire)
+        elif wire.dtype == "bool" and any(b.value_of(x) in (math.inf, -math.inf) for x in wire.operands):
+            cone = walk(wire.inputs, lambda w: not is_float(w.dtype))
+            found.update([wire] * any(_may_be_undefined(w, signs) for w in cone))
+    return found
+
+
+def _may_be_undefined(wire: Wire, signs: SignAnalysis) -> bool:
+    if isinstance(wire.op, ops.Defined):
+        return any(
+            _may_be_undefined(w, signs) for w in walk([unfold(wire).wire], wire.inputs.__contains__) if w is not wire
+        )
+    if wire.op == ops.Map("pow"):
+        power = b.value_of(wire.operands[1])
+        whole = isinstance(power, Fraction) and power.denominator == 1 and power >= 0
+        return not whole and signs.read(wire.operands[0]) != POSITIVE
+    domain = (_DOMAINS | {"log1p": ANY - {-1, -2}}).get(wire.op.label) if isinstance(wire.op, ops.Map) else None
+    return domain is not None and not signs.read(wire.operands[0]) <= domain
+
+
 def _is_nan(x: Array) -> bool:
     value = b.value_of(x)
     return value != value
 
 
 def _sealed(wire: Wire, operands: Sequence[Array]) -> Array:
-    """A test for NaN tells apart values that are equal wherever defined, so it equals only its own copy."""
+    """Such a test tells apart values that are equal wherever defined, so it equals only its own copy."""
     op = ops.Opaque(wire.op.label, f'"{wire.digest.hex()}"', (_real_type(wire.type),))
     return Wire(op, operands).array
 

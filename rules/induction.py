@@ -84,7 +84,7 @@ class Loop(NamedTuple):
 
 
 def obligations(step: Induction) -> Iterator[Obligation]:
-    loop, guide = _checked(step.scan), _checked(step.beside or step.scan)
+    loop, guide = checked(step.scan), checked(step.beside or step.scan)
     if len(step.invariants) != loop.op.carries or len(step.claims) != len(loop.results):
         raise ProofError("an induction needs an invariant for each carry and a claim for each result")
     claims = {port: w.array for port, w in enumerate(step.claims) if w is not None}
@@ -119,7 +119,7 @@ def require_values(symbols: Iterable[Symbol]) -> None:
             raise ProofError(f"only one side depends on {s.name}, whose range may be empty")
 
 
-def _checked(scan: Wire) -> Loop:
+def checked(scan: Wire) -> Loop:
     """A loop in which the step's symbols and carries can mean only its own."""
     loop = Loop.of(scan)
     if not scan.free.isdisjoint(loop.own):

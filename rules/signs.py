@@ -158,6 +158,8 @@ class SignAnalysis:
             case ops.Map(name="add") if _is_below_peak(wire):
                 # This keeps a masked softmax finite, and with it every later layer.
                 return _map("add", inner) - {1, 2}
+            case ops.Map(name="pow") if not is_float(wire.dtype):
+                return FINITE
             case ops.Map(name=name):
                 return _map(name, inner)
             case ops.Cast():

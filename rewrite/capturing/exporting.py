@@ -89,7 +89,8 @@ def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: S
     def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         call = signature.call(inputs)
         before = _attributes(owner)
-        with marking(owner) as marked, watcher, watcher.branches() if any(specs) else contextlib.nullcontext():
+        branches = watcher.branches() if any(specs) else contextlib.nullcontext()
+        with marking(owner) as marked, watcher, watcher.seeds(), branches:
             result = model(*call[0], **call[1])
         trees.update(marked)
         replaced = _replaced_buffers(owner, before, notes)

@@ -40,6 +40,7 @@ from rewrite.capturing.sizes import SizeError, Sizes
 from rewrite.capturing.writing import written_through
 
 _IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
+_VIEW_OR_COPY = frozenset(["reshape", "reshape_as", "flatten", "ravel", "contiguous"])
 _SELECTS = {"index": "indices", "masked_select": "mask", "where": "condition"}
 _SELECTS |= dict.fromkeys(("nonzero", "nonzero_numpy", "argwhere"), "self")
 """The operators that select entries, each with the argument that holds its mask."""
@@ -62,6 +63,8 @@ class Slot:
     view: Step | None = None
     pick: int | None = None
     """Which of the results of `view` this is, if it has several."""
+    by_strides: bool = False
+    """Whether it is the argument or the result of a call that gives a view or a copy, as the strides fall."""
     stale: bool = False
     views: list[Slot] = field(default_factory=list)
 
@@ -97,6 +100,8 @@ class Interpreter:
         """What each constant became when it was classified."""
         self._tracks_gradients = True
         self._autocasts = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        self.made: set[Array] = set()
+        """The result of every understood call, even of one that only has its shape read."""
         self._within: Origin | None = None
         """The call whose decomposition is being read."""
 
@@ -246,6 +251,7 @@ class Interpreter:
                 raise
             return self._opaque(step, written)
         value = rounded(value, recipe, operator_name(step.op), self.exact)
+        self.made.update(_arrays(value))
         recipe = recipe or Recipe.filled(value, step.example)
         self.attribute(value, step.origin)
         if written and changes_only_the_view:
@@ -297,6 +303,8 @@ class Interpreter:
         slots = []
         for k, (part, example) in enumerate(zip(value, step.example, strict=True) if many else [(value, step.example)]):
             slots.append(Slot(part, example, recipe.pick(k) if recipe and many else recipe))
+            if operator_name(step.op) in _VIEW_OR_COPY and isinstance(first, Slot) and not first.recipe:
+                first.by_strides = slots[-1].by_strides = True
             if is_view and isinstance(first, Slot):
                 slots[-1].base, slots[-1].view, slots[-1].pick = first, step, k if many else None
                 first.views.append(slots[-1])
@@ -322,6 +330,8 @@ class Interpreter:
 
     def write(self, slot: Slot, value: Any, origin: Origin, recipe: Recipe | None = None) -> None:
         hidden, written, detached = not self._tracks_gradients, slot, None
+        if _may_be_shared(slot):
+            self.note("inputs have the strides of the example, which decide whether a write reaches a tensor's source")
         while slot.base is not None:
             assert slot.view is not None
             if operator_name(slot.view.op) in ("detach", "detach_") or not slot.view.tracks_gradients:
@@ -410,6 +420,18 @@ class Interpreter:
         if any(r.alias_info for r in schema.returns):
             return self._slots(step, [returned.get(id(x)) for x in step.example])
         return tree_map_only(Tensor, lambda x: Slot(returned[id(x)], x), step.example)
+
+
+def _may_be_shared(slot: Slot) -> bool:
+    """Whether a call that gives a view or a copy, as the strides fall, has made or read this memory."""
+    while slot.base is not None:
+        slot = slot.base
+    pending = [slot]
+    while pending:
+        if (slot := pending.pop()).by_strides:
+            return True
+        pending += slot.views
+    return False
 
 
 def _arrays(value: Any) -> list[Array]:

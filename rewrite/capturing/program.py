@@ -16,7 +16,7 @@ from hypergraph import ops
 from hypergraph.dtypes import LOWEST
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, Origin
-from hypergraph.index import Index
+from hypergraph.index import Index, nonnegative
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
 from rewrite.capturing.exporting import Traced
@@ -66,6 +66,8 @@ class _Translation:
         slots = {spec.arg.name: self._leaf(node, spec) for node, spec in zip(nodes, signature.input_specs, strict=True)}
         starts = {slot: slot.value for slot in slots.values()}
         results = self.interpreter.run(self.program.graph_module, list(slots.values()))
+        if self.free[0] and not all(x.in_bounds() and all(map(nonnegative, x.shape)) for x in self.interpreter.made):
+            raise RewriteError("torch gave a slice a length that holds only for sizes of at least 2")
         outputs = []
         for spec, result in zip(signature.output_specs, results, strict=True):
             value = self.interpreter.read(result)
@@ -106,6 +108,10 @@ class _Translation:
         effects = tuple(interpreter.effects)
         roots = [*self.inputs, *effects, *(x.wire for x in outputs), *(w for t, x in updates for w in (t, x.wire))]
         origins = {w: interpreter.origins.get(w) or Origin(w.op.label) for w in walk(roots)}
+        if updates:
+            interpreter.note("what the model writes to shares no memory with its other inputs and weights")
+        if signature.has_numbers:
+            interpreter.note("the numbers among the arguments are fixed at their values")
         notes = tuple(dict.fromkeys([*self.traced.assumptions, *self._conditions(), *interpreter.assumptions]))
         graph = Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
         graph = dataclasses.replace(graph, activations=activations)
@@ -125,8 +131,10 @@ class _Translation:
         guards += self.interpreter.conditions
         if self.traced.prefix:
             # torch's own tests for inequality only choose strides, which a graph does not have.
-            guards = [guard for guard in guards if getattr(guard, "rel_op", "") != "!="] + list(self.traced.conditions)
+            guards = [guard for guard in guards if getattr(guard, "rel_op", "") != "!="]
         usual = self.traced.sizes()
+        for branch in self.traced.conditions:
+            usual.require(branch, proved=True)
         return [note for guard in guards if (note := usual.require(guard))]
 
     def _name(self, spec: Any) -> str:

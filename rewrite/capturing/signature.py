@@ -55,6 +55,11 @@ class Signature:
         names = [name or f"input{k}" for k, name in enumerate(self.names)]
         return [path for layout, name in zip(self.arguments, names, strict=True) for path in _paths(layout, name)]
 
+    @property
+    def has_numbers(self) -> bool:
+        """Whether a Python number is among the arguments."""
+        return any(map(_has_number, self.arguments))
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -184,6 +189,12 @@ def _refilled(value: Any, old: Layout, new: Layout, tensors: Iterator[Tensor]) -
         if key not in before or part is not before[key]:
             put(value, key, part)
     return value
+
+
+def _has_number(layout: Layout) -> bool:
+    if len(layout) == 4:
+        return any(map(_has_number, layout[3]))
+    return layout[0] == "float" or (layout[0] == "value" and layout[1].lstrip("-").isdigit())
 
 
 def _paths(layout: Layout, prefix: str) -> list[str]:

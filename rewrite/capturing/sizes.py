@@ -14,6 +14,8 @@ from hypergraph.errors import RewriteError
 from hypergraph.index import Ix, nonnegative
 from hypergraph.ops import Type
 
+_TRIALS = (0, 1, 2, 3, 5, 62, 1021)
+
 
 class SizeError(RewriteError):
     """A size that is not an index expression."""
@@ -77,19 +79,24 @@ class Sizes:
             "Narrow the ranges in dynamic_shapes until it is one, or fix that axis."
         )
 
-    def require(self, condition: Any) -> str | None:
-        """Refuse a condition that fails at sizes in range. One that is merely unproved gives an assumption."""
+    def require(self, condition: Any, proved: bool = False) -> str | None:
+        """Refuse a condition that fails at sizes in range. Unless it must be `proved`, a doubt gives an assumption."""
         if not condition.free_symbols <= self.symbols.keys() or self.certain(condition):
             return None
         free = sorted(condition.free_symbols, key=str)
         ranges = [index.interval(self.symbols[s]) for s in free]
-        trials = [[int(min(max(low, 2) + k, high)) for k in (0, 1, 2, 3, 5, 62, 1021)] for low, high in ranges]
-        for point in itertools.islice(itertools.product(*trials), 400):
-            if not condition.subs(dict(zip(free, point, strict=True))):
-                raise SizeError(
-                    f"the model was traced on condition that {self._named(condition)}, which fails for some sizes in "
-                    "range. State it in dynamic_shapes (a range, or a multiple such as 4 * Dim('n')), or fix that axis."
-                )
+        named = {abs(int(x)) + k for x in condition.atoms() if x.is_Integer for k in (-1, 0, 1)}
+        trials = [
+            sorted({int(min(max(low, n), high)) for n in (*named, *(max(low, 2) + k for k in _TRIALS))})
+            for low, high in ranges
+        ]
+        points = (dict(zip(free, point, strict=True)) for point in itertools.islice(itertools.product(*trials), 400))
+        if (fails := not all(map(condition.subs, points))) or proved:
+            raise SizeError(
+                f"the model was traced on condition that {self._named(condition)}, which "
+                f"{'fails' if fails else 'may fail'} for some sizes in range. "
+                "State it in dynamic_shapes (a range, or a multiple such as 4 * Dim('n')), or fix that axis."
+            )
         return f"the sizes satisfy {self._named(condition)}"
 
     def _named(self, x: Any) -> str:

@@ -22,6 +22,7 @@ from hypergraph.errors import RewriteError
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _MODULE_CALL = nn.Module._call_impl.__code__
 _FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_NUMBER_TESTS = (torch.SymInt.__bool__.__code__, torch.SymFloat.__bool__.__code__)
 _MAX_TRIAL_ENTRIES = 1 << 20
 
 MAX_CALLS = 100_000
@@ -59,6 +60,9 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = Tensor.detach
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            source = self._place(sys._getframe(1))["source"]
+            raise RewriteError(f"cannot capture the assignment to .data at {source}. Write .data.copy_(value).")
         if func is Tensor.register_hook:
             source = self._place(sys._getframe(1))["source"]
             raise RewriteError(f"cannot capture the gradient hook at {source}. Write its effect with detach().")
@@ -75,15 +79,33 @@ class Watcher(TorchFunctionMode):
     @contextlib.contextmanager
     def branches(self) -> Iterator[None]:
         """Note each test on sizes. torch records none that it can settle by taking sizes to be at least 2."""
-        decide: Any = torch.SymBool.__bool__
 
-        def noting(condition: torch.SymBool) -> bool:
-            outcome = bool(decide(condition))
-            if is_users(sys._getframe(1).f_code.co_filename):
-                self.conditions.append((condition.node, condition.node.expr if outcome else ~condition.node.expr))
-            return outcome
+        def noting(decide: Any) -> Callable[[torch.SymBool], Any]:
+            def noted(condition: torch.SymBool) -> Any:
+                outcome, frame = decide(condition), sys._getframe(1)
+                # `if n % 8:` gets here through the method of a symbolic number.
+                while frame.f_code in _NUMBER_TESTS and frame.f_back:
+                    frame = frame.f_back
+                if is_users(frame.f_code.co_filename):
+                    self.conditions.append((condition.node, condition.node.expr if outcome else ~condition.node.expr))
+                return outcome
 
-        with mock.patch.object(torch.SymBool, "__bool__", noting):
+            return noted
+
+        tests = {name: noting(getattr(torch.SymBool, name)) for name in ("__bool__", "__int__")}
+        with mock.patch.multiple(torch.SymBool, **tests):
+            yield
+
+    @contextlib.contextmanager
+    def seeds(self) -> Iterator[None]:
+        """A graph takes its draws to be independent, which a seed that is set inside the model would undo."""
+
+        def refuse(*_: Any) -> None:
+            source = self._place(sys._getframe(1))["source"]
+            raise RewriteError(f"cannot capture the model: it sets the random seed at {source}. Set it outside.")
+
+        setters = dict.fromkeys(("manual_seed", "set_rng_state"), refuse)
+        with mock.patch.multiple(torch, **setters), mock.patch.multiple(torch.random, **setters):
             yield
 
     def _place(self, frame: FrameType | None) -> dict[str, str]:

@@ -193,9 +193,10 @@ def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) 
             opened, example = open_models(models, request) if models else ([], Example())
             graphs = [graph_of(model, example) for model in opened]
             loaded = proof_file.load(proof)
-            for name, graph, side in zip(models, graphs, (loaded.left, loaded.right), strict=False):
-                if graph.digest != side.digest:
-                    raise ProofError(f"the proof is about {_named(side)}, and {name} is {_named(graph)}")
+            if graphs:
+                from rewrite.proving.checking import require_about  # It brings in torch.
+
+                require_about(loaded, *graphs)
             assumptions = checker.check(loaded)
     except ProofError as error:
         report(f"rejected: {error}", {"status": "rejected", "reason": str(error)}, as_json)

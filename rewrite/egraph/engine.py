@@ -53,6 +53,10 @@ class Engine:
         for number, rule in enumerate(rules):
             self._run(self._query(number, rule.pattern))
 
+    def close(self) -> None:
+        """egglog must be freed on the thread that made it, so that is not left to the garbage collector."""
+        del self._egraph
+
     def add(self, root: Wire) -> list[Wire]:
         """Queue a wire and all that it needs. Returns those that are new."""
         new, stack = [], [root]

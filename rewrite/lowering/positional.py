@@ -10,7 +10,7 @@ from hypergraph import ops
 from hypergraph.build import HOLDS
 from hypergraph.dtypes import is_float
 from hypergraph.exact import Exact
-from hypergraph.index import Ix, Symbol, axis, from_terms, linear_in, symbols_of, terms_of
+from hypergraph.index import Floor, Ix, Symbol, axis, from_terms, linear_in, symbols_of, terms_of
 from hypergraph.wire import Array
 from rewrite.lowering.code import float_text, grouped, listed, spell
 from rewrite.lowering.scopes import Scopes
@@ -123,7 +123,13 @@ def _edge(value: Ix, axes: Sequence[Symbol]) -> list[tuple[Ix, list[int]]] | Non
 
 
 def lowest(value: Ix) -> Ix | None:
-    """The least value of an expression over the positions of its array, if it is affine in them."""
+    """A lower bound on an expression over the positions of its array. It is reached if that is affine in them."""
+    for monomial, c in terms_of(value):
+        if len(monomial) == 1 and isinstance(a := monomial[0], Floor) and any(s.kind == "axis" for s in a.symbols):
+            sign = 1 if c > 0 else -1
+            if not isinstance(a.bottom, int) or (top := lowest(sign * a.top)) is None:
+                return None
+            return lowest(value - c * a.ix + c * (sign * top // a.bottom))
     for s in sorted(s for s in symbols_of(value) if s.kind == "axis"):
         line = linear_in(value, s)
         if line is None or not isinstance(line[0], int):

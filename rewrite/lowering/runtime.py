@@ -172,6 +172,8 @@ def run_kernel(kernel: Callable[..., Any], with_grad: Callable[..., Any], *args:
     if torch.compiler.is_exporting():
         return with_grad(*args)
     devices = {x.device for x in args if isinstance(x, torch.Tensor)}
+    # A kernel that works on positions alone reads no tensor.
+    devices = devices or {x for x in args if isinstance(x, torch.device)}
     device = next((d for d in devices if d.type == "cuda"), None)
     if (device is None or len(devices) > 1) and os.environ.get("TRITON_INTERPRET") != "1":
         raise Refusal(

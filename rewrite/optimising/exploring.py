@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
@@ -91,6 +92,11 @@ class Explorer:
         """The best candidate. With `variety`, it is followed by the best under each of some other prices."""
         model, signs = self.model, SignAnalysis()
         search = Search(rules, Context(signs, model.value, model.is_fixed, model.freeze), model.seconds, self.banned)
+        with contextlib.closing(search.engine):
+            return self._candidates(search, roots, variety, tile)
+
+    def _candidates(self, search: Search, roots: Sequence[Wire], variety: bool, tile: bool) -> list[Candidate]:
+        model, signs = self.model, search.context.signs
         search.add(roots)
         original = set(search.engine.terms)
         self.progress("applying the laws")

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from hypergraph.errors import RewriteError
+from hypergraph.graph import Hypergraph
+from rewrite.proving.results import aligned, conflict
 from rewrite.proving.sides import Call
 from rules import checker, proof_file
 from rules.proof import Proof, ProofError
@@ -28,10 +30,21 @@ def check(
         hint = ' Only an "equal" verdict has one, as .proof' if proof is None or hasattr(proof, "proof") else ""
         raise RewriteError(f"check needs a Proof or the path of one, not {type(proof).__name__}.{hint}")
     call = Call(args, kwargs, dynamic_shapes)
-    for side, model, graph in (("left", left, proof.left), ("right", right, proof.right)):
-        if model is not None and (given := call.capture(model)).digest != graph.digest:
+    require_about(proof, *(None if model is None else call.capture(model) for model in (left, right)))
+    checker.check(proof)
+
+
+def require_about(proof: Proof, left: Hypergraph | None = None, right: Hypergraph | None = None) -> None:
+    """Raise `ProofError` unless these are the proof's two sides, with their results under the same keys."""
+    for side, given, graph in (("left", left, proof.left), ("right", right, proof.right)):
+        if given is None:
+            continue
+        if (given := aligned(graph, given)).digest != graph.digest:
             raise ProofError(
                 f"the proof is about another {side} side: it has {graph!r} with digest {graph.digest[:12]}, "
                 f"and this model is {given!r} with digest {given.digest[:12]}"
             )
-    checker.check(proof)
+        if reason := conflict(graph, given):
+            raise ProofError(f"the proof is about another {side} side. With this model on the right, {reason}")
+    if left and right and (reason := conflict(proof.left, proof.right)):
+        raise ProofError(reason)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
+from rewrite.capturing import Signature
 from rewrite.proving.deadline import Deadline
 from rewrite.proving.locating import describe
 from rewrite.proving.points import Run, effort
 from rewrite.proving.problem import MOST_EFFORT, Problem
+from rewrite.proving.results import conflict
 from rewrite.proving.sampling import ORDINARY
 from rewrite.proving.verdict import Counterexample
 from rules.conventions import real
@@ -27,6 +29,9 @@ def mismatch(problem: Problem, deadline: Deadline) -> Counterexample | str | Non
     left, right = graphs = problem.left, problem.right
     written = [[target.op.label for target, _ in graph.updates] for graph in graphs]
     same_outputs = [x.type for x in left.outputs] == [x.type for x in right.outputs]
+    given = [side.graph for side in problem.sides]
+    if (same_outputs or any(Signature.of(graph).afterwards for graph in given)) and (reason := conflict(*given)):
+        return reason
     if same_outputs:
         if [target for target, _ in left.updates] == [target for target, _ in right.updates]:
             return None

@@ -43,6 +43,8 @@ RIGHT_STATE = {right_state}
 # For random models: the factors of the statistic, as (function, output, entry, centre, scale).
 STATISTIC = {statistic}
 RUNS = {runs}
+# If the right model returns its keys in another order: where it has each of the left's results.
+ORDER = {order}
 
 
 def compare(left, right):
@@ -79,7 +81,12 @@ def reproduce(left, right):
             model = copy.deepcopy(model).cpu().double()
             model.load_state_dict(state)
         calls.append(lambda model=model: model(*copy.deepcopy(ARGS), **copy.deepcopy(KWARGS)))
-    return compare(*calls)
+    return compare(calls[0], lambda: in_order(calls[1]()))
+
+
+def in_order(results):
+    tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
+    return [tensors[k] for k in ORDER if k < len(tensors)] or tensors
 
 
 def copy_of(source, dtype, state):
@@ -122,6 +129,7 @@ def save_script(example: Counterexample, path: str | os.PathLike[str]) -> None:
         right_state=_listed((f"{name!r}: {_literal(x, shared)}" for name, x in example.right_state.items()), "{}"),
         statistic=repr(example.statistic),
         runs=example.runs,
+        order=[int(k) for k in example.graphs[1].meta.get("order", ())],
         least=min((min(abs(d.left - d.right) / 2, 1e300) for d in example.differences), default=0.0),
         left=sources[0],
         right=sources[1],

@@ -11,7 +11,7 @@ from typing import Any
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, is_random
 from hypergraph.wire import walk
-from rewrite.proving import interfaces
+from rewrite.proving import interfaces, results
 from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
@@ -63,9 +63,10 @@ def prove(
     report = progress or (lambda _: None)
     call = Call(args, kwargs, dynamic_shapes)
     report("capturing the two sides")
-    sides = Side(left, call.capture(left)), Side(right, call.capture(right))
-    graphs = sides[0].graph, sides[1].graph
+    graphs = call.capture(left), call.capture(right)
     interfaces.require_same_inputs(*graphs)
+    graphs = graphs[0], results.aligned(*graphs)
+    sides = Side(left, graphs[0]), Side(right, graphs[1])
     facts = facts_of(assume, graphs)
     mapped = traced(weights, *sides) if weights else ()
     deadline = Deadline(timeout)
@@ -237,6 +238,7 @@ class _Search:
         assumptions = (
             interfaces.sizes_covered(proof.left, proof.right),
             *(check(proof) if proof.axioms else checker.assumptions),
+            *results.nesting(proof.left, proof.right),
             *self.notes,
         )
         return Verdict("equal", f"{sense}for all inputs and weights; {how}", proof, assumptions=assumptions)

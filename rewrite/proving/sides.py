@@ -83,7 +83,8 @@ class Side:
                 take_apart(model(*args, **kwargs), results)
         except Exception:  # A model may refuse float64, the CPU or copying in any way.
             return None
-        return [to_numpy(_as_pairs(x)) for x in results]
+        order = self.graph.meta.get("order", range(len(results)))
+        return [to_numpy(_as_pairs(results[k])) for k in order if k < len(results)]
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from hypergraph import build as b
 from hypergraph.definitions import along
 from hypergraph.dtypes import LOWEST
 from hypergraph.errors import FormatError
-from hypergraph.index import positions
+from hypergraph.index import positions, size, symbol
 from hypergraph.wire import Array, Wire
 from rules import proof_file
 from rules.checker import check
@@ -271,3 +271,28 @@ def test_any_damage_is_rejected_or_leaves_a_true_claim(saved):
 def test_a_missing_file_is_bad_input(tmp_path):
     with pytest.raises(FormatError, match="no proof file"):
         proof_file.load(tmp_path / "absent.json")
+
+
+def ill_formed():
+    n, loop = size("n", 0, None), ops.Scan("t", (0,), (3,), 1, 1)
+    integers, x = b.argument(2, (n,), "int64"), b.argument(2, (1, 1, 5))
+    sizes = {"local": symbol("j", "local", (1,), (0,)), "bound": symbol("m", "size", (n,), (n - 1,))}
+    window = {"stride": (1,), "padding": (0,), "dilation": (-1,), "groups": 1}
+    kernel = b.argument(3, (1, 1, 2))
+    convolution = ops.Defined("convolution", ops.Type((1, 6), "float32"), tuple(sorted(window.items())))
+    return {
+        "no entry": Wire(ops.Reduce("max"), [integers]),
+        "may have no entry": Wire(ops.Gather(), [integers, b.constant(0, "int64")]),
+        "j is neither": b.argument(2, (sizes["local"].ix,)).wire,
+        "m is neither": b.argument(2, (sizes["bound"].ix,)).wire,
+        "one number": Wire(ops.Constant(ops.Type((), "bool"), Fraction(2))),
+        "a carry that it does not have": Wire(loop, [X, b.carry(loop, 5, X)]),
+        "out of range": Wire(convolution, [x, kernel.reshape((1, 1, 1, 2))], 1),
+    }
+
+
+@pytest.mark.parametrize("reason", ill_formed())
+def test_a_wire_with_no_value_is_refused(reason):
+    side = Hypergraph((), (ill_formed()[reason].array,))
+    with pytest.raises(ProofError, match=reason):
+        check(Proof(side, side))

@@ -225,6 +225,25 @@ def normed_block():
     return block(layer, torch.randn(3, 37, 24), gain=torch.randn(24), both=torch.randn(100, 24) / 5)
 
 
+def small_values():
+    """These are near zero in each case, where their plain formulas cancel."""
+    for name, x in (("tanh", 1e-6), ("elu", -1e-6), ("softplus", -20.0)):
+        module = lower(rows_of(functools.partial(b.pointwise, name), ((16, 1), "float32")), backend="triton").module
+        given = torch.full((16, 1), x)
+        torch.testing.assert_close(module(given), getattr(F, name)(given), rtol=1e-5, atol=0)
+
+
+def aligned_window():
+    args = tuple(torch.empty(4, 8, 1024, 64, device="meta", dtype=torch.float16) for _ in "qkv")
+
+    def attend(q, k, v):
+        seen = torch.ones(1024, 1024, dtype=torch.bool, device=q.device).tril().triu(-200)
+        return (q @ k.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+
+    source = rewrite.optimize(attend, args, target="h100", backend="triton").source
+    assert "mask=" not in source[source.index("@triton.jit") :]
+
+
 def wide_offsets():
     graph = cases.flash_attention(1 << 16, 1024, 64, 64, 64, "float16")
     assert launched(graph, 90, "meta")[2]["WIDE"] and not launched(GRAPHS["attention"](), 90)[2]["WIDE"]
@@ -244,16 +263,18 @@ _CONFIGURATIONS += [(90, "float16", 128), (90, "bfloat16", 80), (90, "float32", 
 _DEFAULTS = [(80, torch.bfloat16, 64), (80, torch.float16, 256), (90, torch.bfloat16, 128)]
 CHECKS = {
     "interpreted": {name: functools.partial(values, name) for name in GRAPHS}
-    | {"gradients": gradients, "random": random_bodies}
+    | {"gradients": gradients, "random": random_bodies, "small": small_values}
     | {
         "chains": lambda: optimised("norms and gates", 2),
         "sinks": lambda: optimised("sink_attention", 1, n=150),
+        "window": lambda: optimised("softcap_window_attention", 1, n=300),
         "shared": lambda: optimised("lm_head_loss", 1, n=300, vocabulary=1024),
     },
     "compiled": {
         **{"sm_{}-{}-{}".format(*row): functools.partial(attention_compiles, *row) for row in _CONFIGURATIONS},
         **{name: lambda name=name: compiled(GRAPHS[name](), 90) for name in ["symbolic", *list(GRAPHS)[6:]]},
         **{f"spills-{row}": functools.partial(does_not_spill, *row) for row in _DEFAULTS},
+        "window": aligned_window,
         "wide_offsets": wide_offsets,
         "tf32": tf32_follows_torch,
     },

@@ -18,6 +18,8 @@ from rewrite.capturing.positional import combine, convert
 
 @handles("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided", "linear")
 def _zeros(call: Call, *_: Any) -> Array:
+    if "empty" in call.name:
+        call.context.note("no entry of a torch.empty is read before it is written")
     return b.constant(0, call.dtype, call.shape)
 
 

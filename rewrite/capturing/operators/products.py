@@ -70,7 +70,8 @@ def _tensordot(call: Call, x: Array, y: Array, left: list[int], right: list[int]
 
 @handles("einsum", "bilinear")
 def _einsum(call: Call, equation: str, operands: list[Array], *, path: list[int] | None = None) -> Array:
-    require(call.dtype != "bool")
+    # With one operand the result may be a view, which torch's own spelling of the call shows.
+    require(call.dtype != "bool" and len(operands) > 1)
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     terms = [(call.array(x), _labels(text, x.rank)) for text, x in zip(inputs.split(","), operands, strict=True)]
     if not arrow:

@@ -72,6 +72,9 @@ def _pointwise(r: Registers, wire: Wire, name: str, xs: Sequence[Array]) -> Arra
     if name == "pow":
         return _power(r, xs, dtype)
     template = POINTWISE[name].triton or (None if is_float(dtype) else _ON_INTEGERS.get(name))
+    if name == "exp" and _is_weight(r, wire.array):
+        # This is one instruction, as it flushes subnormal results to zero. Beside a weight of one, those do not count.
+        template = "tl.exp2(1.4426950408889634 * {0})"
     if template is None:
         raise Obstacle(f"Triton has no {name} of {dtype}")
     if not POINTWISE[name].arity:

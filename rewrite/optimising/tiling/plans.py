@@ -25,6 +25,8 @@ from rules.signs import SignAnalysis
 
 _REGISTERS = 128 * 128
 """The most entries of one tile that a block of GPU threads can hold without spilling."""
+_STREAMED = 128 * 64
+"""The most entries of a step's tile. A larger one leaves no registers for a second block to hide its waits behind."""
 Choice = Sequence[int | None]
 
 
@@ -174,9 +176,9 @@ class Planner:
         def plan(choice: Choice) -> Plan:
             rows = [(row, min(choice[0] or 1, self._bound(root, row)))] if row is not None else []
             tiles = (*((k, 1) for k in shares + batch), *((k, WIDEST // 2) for k in wide), *rows)
-            return Plan(tiles, choice[1], online)
+            return Plan(tiles, min(choice[1] or 1, _STREAMED // (rows[0][1] if rows else 1)), online)
 
-        return _Space([(1, 4, 16, 32, 64, 128), (16, 32, 64, 128, 256)], (4, 2), plan)
+        return _Space([(1, 4, 16, 32, 64, 128), (16, 32, 64, 128, 256)], (5, 2), plan)
 
     def _bound(self, root: Wire, k: int) -> int:
         return 1 << (n - 1).bit_length() if isinstance(n := root.shape[k], int) else WIDEST

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import positions
+from hypergraph.index import Shape, nonnegative, positions, terms_of
 from hypergraph.wire import Array, Wire
 from rewrite.optimising.tiling.passes import NEUTRAL, Pass, Passes, accumulator
 from rewrite.optimising.tiling.pulling import Puller
@@ -37,7 +37,8 @@ class Streamer(Passes):
         summands = [(w.with_inputs(bare.get(v, v) for v in w.inputs), k) for w, k in group.axes.items()]
         self.loops += 1
         name = "part" + str(self.loops) * (self.loops > 1)
-        loop = ops.Scan(name, *occupied_range(summands, group.extent, cuts, self.signs), self.step, len(wires))
+        lows, highs = occupied_range(summands, group.extent, cuts, self.signs)
+        loop = ops.Scan(name, _aligned(lows, self.step) if self.model.fused else lows, highs, self.step, len(wires))
         puller = Puller(derivation, {loop.start})
         peaks = set(group.stabilisers.values())
         first = {w: b.constant(NEUTRAL[w.op.label], accumulator(w), w.shape) for w in wires}
@@ -108,6 +109,12 @@ class Streamer(Passes):
                 image = self.derivation.replaced([x.wire], {wire: inner.stream([wire], nested=True)[0]})
                 return self._nested(Array(image[x.wire], x.index, x.shape))
         return x
+
+
+def _aligned(lows: Shape, step: int) -> Shape:
+    """Earlier starts that are whole steps from a tile's own, so that a window's last step need not be ragged."""
+    earlier = [low - dict(terms_of(low)).get((), 0) % step for low in lows]
+    return tuple(dict.fromkeys([0] * (not any(map(nonnegative, earlier))) + earlier))
 
 
 def _prefix(wire: Wire, k: int) -> Array:

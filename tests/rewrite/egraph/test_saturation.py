@@ -1,3 +1,4 @@
+import gc
 import math
 from unittest import mock
 
@@ -83,3 +84,15 @@ def test_a_wrong_rule_cannot_make_a_wrong_form():
         form = rewrite.optimize(lambda x: x.tanh() + 1, (x,), cache=False)
     assert any("the checker refused it (algebra: drop)" in note for note in form.notes)
     torch.testing.assert_close(form.module(x), x.tanh() + 1)
+
+
+def test_no_engine_waits_for_the_garbage_collector():
+    """egglog cannot be freed on another thread, such as autograd's."""
+    gc.collect()
+    gc.disable()
+    try:
+        args = tuple(torch.randn(2, 600, 8) for _ in "qkv")
+        rewrite.forms(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, args, target="h100")
+        assert not [x for x in gc.get_objects() if type(x) is Engine and hasattr(x, "_egraph")]
+    finally:
+        gc.enable()

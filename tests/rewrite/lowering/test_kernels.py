@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import json
 import os
@@ -12,7 +13,7 @@ import torch
 
 from hypergraph import build as b
 from hypergraph.errors import RewriteError
-from rewrite.lowering import kernel_obstacle, lower
+from rewrite.lowering import kernel_obstacle, lower, runtime
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 
@@ -52,6 +53,12 @@ def test_tensors_on_the_cpu_are_refused(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(RewriteError, match="TRITON_INTERPRET"):
         lower(cases.flash_attention(2, 16, 4), backend="triton").module(*torch.randn(3, 2, 16, 4))
+
+
+def test_a_kernel_that_reads_no_tensor_runs_on_the_models_device(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    assert runtime.run_kernel(str, None, torch.device("cuda:1")) == "cuda:1"
 
 
 def test_a_missing_triton_is_named(monkeypatch):
