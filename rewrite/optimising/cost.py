@@ -271,7 +271,9 @@ class Model:
         moved = sum(map(self.size, {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}))
         transfer = max(moved / target.bandwidth(moved), loads / target.memory[0][1])
         occupancy = programs / (math.ceil(programs / target.units) * target.units) if programs else 1
-        return Cost(flops, moved, 0, max(seconds, transfer) / occupancy + target.launch_seconds, 1)
+        # Loads do not hide wholly behind arithmetic, so among tiles that compute alike, those that load less win.
+        busy = max(seconds + loads / target.memory[0][1] / 4, transfer)
+        return Cost(flops, moved, 0, busy / occupancy + target.launch_seconds, 1)
 
     def _inside(self, wire: Wire) -> tuple[float, float, float, float]:
         """For a loop in a kernel: its operations, their time, the bytes that it loads, and its parallel programs."""
@@ -307,7 +309,8 @@ def tiles_loaded(scan: Wire) -> set[Array]:
         return not isinstance(x.wire.op, ops.Position) and all(s.kind != "loop" for s in x.wire.free)
 
     gathered = {w.array for w in edges if isinstance(w.op, ops.Gather) and is_outside(w.operands[0])}
-    return gathered | {x for w in edges for x in w.operands if scan.op.start in x.free and is_outside(x)}
+    moving = {x for w in edges for x in w.operands if scan.op.start in free_in(x.index)}
+    return gathered | set(filter(is_outside, moving))
 
 
 @lru_cache(256)

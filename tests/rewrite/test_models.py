@@ -183,7 +183,7 @@ def test_one_form_serves_every_batch_and_length():
     ("name", "attention", "padded", "keys"),
     [
         ("GPT2Model", "eager", True, "range(0, 4096,"),
-        ("MistralModel", "sdpa", False, "range(max(0, tile3 - 511), tile3 + tile3_len,"),
+        ("MistralModel", "sdpa", False, "range(max(0, tile3 - 512), tile3 + tile3_len,"),
     ],
 )
 def test_kernels_skip_the_tiles_that_the_models_mask_hides(name, attention, padded, keys):
