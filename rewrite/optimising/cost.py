@@ -19,6 +19,8 @@ from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
 from rewrite.optimising.targets import Target
 from rules.laws.axes import axes_of, used
 
+_REUSED = 4 << 20
+"""The allocator often gives a larger tile's memory back to the system, so the next step pays for its pages again."""
 _USUAL_SIZE = 1024
 _SAMPLES = 4
 HOST_SECONDS = 30e-6
@@ -233,6 +235,8 @@ class Model:
         transfer = moved / self.target.bandwidth(max(largest, moved / 2))
         # A CPU overlaps the two only in part.
         busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
+        if not self.target.gpu and self.size(wire) > _REUSED and any(s.kind == "loop" for s in wire.free):
+            busy += self.size(wire) / self.target.memory[-1][1] / 4
         return Cost(flops, moved, scratch, busy + calls * self.target.launch_seconds, 1 if calls < 3 else calls)
 
     def _steps(self, wire: Wire) -> list[tuple[Model, float]]:
