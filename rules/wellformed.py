@@ -20,7 +20,7 @@ def require_well_formed(arrays: Sequence[Array], known: set[Wire]) -> None:
     for x in [*arrays, *(x for wire in new for x in wire.operands)]:
         if not x.is_whole and not x.in_bounds():
             raise ProofError(f"a read may be out of range: {x}")
-    for s in {s for x in (*arrays, *new) for s in x.free}:
+    for s in {s for x in arrays for s in x.free} | {s for wire in new for s in wire.free}:
         if s.kind == "local" or (s.kind == "size" and not all(isinstance(n, int) for n in (*s.lows, *s.highs))):
             raise ProofError(f"{s.name} is neither a loop's counter nor a size with fixed bounds")
     for wire in new:
@@ -39,5 +39,6 @@ def _require_value(wire: Wire) -> None:
     elif isinstance(op, ops.Defined):
         require_well_formed([unfold(wire)], set(wire.inputs))
     elif isinstance(op, ops.Gather) or (isinstance(op, ops.Reduce) and op.name != "prod" and "int" in wire.dtype):
-        if not all(nonnegative(n - 1) for n in wire.operands[0].shape[wire.degree :]) and 0 not in wire.shape:
+        has_entry = all(nonnegative(n - 1) for n in wire.operands[0].shape[wire.degree :])
+        if not has_entry and 0 not in wire.shape:
             raise ProofError(f"a {op.label} may have no entry to take")

@@ -194,7 +194,7 @@ def _refilled(value: Any, old: Layout, new: Layout, tensors: Iterator[Tensor]) -
 def _has_number(layout: Layout) -> bool:
     if len(layout) == 4:
         return any(map(_has_number, layout[3]))
-    return layout[0] == "float" or (layout[0] == "value" and layout[1].lstrip("-").isdigit())
+    return bool(layout[0] == "float" or (layout[0] == "value" and layout[1].lstrip("-").isdigit()))
 
 
 def _paths(layout: Layout, prefix: str) -> list[str]:

@@ -92,7 +92,7 @@ class Watcher(TorchFunctionMode):
 
             return noted
 
-        tests = {name: noting(getattr(torch.SymBool, name)) for name in ("__bool__", "__int__")}
+        tests: dict[str, Any] = {name: noting(getattr(torch.SymBool, name)) for name in ("__bool__", "__int__")}
         with mock.patch.multiple(torch.SymBool, **tests):
             yield
 
@@ -104,7 +104,7 @@ class Watcher(TorchFunctionMode):
             source = self._place(sys._getframe(1))["source"]
             raise RewriteError(f"cannot capture the model: it sets the random seed at {source}. Set it outside.")
 
-        setters = dict.fromkeys(("manual_seed", "set_rng_state"), refuse)
+        setters: dict[str, Any] = dict.fromkeys(("manual_seed", "set_rng_state"), refuse)
         with mock.patch.multiple(torch, **setters), mock.patch.multiple(torch.random, **setters):
             yield
 

@@ -123,7 +123,8 @@ class ByStructure:
 
     def guesses(self, wire: Wire, moved: Wire) -> Iterator[Array]:
         if wire in self.wanted:
-            for source in sorted(self.exits[self._key(wire)][::-1], key=lambda w: w.op != wire.op)[:3]:
+            newest_first = self.exits[self._key(wire)][::-1]
+            for source in sorted(newest_first, key=lambda w: w.op != wire.op)[:3]:
                 yield from itertools.islice(rearrangements(source, wire.shape, 24), 2)
 
     def _key(self, wire: Wire) -> object:
