@@ -25,6 +25,8 @@ _USUAL_SIZE = 1024
 _SAMPLES = 4
 HOST_SECONDS = 30e-6
 """About what launching a generated kernel from Python takes, beyond a call to torch."""
+_COMPILED_SECONDS = 100e-6
+"""About what entering a function under `torch.compile` takes, its guards included."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class Model:
     freeze: bool = False
     keep: Sequence[str] = ()
     """The activations that a graph has to compute, beside its results."""
+    compiled: bool = False
+    """Whether the body of each innermost loop runs under `torch.compile`."""
     _costs: dict[Wire, Cost] = field(default_factory=dict)
     _fixed: dict[Wire, bool] = field(default_factory=dict)
 
@@ -214,6 +218,9 @@ class Model:
         op = wire.op
         if is_view(wire) or (not wire.operands and not isinstance(op, ops.Draw | ops.Opaque)):
             return Cost()
+        if self.compiled and self._is_fusible(wire):
+            flops, seconds = self.arithmetic(wire)
+            return Cost(flops, 0, 0, seconds, 1)
         reads = [self.read(x) for x in dict.fromkeys(wire.operands)]
         calls, scratch = 1, 0
         if isinstance(op, ops.Gather):
@@ -239,6 +246,11 @@ class Model:
             busy += self.size(wire) / self.target.memory[-1][1] / 4
         return Cost(flops, moved, scratch, busy + calls * self.target.launch_seconds, 1 if calls < 3 else calls)
 
+    def _is_fusible(self, wire: Wire) -> bool:
+        """Whether a compiler can keep this part of a loop's step out of memory."""
+        in_loop = any(s.kind == "loop" for s in wire.free)
+        return in_loop and isinstance(wire.op, ops.Map | ops.Contract | ops.Reduce) and not self.matmul_sides(wire)
+
     def _steps(self, wire: Wire) -> list[tuple[Model, float]]:
         """Some steps of a loop, each with the number of steps that it stands for."""
         op = wire.op
@@ -251,7 +263,7 @@ class Model:
         steps = []
         for start, weight in picks + [(start, 1.0) for start in last]:
             own = {op.start: start, **dict.fromkeys(symbols_of(op.length), min(op.step, high - start))}
-            steps.append((Model(self.target, {**self.sizes, **own}, self.fused), weight))
+            steps.append((Model(self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled), weight))
         return steps
 
     def _scan(self, wire: Wire) -> Cost:
@@ -261,10 +273,12 @@ class Model:
             return self._kernel(wire)
         total = Cost()
         roots = [x.wire for x in wire.operands[op.carries :]]
+        compiled = self.compiled and not any(isinstance(w.op, ops.Scan) for w in body_of(wire))
         for step, weight in self._steps(wire):
             written = sum(step.read(x) for x in wire.operands[2 * op.carries :])
             # Slicing the tiles out and writing the results back cost the interpreter about as much as calls do.
             calls = (len(outside) + len(wire.operands) - op.carries) * self.target.launch_seconds
+            calls += compiled * _COMPILED_SECONDS
             overhead = Cost(0, 2 * written, 0, calls + 2 * written / self.target.bandwidth(self.size(wire)))
             total += (step.total(roots, outside) + overhead).repeated(weight)
         return total

@@ -95,7 +95,8 @@ class Job:
         target = resolve(options.target or ("a100" if options.backend == "triton" and not device else None), device)
         self.backend = options.backend or ("triton" if target.gpu and importlib.util.find_spec("triton") else "torch")
         sizes = _sizes(graph, self.inputs or ())
-        self.model = Model(target, sizes, self.backend == "triton", options.freeze, self.keep)
+        fused, compiled = self.backend == "triton", self.backend == "inductor"
+        self.model = Model(target, sizes, fused, options.freeze, self.keep, compiled)
         self.kernels = options.backend == "triton"
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
         self.trial = Trial(graph, self.model, self.inputs, state_of(source))

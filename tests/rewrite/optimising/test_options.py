@@ -166,3 +166,14 @@ class TestCache:
         with mock.patch.object(calibration, "_measured", wraps=calibration._measured) as measured:
             found = [(calibration._calibrated.cache_clear(), calibration.rates())[1] for _ in range(2)]
         assert measured.call_count == 1 and found[0] == found[1] and found[0].keys() == usual.keys()
+
+
+def test_compiled_loops_take_fewer_steps_over_pointwise_work():
+    def pull(x, y):
+        return (x[:, None] - y).abs().sum(-1).tanh().sum(-1)
+
+    args = tuple(torch.empty(4096, 8, device="meta") for _ in "xy")
+    plain, compiled = (rewrite.optimize(pull, args, backend=name) for name in ("torch", "inductor"))
+    assert plain.label.startswith("tiled")
+    assert compiled.label.startswith("tiled")
+    assert compiled.cost.kernels < plain.cost.kernels / 2
