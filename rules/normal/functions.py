@@ -60,15 +60,26 @@ def prime_power(prime: Factor, exponent: int) -> Fraction:
 
 
 def _primes(value: Number) -> list[tuple[int, int]]:
-    """Factors and their exponents. What trial division leaves is taken as one more prime."""
+    """Factors and their exponents. What trial division leaves is taken as a power of one more prime."""
     found = []
     for n, sign in ((value.numerator, 1), (value.denominator, -1)):
         for p in range(2, 5000):
             while n % p == 0:
                 found.append((p, sign))
                 n //= p
+        for k in (2, 3):
+            while n > 1 and (root := _whole_root(n, k)) ** k == n:
+                n, sign = root, sign * k
         found += [(n, sign)] * (n > 1)
     return found
+
+
+def _whole_root(n: int, k: int) -> int:
+    """The k-th root rounded down, by Newton's method from above."""
+    root = 1 << (n.bit_length() // k + 1)
+    while (lower := ((k - 1) * root + n // root ** (k - 1)) // k) < root:
+        root = lower
+    return root
 
 
 @lru_cache(1 << 10)

@@ -1,6 +1,7 @@
 """Equations that the normal form must see, each beside a false neighbour that it must not."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from hypergraph import Hypergraph, evaluate
 from hypergraph import build as b
 from hypergraph.definitions import along, define
-from hypergraph.exact import snap
+from hypergraph.exact import Irrational, snap, times
 from hypergraph.index import positions, size
 from rules.checker import check
 from rules.proof import Lemma, Proof, ProofError
@@ -232,6 +233,18 @@ def test_false_equations_stay_unproved(name, unroll):
         pair = graphs([(2, 2)] * 4, left, wrong)
     with pytest.raises(ProofError):
         prove(*pair, unroll)
+
+
+@pytest.mark.parametrize("root", [2, 3, 4, 6])
+def test_a_long_decimal_comes_back_out_of_a_root(root):
+    scale, irrational = Fraction(1249236138061751, 10**15), Irrational(Fraction(1, 14), root)
+
+    def scaled(*values):
+        return lambda x: b.contract([x, *(b.constant(value, x.dtype, x.shape) for value in values)], 1)
+
+    prove(*graphs([(3,)], scaled(scale, irrational), scaled(times(scale, irrational))))
+    with pytest.raises(ProofError):
+        prove(*graphs([(3,)], scaled(scale, irrational), scaled(times(scale + Fraction(1, 10**15), irrational))))
 
 
 def test_sizes_may_be_symbols():
