@@ -251,8 +251,8 @@ class Model:
         in_loop = any(s.kind == "loop" for s in wire.free)
         return in_loop and isinstance(wire.op, ops.Map | ops.Contract | ops.Reduce) and not self.matmul_sides(wire)
 
-    def _steps(self, wire: Wire) -> list[tuple[Model, float]]:
-        """Some steps of a loop, each with the number of steps that it stands for."""
+    def _steps(self, wire: Wire, padded: bool = False) -> list[tuple[Model, float]]:
+        """Some steps of a loop, each with the number of steps that it stands for. A `padded` tile is never short."""
         op = wire.op
         assert isinstance(op, ops.Scan)
         low, high = max(map(self.value, op.lows)), min(map(self.value, op.highs))
@@ -262,7 +262,8 @@ class Model:
         picks = [(inner[(2 * k + 1) * len(inner) // (2 * count)], len(inner) / count) for k in range(count)]
         steps = []
         for start, weight in picks + [(start, 1.0) for start in last]:
-            own = {op.start: start, **dict.fromkeys(symbols_of(op.length), min(op.step, high - start))}
+            lengths = () if padded else symbols_of(op.length)
+            own = {op.start: start, **dict.fromkeys(lengths, min(op.step, high - start))}
             steps.append((Model(self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled), weight))
         return steps
 
@@ -300,7 +301,7 @@ class Model:
         edges, loaded = body_of(wire), tiles_loaded(wire)
         plain = [w for w in edges if not isinstance(w.op, ops.Scan)]
         totals = [0.0] * 4
-        for step, weight in self._steps(wire):
+        for step, weight in self._steps(wire, padded=bool(op.carries)):
             parts = [step._inside(w) for w in edges if isinstance(w.op, ops.Scan)]
             programs = 0 if op.carries else max([1, *(part[3] for part in parts)])
             parts += [(*step.arithmetic(w), 0, 0) for w in plain]

@@ -223,7 +223,12 @@ def test_progress_shows_on_a_terminal_and_ctrl_c_stops_the_work():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "rewrite", "optimize", "slow.py:Block", "-o", "fast.py"]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+        command,
+        stdout=subprocess.PIPE,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+        # A shell's background job ignores SIGINT, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(theirs)
         seen = b""
