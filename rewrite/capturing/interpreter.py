@@ -7,9 +7,8 @@ import functools
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,6 @@ from hypergraph.dtypes import is_float
 from hypergraph.errors import AxisError, RewriteError
 from hypergraph.exact import Exact, snap
 from hypergraph.graph import Origin
-from hypergraph.index import Index
 from hypergraph.ops import Type
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing.activations import returned_by
@@ -37,6 +35,7 @@ from rewrite.capturing.operators.scalars import scalar_call
 from rewrite.capturing.positional import convert
 from rewrite.capturing.selections import selected
 from rewrite.capturing.sizes import SizeError, Sizes
+from rewrite.capturing.slots import Slot, Step, example_of, may_be_shared, recipe_of
 from rewrite.capturing.writing import written_through
 
 _IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
@@ -45,39 +44,6 @@ _SELECTS = {"index": "indices", "masked_select": "mask", "where": "condition"}
 _SELECTS |= dict.fromkeys(("nonzero", "nonzero_numpy", "argwhere"), "self")
 """The operators that select entries, each with the argument that holds its mask."""
 _CHECKS = frozenset({"_assert_async", "_assert_scalar", "_functional_assert_async"})
-
-
-@dataclass(eq=False)
-class Slot:
-    """A value of the fx graph. A view has a `base`, and is worked out again once the memory has been written to."""
-
-    value: Any
-    example: Any = None
-    recipe: Recipe | None = None
-    """How torch computes the value, if no input or weight enters it."""
-    seen: Array | None = None
-    """The value, if its entries have been classified."""
-    role: Literal["result", "parameter", "constant", "variable"] = "result"
-    """A "variable" is an input, or a buffer whose value is not fixed."""
-    base: Slot | None = None
-    view: Step | None = None
-    pick: int | None = None
-    """Which of the results of `view` this is, if it has several."""
-    by_strides: bool = False
-    """Whether it is the argument or the result of a call that gives a view or a copy, as the strides fall."""
-    stale: bool = False
-    views: list[Slot] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Step:
-    """One call, with a `Slot` for each argument that the graph computes."""
-
-    op: OpOverload
-    arguments: dict[str, Any]
-    example: Any
-    origin: Origin
-    tracks_gradients: bool
 
 
 class Interpreter:
@@ -139,7 +105,7 @@ class Interpreter:
         for slot in reversed(chain[:-1]):
             assert slot.base is not None and slot.view is not None
             slot.value, slot.stale = self._view(slot, slot.base.value), False
-            recipe = Recipe.after(slot.view.op, slot.view.arguments, slot.view.example, _recipe_of)
+            recipe = Recipe.after(slot.view.op, slot.view.arguments, slot.view.example, recipe_of)
             slot.recipe = recipe.pick(slot.pick) if recipe and slot.pick is not None else recipe
         return x.value
 
@@ -227,7 +193,7 @@ class Interpreter:
         first: Any = next(iter(step.arguments.values()), None)
         changes_only_the_view = torch.Tag.inplace_view in step.op.tags
         self.read(list(step.arguments.values()))
-        recipe = Recipe.after(step.op, step.arguments, step.example, _recipe_of)
+        recipe = Recipe.after(step.op, step.arguments, step.example, recipe_of)
         for x in step.arguments.values() if recipe is None else ():
             for slot in x if isinstance(x, list) else [x]:
                 # A constant is classified only now that it meets the data, and only once.
@@ -266,7 +232,7 @@ class Interpreter:
         if not step.tracks_gradients:
             values = {key: self._frozen(x) for key, x in values.items()}
         types = [self.sizes.type_of(x) for x in tree_leaves(step.example) if isinstance(x, Tensor)]
-        examples = {key: _example_of(x) for key, x in step.arguments.items()}
+        examples = {key: example_of(x) for key, x in step.arguments.items()}
         call = Call(self, step.op, types, examples, lambda key, x: self.write(step.arguments[key], x, step.origin))
         try:
             value = translate_call(call, values)
@@ -298,7 +264,7 @@ class Interpreter:
     def _slots(self, step: Step, value: Any, recipe: Recipe | None = None) -> Any:
         many = isinstance(value, list)
         first = next(iter(step.arguments.values()), None)
-        examples = {key: _example_of(x) for key, x in step.arguments.items()}
+        examples = {key: example_of(x) for key, x in step.arguments.items()}
         is_view = isinstance(first, Slot) and shares_memory(step.op, examples, step.example, self.trusts_storage)
         slots = []
         for k, (part, example) in enumerate(zip(value, step.example, strict=True) if many else [(value, step.example)]):
@@ -330,7 +296,7 @@ class Interpreter:
 
     def write(self, slot: Slot, value: Any, origin: Origin, recipe: Recipe | None = None) -> None:
         hidden, written, detached = not self._tracks_gradients, slot, None
-        if _may_be_shared(slot):
+        if may_be_shared(slot):
             self.note("inputs have the strides of the example, which decide whether a write reaches a tensor's source")
         while slot.base is not None:
             assert slot.view is not None
@@ -422,33 +388,10 @@ class Interpreter:
         return tree_map_only(Tensor, lambda x: Slot(returned[id(x)], x), step.example)
 
 
-def _may_be_shared(slot: Slot) -> bool:
-    """Whether a call that gives a view or a copy, as the strides fall, has made or read this memory."""
-    while slot.base is not None:
-        slot = slot.base
-    pending = [slot]
-    while pending:
-        if (slot := pending.pop()).by_strides:
-            return True
-        pending += slot.views
-    return False
-
-
 def _arrays(value: Any) -> list[Array]:
     if isinstance(value, list):
         return [x for part in value for x in _arrays(part)]
     return list(parts(value)) if isinstance(value, Complex) else [value] if isinstance(value, Array) else []
-
-
-def _example_of(x: Any) -> Any:
-    return [_example_of(part) for part in x] if isinstance(x, list | tuple) else getattr(x, "example", x)
-
-
-def _recipe_of(x: Any) -> Any:
-    """An argument as a recipe takes it. `...` stands for one that is not known."""
-    if not isinstance(x, Slot):
-        return x
-    return x.value if isinstance(x.value, int | float) else ... if isinstance(x.value, Index) else x.recipe or ...
 
 
 def _origin(node: Node) -> Origin:

@@ -20,11 +20,12 @@ from hypergraph.index import Index, nonnegative
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
 from rewrite.capturing.exporting import Traced
-from rewrite.capturing.interpreter import Interpreter, Slot
+from rewrite.capturing.interpreter import Interpreter
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import joined
 from rewrite.capturing.selections import is_open, widen_selections
 from rewrite.capturing.sizes import dtype_name
+from rewrite.capturing.slots import Slot
 from rewrite.capturing.watching import check_size
 
 _PASSES_A_MASK_ON = frozenset(
