@@ -16,11 +16,11 @@ import transformers
 import rewrite
 
 
-def llama(layers: int) -> Any:
+def llama(layers: int, attention: str = "eager") -> Any:
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
 def measure(layers: int) -> list[object]:

@@ -14,12 +14,10 @@ import statistics
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import rewrite
-from hypergraph import Hypergraph
 
 
 def pairs() -> None:
@@ -33,30 +31,17 @@ def pairs() -> None:
     print(f"{right} of {len(cases)} right; median {statistics.median(times):.2f} s, longest {max(times):.1f} s")
 
 
-def llama(layers: int, attention: str) -> Hypergraph:
-    import transformers
-
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-    options: dict[str, Any] = {
-        **sizes,
-        "num_hidden_layers": layers,
-        "use_cache": False,
-        "attn_implementation": attention,
-    }
-    with torch.device("meta"):
-        model = transformers.LlamaModel(transformers.LlamaConfig(**options))
-        tokens = torch.zeros(1, 4096, dtype=torch.int64)
-    return rewrite.capture(model.eval(), (tokens,))
-
-
 def depth(layers: int) -> None:
-    graphs = llama(layers, "eager"), llama(layers, "sdpa")
+    from depth import llama
+
+    tokens = torch.zeros(1, 4096, dtype=torch.int64, device="meta")
+    graphs = [rewrite.capture(llama(layers, attention).model, (tokens,)) for attention in ("eager", "sdpa")]
     start = time.perf_counter()
-    verdict = rewrite.prove(*graphs)
+    verdict = rewrite.prove(graphs[0], graphs[1])
     if verdict.proof is None:
         raise SystemExit(str(verdict))
     middle = time.perf_counter()
-    rewrite.check(verdict.proof, *graphs)
+    rewrite.check(verdict.proof, graphs[0], graphs[1])
     print(f"{layers} layers: proved in {middle - start:.1f} s, checked in {time.perf_counter() - middle:.1f} s")
 
 
