@@ -93,6 +93,11 @@ class Wire:
         return Type(self.shape, self.dtype)
 
     @property
+    def in_loop(self) -> bool:
+        """Whether the value depends on the step of a loop."""
+        return any(s.kind == "loop" for s in self.free)
+
+    @property
     def array(self) -> Array:
         """The whole wire, through the identity reindexing."""
         return Array(self, positions(self.shape), self.shape)

@@ -99,7 +99,7 @@ class SignAnalysis:
         """An analysis that also knows about some leaves that this one has not met, or about carries."""
         child = SignAnalysis({**self._facts, **more})
         child._known = {
-            w: s for w, s in self._known.items() if not any(v.kind == "loop" for v in w.free)
+            w: s for w, s in self._known.items() if not w.in_loop
         } | child._known
         return child
 

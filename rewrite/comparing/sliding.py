@@ -75,7 +75,7 @@ class _Slide:
         written: dict[Wire, Wire] = {}
         failures = 0
         for wire in walk(right for _, right in goals):
-            if wire in self.image or acted[wire] is wire or acted[wire] not in needed or _in_loop(wire):
+            if wire in self.image or acted[wire] is wire or acted[wire] not in needed or wire.in_loop:
                 continue
             _follow(wire, self.axes)
             self.image[wire] = written[acted[wire]] = self._rewritten(wire)
@@ -111,10 +111,6 @@ class _Slide:
         except ProofError:
             return False
         return True
-
-
-def _in_loop(wire: Wire) -> bool:
-    return any(s.kind == "loop" for s in wire.free)
 
 
 def _follow(wire: Wire, axes: dict[Wire, frozenset[int]]) -> None:

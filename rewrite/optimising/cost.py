@@ -242,14 +242,13 @@ class Model:
         transfer = moved / self.target.bandwidth(max(largest, moved / 2))
         # A CPU overlaps the two only in part.
         busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
-        if not self.target.gpu and self.size(wire) > _REUSED and any(s.kind == "loop" for s in wire.free):
+        if not self.target.gpu and self.size(wire) > _REUSED and wire.in_loop:
             busy += self.size(wire) / self.target.memory[-1][1] / 4
         return Cost(flops, moved, scratch, busy + calls * self.target.launch_seconds, 1 if calls < 3 else calls)
 
     def _is_fusible(self, wire: Wire) -> bool:
         """Whether a compiler can keep this part of a loop's step out of memory."""
-        in_loop = any(s.kind == "loop" for s in wire.free)
-        return in_loop and isinstance(wire.op, ops.Map | ops.Contract | ops.Reduce) and not self.matmul_sides(wire)
+        return wire.in_loop and isinstance(wire.op, ops.Map | ops.Contract | ops.Reduce) and not self.matmul_sides(wire)
 
     def _steps(self, wire: Wire, padded: bool = False) -> list[tuple[Model, float]]:
         """Some steps of a loop, each with the number of steps that it stands for. A `padded` tile is never short."""
@@ -325,7 +324,7 @@ def tiles_loaded(scan: Wire) -> set[Array]:
     edges = [w for w in body_of(scan) if not isinstance(w.op, ops.Scan)]
 
     def is_outside(x: Array) -> bool:
-        return not isinstance(x.wire.op, ops.Position) and all(s.kind != "loop" for s in x.wire.free)
+        return not isinstance(x.wire.op, ops.Position) and not x.wire.in_loop
 
     gathered = {w.array for w in edges if isinstance(w.op, ops.Gather) and is_outside(w.operands[0])}
     moving = {x for w in edges for x in w.operands if scan.op.start in free_in(x.index)}

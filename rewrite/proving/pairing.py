@@ -134,5 +134,5 @@ class ByStructure:
         leaving = {x for w in graph.wires for x in w.inputs if self.support[x] != self.support[w]}
         leaving |= {x.wire for x in graph.results}
         return [
-            w for w in graph.wires if w in leaving and self.support[w] and not any(s.kind == "loop" for s in w.free)
+            w for w in graph.wires if w in leaving and self.support[w] and not w.in_loop
         ]

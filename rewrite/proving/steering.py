@@ -37,7 +37,7 @@ def boundaries(problem: Problem, deadline: Deadline) -> Iterator[Point]:
 def _margins(wire: Wire) -> list[Array]:
     """Arrays whose sign decides which way an operation goes."""
     op, operands = wire.op, wire.operands
-    if not operands or not is_float(operands[0].dtype) or any(s.kind == "loop" for s in wire.free):
+    if not operands or not is_float(operands[0].dtype) or wire.in_loop:
         return []
     if isinstance(op, ops.Map) and op.name in _TWO_SIDED:
         return [build.sub(operands[0], x) for x in operands[1:]]

@@ -30,7 +30,7 @@ class NoLaw(Exception):
 def folds_in(roots: Iterable[Wire]) -> list[Wire]:
     """The outermost scans that take single steps from zero and carry something, inputs first."""
     scans = dict.fromkeys(w.sibling(0) for w in walk(roots) if isinstance(w.op, ops.Scan))
-    return [w for w in scans if _is_fold(Loop.of(w).op) and all(s.kind != "loop" for s in w.free)]
+    return [w for w in scans if _is_fold(Loop.of(w).op) and not w.in_loop]
 
 
 def _is_fold(op: ops.Scan) -> bool:

@@ -62,15 +62,15 @@ def prime_power(prime: Factor, exponent: int) -> Fraction:
 def _primes(value: Number) -> list[tuple[int, int]]:
     """Factors and their exponents. What trial division leaves is taken as a power of one more prime."""
     found = []
-    for n, sign in ((value.numerator, 1), (value.denominator, -1)):
+    for n, exponent in ((value.numerator, 1), (value.denominator, -1)):
         for p in range(2, 5000):
             while n % p == 0:
-                found.append((p, sign))
+                found.append((p, exponent))
                 n //= p
         for k in (2, 3):
             while n > 1 and (root := _whole_root(n, k)) ** k == n:
-                n, sign = root, sign * k
-        found += [(n, sign)] * (n > 1)
+                n, exponent = root, exponent * k
+        found += [(n, exponent)] * (n > 1)
     return found
 
 

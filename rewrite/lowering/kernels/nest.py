@@ -51,7 +51,7 @@ class _Nest(Registers):
         top = self.stack[0]
         self.counters: dict[Symbol, Ix] = {}
         """Each counter, and each length that is known, in terms of numbers of steps."""
-        if any(s.kind == "loop" for s in wire.free):
+        if wire.in_loop:
             raise Obstacle("it is inside another scan")
         sizes = {
             s: self.declare(s.name, 0) for s in sorted({s for w in walk([wire]) for s in w.free if s.kind == "size"})

@@ -157,11 +157,11 @@ class Planner:
             return "its tiles do not fit the memory limit"
         if not model.fused:
             return None
-        inner = [w for w in made if any(s.kind == "loop" for s in w.free) and not isinstance(w.op, ops.Scan)]
+        inner = [w for w in made if w.in_loop and not isinstance(w.op, ops.Scan)]
         room = min(_REGISTERS, model.target.fast_bytes // 8)
         if any(model.count(w.shape) > room for w in inner if w.operands and not isinstance(w.op, ops.Cast)):
             return "its tiles do not fit in registers"
-        nests = [w for w in made if isinstance(w.op, ops.Scan) and not any(s.kind == "loop" for s in w.free)]
+        nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop]
         return next((found for w in nests if (found := kernel_obstacle(w, model.target))), None)
 
     def _row(self, root: Wire, axes: list[int]) -> tuple[int | None, list[int]]:
