@@ -43,6 +43,8 @@ def _gelu_tanh(x: Any) -> Any:
 
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
+_MAXIMUM = "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"
+_MINIMUM = "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"
 _GELU_TANH = "{0} * tl.sigmoid(1.5957691216057308 * ({0} + 0.044715 * {0} * {0} * {0}))"
 # Near zero these take a series, as the plain formula cancels.
 _EXPM1 = "tl.where(tl.abs({0}) < 0.03, {0} * (1 + {0} * (1 / 2 + {0} * (1 / 6 + {0} / 24))), tl.exp({0}) - 1)"
@@ -54,11 +56,11 @@ POINTWISE: dict[str, Pointwise] = {
     "copy": Pointwise(1, lambda x: x, "{0}", "{0}", 0, "any"),
     "detach": Pointwise(1, lambda x: x, "{0}.detach()", "{0}", 0, "any"),
     "add": Pointwise(0, _folded(np.add), "{0} + {1}", "{0} + {1}", 1, "number"),
-    "maximum": Pointwise(0, _folded(np.maximum), "torch.maximum({0}, {1})", "tl.maximum({0}, {1})", 1, "number"),
-    "minimum": Pointwise(0, _folded(np.minimum), "torch.minimum({0}, {1})", "tl.minimum({0}, {1})", 1, "number"),
+    "maximum": Pointwise(0, _folded(np.maximum), "torch.maximum({0}, {1})", _MAXIMUM, 1, "number"),
+    "minimum": Pointwise(0, _folded(np.minimum), "torch.minimum({0}, {1})", _MINIMUM, 1, "number"),
     # As "maximum" and "minimum", except that at a tie the whole gradient goes to the first operand.
-    "clamp_min": Pointwise(2, np.maximum, "torch.clamp_min({0}, {1})", "tl.maximum({0}, {1})", 1, "number"),
-    "clamp_max": Pointwise(2, np.minimum, "torch.clamp_max({0}, {1})", "tl.minimum({0}, {1})", 1, "number"),
+    "clamp_min": Pointwise(2, np.maximum, "torch.clamp_min({0}, {1})", _MAXIMUM, 1, "number"),
+    "clamp_max": Pointwise(2, np.minimum, "torch.clamp_max({0}, {1})", _MINIMUM, 1, "number"),
     "where": Pointwise(3, np.where, "torch.where({0}, {1}, {2})", "tl.where({0}, {1}, {2})", 1, "any"),
     "lt": Pointwise(2, np.less, "{0} < {1}", "{0} < {1}", 1, "number", test=True),
     "le": Pointwise(2, np.less_equal, "{0} <= {1}", "{0} <= {1}", 1, "number", test=True),
@@ -86,7 +88,7 @@ POINTWISE: dict[str, Pointwise] = {
     "erf": Pointwise(1, _erf, "torch.erf({0})", "tl.erf({0})", 12),
     "tanh": Pointwise(1, np.tanh, "torch.tanh({0})", _TANH, 16),
     "sigmoid": Pointwise(1, _sigmoid, "torch.sigmoid({0})", "tl.sigmoid({0})", 12),
-    "relu": Pointwise(1, lambda x: np.maximum(x, 0), "torch.relu({0})", "tl.maximum({0}, 0)", 1, "number"),
+    "relu": Pointwise(1, lambda x: np.maximum(x, 0), "torch.relu({0})", "tl.where({0} < 0, 0, {0})", 1, "number"),
     "silu": Pointwise(1, lambda x: x * _sigmoid(x), "F.silu({0})", "{0} * tl.sigmoid({0})", 12),
     "elu": Pointwise(
         1,

@@ -233,6 +233,27 @@ def small_values():
         torch.testing.assert_close(module(given), getattr(F, name)(given), rtol=1e-5, atol=0)
 
 
+def nans_pass():
+    x = torch.tensor([[1.0, torch.nan, -2.0], [torch.inf, 0.0, -1.0], [-torch.inf, -3.0, 2.0]])
+    for ours, theirs in [
+        (lambda x: b.pointwise("relu", x), torch.relu),
+        (lambda x: b.pointwise("softplus", x), F.softplus),
+        (lambda x: b.pointwise("clamp_max", b.pointwise("maximum", x, -1), 1), lambda x: x.clamp(-1, 1)),
+        (lambda x: b.reduce("max", x, [1]), lambda x: x.amax(1)),
+        (lambda x: b.reduce("min", x, [1]), lambda x: x.amin(1)),
+        (lambda x: b.top_positions(x, 1, 1), lambda x: x.argmax(1, keepdim=True)),
+    ]:
+        module = lower(rows_of(ours, ((3, 3), "float32")), backend="triton").module
+        torch.testing.assert_close(module(x), theirs(x), equal_nan=True)
+
+
+def large_remainders():
+    x = torch.tensor([[2**31 - 2], [-5], [-(2**31)]], dtype=torch.int32)
+    for name, theirs in (("mod", torch.remainder), ("floordiv", torch.floor_divide)):
+        graph = rows_of(lambda x, name=name: b.pointwise(name, x, 2**31 - 1), ((3, 1), "int32"))
+        assert torch.equal(lower(graph, backend="triton").module(x), theirs(x, 2**31 - 1))
+
+
 def aligned_window():
     args = tuple(torch.empty(4, 8, 1024, 64, device="meta", dtype=torch.float16) for _ in "qkv")
 
@@ -264,6 +285,7 @@ _DEFAULTS = [(80, torch.bfloat16, 64), (80, torch.float16, 256), (90, torch.bflo
 CHECKS = {
     "interpreted": {name: functools.partial(values, name) for name in GRAPHS}
     | {"gradients": gradients, "random": random_bodies, "small": small_values}
+    | {"nans": nans_pass, "remainders": large_remainders}
     | {
         "chains": lambda: optimised("norms and gates", 2),
         "sinks": lambda: optimised("sink_attention", 1, n=150),

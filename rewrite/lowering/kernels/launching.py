@@ -16,10 +16,33 @@ from rewrite.lowering.writer import Writer
 
 _COMMON_BYTES = 99 << 10
 """The shared memory that a block can have on any NVIDIA GPU since Ampere."""
+_EXTREME = """@triton.jit
+def {name}_of_two(a, b):
+    return tl.{name}imum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def {name}_or_nan(x, axis: tl.constexpr):
+    if INTERPRETED:  # It would call the function once for each entry.
+        return tl.{name}(x, axis) + tl.sum(tl.where(x != x, x, 0.0), axis)
+    else:
+        return tl.reduce(x, axis, {name}_of_two)"""
+_ARGMAX = """@triton.jit
+def argmax_or_nan(x, axis: tl.constexpr):
+    missing = (x != x).to(tl.int32)
+    return tl.where(tl.max(missing, axis) > 0, tl.argmax(missing, axis), tl.argmax(x, axis))"""
+_INTERPRETED = 'INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")'
 _BFLOAT16 = (
     "# Triton's interpreter cannot compute in bfloat16.\n"
-    'BFLOAT16 = tl.constexpr(tl.float32 if os.environ.get("TRITON_INTERPRET") == "1" else tl.bfloat16)'
+    "BFLOAT16 = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)"
 )
+_HELPERS = {
+    "BFLOAT16": [_INTERPRETED, _BFLOAT16],
+    "max_or_nan": [_INTERPRETED, _EXTREME.format(name="max")],
+    "min_or_nan": [_INTERPRETED, _EXTREME.format(name="min")],
+    "argmax_or_nan": [_ARGMAX],
+}
+"""The definitions that a name in a kernel needs. Triton's own maxima skip NaNs, and torch's do not."""
 
 
 class Device(Protocol):
@@ -87,8 +110,8 @@ def launch(w: Writer, wire: Wire, dims: Sequence[Dims], target: Device | None) -
     mentioned = {name for line in body for name in line.uses}
     if widen := [Line((name,), f"tl.cast({name}, tl.int64)") for name in strides if name in mentioned]:
         body.insert(0, Line((), "if WIDE:", body=widen))
-    if any("BFLOAT16" in line.uses for line in body) and _BFLOAT16 not in w.definitions:
-        w.definitions.append(_BFLOAT16)
+    helpers = dict.fromkeys(text for name, texts in _HELPERS.items() if name in mentioned for text in texts)
+    w.definitions += [text for text in helpers if text not in w.definitions]
     name = w.define_once("kernel", [*parameters, "WIDE: tl.constexpr", "PRECISION: tl.constexpr"], body, "@triton.jit")
     numbers = w.sizes(size.ix for size in kernel.sizes)
     call = [name, w.spell(kernel.programs), tupled(arrays), numbers, f"num_warps={warps}", f"num_stages={stages}"]

@@ -20,8 +20,11 @@ from rewrite.lowering.positional import Predicate, literal
 from rewrite.lowering.writer import multiple
 
 # Triton's integer division rounds towards zero.
-_MOD = "({0} % {1} + {1}) % {1}"
-_ON_INTEGERS = {"mod": _MOD, "floordiv": "({0} - " + _MOD + ") // {1}"}
+_ROUNDED_UP = "({0} % {1} != 0) & (({0} < 0) != ({1} < 0))"
+_ON_INTEGERS = {
+    "mod": "tl.where(" + _ROUNDED_UP + ", {0} % {1} + {1}, {0} % {1})",
+    "floordiv": "tl.where(" + _ROUNDED_UP + ", {0} // {1} - 1, {0} // {1})",
+}
 
 
 def compute(r: Registers, wire: Wire, xs: Sequence[Array]) -> Array:
@@ -132,7 +135,8 @@ def _reduce(r: Registers, name: str, x: Array, reduced: Sequence[int], dtype: st
         fill = str((1 << bits) - 1 if name == "min" else -(1 << bits) * (held[0] != "u"))
     text = r.text(r.filled(x, axes, reduced, fill), axes, held, full=True)
     for k in reversed(reduced):
-        text = f"tl.{name}({text}, {axes.index(k)})"
+        function = f"{name}_or_nan" if is_float(held) and name != "sum" else f"tl.{name}"
+        text = f"{function}({text}, {axes.index(k)})"
     kept = [k for k in axes if k not in reduced]
     if name == "argmax":
         return r.block(text, x, kept, "int32")
@@ -205,17 +209,31 @@ def _operand_type(r: Registers, wire: Wire, xs: Sequence[Array], inside: Sequenc
 
 
 def _is_weight(r: Registers, x: Array) -> bool:
-    """Whether `x` is `exp(s - m)` with `m` made from a maximum, as in a softmax."""
-    if x.wire.op != ops.Map("exp") or (total := x.wire.operands[0].wire).op != ops.Map("add"):
+    """Whether `x` is `exp(s - m)` with `m` at least the maximum of `s`, as in a softmax."""
+    if x.wire.op != ops.Map("exp"):
         return False
-    pending = [scaled[1] for y in total.operands if (scaled := multiple(y.wire)) and scaled[0] == -1]
-    while pending:
-        wire = pending.pop().wire
-        if wire.op == ops.Reduce("max"):
+    total = x.wire.operands[0].wire
+    if total.op != ops.Map("add") or len(total.operands) != 2:
+        return False
+    for scores, shift in (total.operands, total.operands[::-1]):
+        scaled = multiple(shift.wire)
+        if scaled and scaled[0] == -1 and _bounds(shift.over(scaled[1]), scores):
             return True
-        if isinstance(wire.op, ops.Map) and wire.op.name in ("maximum", "clamp_min", "detach", "copy"):
-            pending += wire.operands
     return False
+
+
+def _bounds(peak: Array, x: Array) -> bool:
+    """Whether each entry of `peak` is a maximum over entries that include that of `x`."""
+    wire = peak.wire
+    if isinstance(wire.op, ops.Map) and wire.op.name in ("maximum", "clamp_min", "detach", "copy"):
+        return any(_bounds(peak.over(y), x) for y in wire.operands)
+    if wire.op != ops.Reduce("max"):
+        return False
+    (row,) = wire.operands
+    spread = [k for k in range(x.rank) if x.uses(k) and not peak.uses(k)]
+    if tuple(x.shape[k] for k in spread) != row.shape[wire.degree :]:
+        return False
+    return row.reindex(x.shape, (*peak.index, *(positions(x.shape)[k] for k in spread))) == x
 
 
 def _gather(r: Registers, wire: Wire, source: Array, indices: Sequence[Array]) -> Array:
