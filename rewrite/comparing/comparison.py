@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hypergraph import Hypergraph, Term
+from hypergraph.deadline import Deadline
 from hypergraph.isomorphism import isomorphism
 from rewrite.comparing.cuts import Block, open_blocks
 from rewrite.comparing.enumerating import listed_inputs, points_of
@@ -18,7 +19,6 @@ from rewrite.comparing.shadows import Shadow, shadows
 from rewrite.comparing.states import NoSizes, States
 from rewrite.comparing.syntax import same_syntax
 from rewrite.proving import prove
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.interfaces import require_same_inputs
 from rewrite.proving.sides import Call
 

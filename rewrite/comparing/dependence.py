@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline
 from hypergraph.dtypes import LOWEST
 from hypergraph.evaluate import Values
 from hypergraph.pointwise import POINTWISE
 from hypergraph.wire import Array, Wire, walk
 from rewrite.comparing.graphs import Spelling, dims, grid
 from rewrite.comparing.spans import TooLarge
-from rewrite.proving.deadline import Deadline
 
 _MOST_CELLS = 3e8
 _ABSORBING = {"add": -math.inf, "and": 0, "or": 1, "minimum": -math.inf, "clamp_max": -math.inf}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hypergraph import build as b
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, is_effect
@@ -26,7 +27,6 @@ from rewrite.comparing.graphs import fed, from_two_up
 from rewrite.comparing.options import Axes, marked_axes, require_timeout
 from rewrite.comparing.sliding import Marked, slide, with_draws_as_inputs
 from rewrite.proving import Verdict, prove
-from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.interfaces import sizes_covered
 from rewrite.proving.points import Run, Undefined, effort
 from rewrite.proving.sampling import ORDINARY, Sampler

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from rewrite.comparing.cuts import open_blocks
@@ -22,7 +23,6 @@ from rewrite.comparing.graphs import dims
 from rewrite.comparing.options import either, marks_of, require_timeout
 from rewrite.comparing.spans import TooLarge
 from rewrite.comparing.states import Pair, Part, States, gaps
-from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.sides import Call
 
 _SCALES = (1, 1, 4, 0.2, 4, 30, 1, 1e3, 1e5, 1e7)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from rewrite.comparing.cuts import open_blocks
@@ -23,7 +24,6 @@ from rewrite.comparing.graphs import dims
 from rewrite.comparing.judging import Judge
 from rewrite.comparing.options import cut_marks, either, require_timeout, require_tolerance
 from rewrite.comparing.states import Pair, Part, States
-from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.sides import Call
 
 _WORDS = {"any": "", "linear": "linear", "affine": "linear", "mark": "mark", "local": "mark", "coordinate": "mark"}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hypergraph.deadline import OutOfTime
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph, is_random
 from rewrite.comparing.deducing import LOOSE
@@ -18,7 +19,6 @@ from rewrite.comparing.findings import Finding, listed, shown
 from rewrite.comparing.judging import Judge
 from rewrite.comparing.states import Pair, Part, States
 from rewrite.proving import prove
-from rewrite.proving.deadline import OutOfTime
 
 _NAMES = ("the left state", "the right state")
 _MOST_CELLS = 1 << 24

@@ -8,15 +8,14 @@ from typing import TypeAlias
 
 from hypergraph import ops
 from hypergraph.build import argument, materialise
+from hypergraph.deadline import Deadline
 from hypergraph.definitions import unfold
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, axis, symbols_of
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.comparing.actions import Move
-from rewrite.proving.deadline import Deadline
 from rules.checker import Checker
 from rules.conventions import real
-from rules.normal.terms import time_limit
 from rules.proof import Lemma, Proof, ProofError
 
 Marked: TypeAlias = Mapping[Wire, frozenset[int]]
@@ -106,7 +105,7 @@ class _Slide:
         # The cuts are the nearest wires that the unmoved side reads too, other than the one being proved.
         cuts = frozenset(w for w in walk([left, right], self.cuts.__contains__) if w in self.cuts and w.operands)
         try:
-            with time_limit(min(self.deadline.left, 10)):
+            with self.deadline.share(1, 10).enforced():
                 self.checker.accept(Lemma("sliding", left, right, cuts))
         except ProofError:
             return False

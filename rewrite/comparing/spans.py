@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hypergraph.deadline import Deadline
 from hypergraph.evaluate import Values
-from rewrite.proving.deadline import Deadline
 
 Row: TypeAlias = dict[int, Any]
 """The non-zero coefficients of some unknowns, which are numbered from 1."""

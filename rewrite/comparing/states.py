@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Evaluator, Values, numpy_dtype
@@ -36,7 +37,6 @@ from rewrite.comparing.graphs import (
     stacked,
     swapped,
 )
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.interfaces import require_same_inputs
 from rewrite.proving.points import Point, Run, Undefined, effort, spelled_out, to_numpy
 from rewrite.proving.rounding import trusted

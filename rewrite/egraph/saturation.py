@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from hypergraph.build import materialise
 from hypergraph.errors import AxisError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
+from rewrite.egraph.budget import Budget
 from rewrite.egraph.engine import Engine
 from rules.checker import Checker
 from rules.congruence import Congruence
@@ -22,19 +22,6 @@ _GAIN = 0.97
 """A rewrite counts as an improvement if what it adds costs at most this share of what it replaces."""
 _SLACK = 3.0
 """One that does not improve is still tried if it costs at most this many times as much."""
-
-
-@dataclass(frozen=True)
-class Budget:
-    """`detours` is how many rewrites that do not lower the cost may lead to any one term.
-
-    None is made around edges that cost less than `floor`, as there is nothing to gain there.
-    """
-
-    deadline: float
-    nodes: int = 4000
-    detours: int = 2
-    floor: float = 0
 
 
 @dataclass(frozen=True)
@@ -54,6 +41,8 @@ class Search:
     context: Context
     price: Callable[[Wire], float]
     banned: Collection[tuple[Wire, Wire]] = ()
+    floor: float = 0
+    """No detour is made around edges that cost less than this, as there is nothing to gain there."""
     rounds: int = 0
     stop: str = "not run"
     blocked: dict[Wire, None] = field(default_factory=dict)
@@ -80,7 +69,9 @@ class Search:
             self.add([a, b])
             self.engine.union(a, b)
 
-    def run(self, budget: Budget) -> None:
+    def run(self, budget: Budget, nodes: int = 0) -> None:
+        """`nodes` raises the budget's limit on terms, for this e-graph."""
+        nodes = max(nodes, budget.nodes)
         self.stop = "saturated"
         while batch := [match for match in self.engine.matches() if match not in self._seen]:
             self.rounds += 1
@@ -91,10 +82,10 @@ class Search:
             # Rules that always pay go first, and the rest in order of their distance from the original.
             batch.sort(key=lambda match: (not match[0].terminates, self._detours[self.engine.terms[match[1][0]]]))
             for rule, row in batch:
-                if len(self.engine.terms) > budget.nodes or time.monotonic() > budget.deadline:
-                    full = len(self.engine.terms) > budget.nodes
-                    self.stop = f"node limit ({budget.nodes:,}) reached" if full else "time limit reached"
+                if budget.exhausted or len(self.engine.terms) > nodes:
+                    self.stop = budget.exhausted or f"node limit ({nodes:,}) reached"
                     return
+                budget.spend()
                 try:
                     self._apply(rule, row, budget)
                 except AxisError as error:
@@ -129,13 +120,13 @@ class Search:
             right = materialise(result)
             if right is root or (root, right) in self.banned:
                 continue
-            extra = 0 if rule.terminates or peers else self._detour(matched, root, result, budget)
+            extra = 0 if rule.terminates or peers else self._detour(matched, root, result)
             if extra is not None and detours + extra <= budget.detours:
                 self.add([right], budget.detours if peers and not rule.terminates else detours + extra)
                 self.engine.union(matched[0], right)
                 self._log.append(Use(rule.law, root, right))
 
-    def _detour(self, matched: list[Wire], root: Wire, result: Array, budget: Budget) -> int | None:
+    def _detour(self, matched: list[Wire], root: Wire, result: Array) -> int | None:
         """Zero if a rewrite lowers the cost, one if it may lead to one that does, and None if that is unlikely."""
         known = {w for wire in (root, *matched) for w in wire.inputs}
         added = [w for w in walk([result.wire], known.__contains__) if w not in known]
@@ -143,7 +134,7 @@ class Search:
         if after <= _GAIN * before and before > 0:
             return 0
         ahead = self.context.freeze and any(w.operands and self.context.is_fixed(w) for w in added)
-        return 1 if before > budget.floor and (after <= _SLACK * before or ahead) else None
+        return 1 if before > self.floor and (after <= _SLACK * before or ahead) else None
 
 
 def as_step(entry: Use | Step) -> Step:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import fnmatch
-import time
 from collections.abc import Iterable, Sequence
 
 from hypergraph import ops
 from hypergraph.build import materialise, through_copy
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
@@ -18,12 +18,7 @@ from rewrite.optimising.exploring import Candidate
 from rules.checker import Checker
 from rules.congruence import Congruence
 from rules.conventions import read_masks
-from rules.normal.terms import time_limit
 from rules.proof import Lemma, Proof, ProofError, Step
-
-
-class Late(Exception):
-    """The time ran out before any proof was checked."""
 
 
 def kept_names(graph: Hypergraph, keep: Iterable[str]) -> tuple[str, ...]:
@@ -47,7 +42,7 @@ def kept_names(graph: Hypergraph, keep: Iterable[str]) -> tuple[str, ...]:
 class Certifier:
     """A candidate has a wire for each of `roots`: the results, the activations to keep and the effects."""
 
-    def __init__(self, graph: Hypergraph, keep: Sequence[str], deadline: float) -> None:
+    def __init__(self, graph: Hypergraph, keep: Sequence[str], deadline: Deadline) -> None:
         self._graph, self._keep, self._deadline = graph, keep, deadline
         self.read, _ = read_masks(graph, exactly=True)
         if any(name not in self.read.activations for name in keep):
@@ -63,7 +58,7 @@ class Certifier:
         try:
             for candidate in candidates:
                 found += filter(None, [self._proved(candidate.roots, candidate.steps)])
-        except Late:
+        except OutOfTime:
             if not found:
                 raise
             self.refusals.append("some forms were left out, as the time ran out while their proofs were checked")
@@ -78,14 +73,14 @@ class Certifier:
         # A copy of a whole wire is that wire.
         ends = [(w, materialise(x)) for w, x in zip(roots, arrays, strict=False)]
         for step in [*steps, *(Lemma("symmetry: axis order", a, b, frozenset([b])) for a, b in ends if a is not b)]:
-            if time.monotonic() > self._deadline:
-                raise Late
+            if self._deadline.passed:
+                raise OutOfTime
             try:
-                with time_limit(self._deadline - time.monotonic()):
+                with self._deadline.enforced():
                     checker.accept(step)
             except ProofError as error:
-                if time.monotonic() > self._deadline:
-                    raise Late from None
+                if self._deadline.passed:
+                    raise OutOfTime from None
                 self.refusals.append(f"a rewrite was left out, as the checker refused it ({step.law}): {error}"[:300])
                 self.banned.update([(step.left, step.right)] if isinstance(step, Lemma) else ())
                 return None

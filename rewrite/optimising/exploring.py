@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,8 +11,9 @@ from hypergraph import ops
 from hypergraph.build import materialise
 from hypergraph.definitions import DEFINITIONS
 from hypergraph.wire import Array, Wire, walk
+from rewrite.egraph.budget import Budget
 from rewrite.egraph.extraction import Extractor
-from rewrite.egraph.saturation import Budget, Search, Use
+from rewrite.egraph.saturation import Search, Use
 from rewrite.optimising.chains import can_chain
 from rewrite.optimising.cost import HOST_SECONDS, Model, is_view, schedule
 from rewrite.optimising.folds import faster_folds
@@ -85,6 +85,8 @@ class Explorer:
     """Asks for the tile sizes that are predicted to be this far down the list."""
     room: float | None = None
     """The bytes that a tiled loop may hold."""
+    nodes: int = 0
+    """Raises the budget's limit on the terms of an e-graph."""
 
     def explore(
         self, roots: Sequence[Wire], variety: bool = False, rules: Sequence[Rule] = RULES, tile: bool = True
@@ -101,7 +103,8 @@ class Explorer:
         original = set(search.engine.terms)
         self.progress("applying the laws")
         floor = max(model.total(roots).seconds / 100, 8 * model.target.launch_seconds)
-        search.run(dataclasses.replace(self.budget, floor=0 if variety else floor))
+        search.floor = 0 if variety else floor
+        search.run(self.budget, self.nodes)
 
         def time_of(wire: Wire) -> float:
             return self._seconds(wire) * (1 if wire in original else _NOVELTY) + 1e-9 * (wire not in original)
@@ -132,9 +135,9 @@ class Explorer:
         return [Candidate(new, tuple(steps[new])) for new in found]
 
     def is_late(self) -> bool:
-        if late := time.monotonic() > self.budget.deadline:
-            self.findings.stops["time limit reached"] = None
-        return late
+        if reason := self.budget.exhausted:
+            self.findings.stops[reason] = None
+        return reason is not None
 
     def _seconds(self, wire: Wire) -> float:
         # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.
@@ -164,7 +167,7 @@ class Explorer:
 
         for scan in folds_in(roots):
             self.progress("looking for a chunked form of a recurrence")
-            found, obstacle = faster_folds(scan, self.model, improved, self.budget.deadline)
+            found, obstacle = faster_folds(scan, self.model, improved, self.budget)
             self.findings.untiled |= {scan: obstacle} if obstacle else {}
             for rewritten in found:
                 search.include(rewritten.steps, rewritten.equal)
@@ -182,7 +185,7 @@ class Explorer:
             self.progress(f"tiling region {number} of {len(found)}")
             must = self.kernels and _is_streamed(region, self.model)
             cramped = self.room is not None and 2 * self.model.size(region.peak) > self.room
-            planner = Planner(region, self.model, signs, self.budget.deadline, self.room)
+            planner = Planner(region, self.model, signs, self.budget, self.room)
             outcome = planner.best(must or cramped, self.rank)
             if isinstance(outcome, str):
                 refused[region.root] = outcome

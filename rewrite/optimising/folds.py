@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 
 from hypergraph import ops
 from hypergraph.build import materialise, through_copy
 from hypergraph.wire import Array, Wire, children, replace, walk
+from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import refusal_of
 from rewrite.optimising.cost import Model
 from rules.laws import folds
@@ -16,7 +16,7 @@ _CHUNKS = (64, 32, 128, 16, 256)
 
 
 def faster_folds(
-    scan: Wire, model: Model, improved: Callable[[Sequence[Wire]], Sequence[Wire]], deadline: float
+    scan: Wire, model: Model, improved: Callable[[Sequence[Wire]], Sequence[Wire]], budget: Budget
 ) -> tuple[list[folds.Rewritten], str | None]:
     """Forms that the checker accepts, and why none is chunked, if none is. `improved` searches some wires."""
 
@@ -37,13 +37,14 @@ def faster_folds(
     try:
         for length in _CHUNKS:
             best = min(prices, key=lambda n: prices[n][0], default=length)
-            if time.monotonic() < deadline and length in (best, 2 * best, best // 2):
+            if not budget.exhausted and length in (best, 2 * best, best // 2):
                 form = folds.chunked(scan, length, improve)
+                budget.spend(len(form.steps))
                 prices[length] = price(form), form
     except folds.NoLaw as obstacle:
         return found, str(obstacle)
     if not prices:
-        return found, "the time ran out"
+        return found, budget.exhausted
     _, form = min(prices.values(), key=lambda pair: pair[0])
     refusal = refusal_of(form.steps, form.equal)
     return found + [form] * (refusal is None), refusal

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,24 +14,24 @@ import torch
 from torch import Tensor
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Symbol, compute, linear_in, symbols_of
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature, capture, state_of
-from rewrite.egraph.saturation import Budget
+from rewrite.egraph.budget import Budget
 from rewrite.lowering import BACKENDS, Lowered, lower
 from rewrite.optimising import segments
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cache import Entry, Shelf
-from rewrite.optimising.certifying import Certifier, Late, kept_names
+from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
 from rewrite.optimising.cost import Cost, Model
 from rewrite.optimising.exploring import Explorer, Findings
 from rewrite.optimising.form import Form, label_of
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
-from rules.normal.terms import time_limit
 from rules.proof import Proof
 
 Progress = Callable[[str], None]
@@ -86,7 +85,7 @@ class Job:
         self.notes: list[str] = []
         self.progress("capturing")
         self.graph = graph = capture(source, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
-        self.deadline = time.monotonic() + options.timeout
+        self.deadline = Deadline(options.timeout)
         self.keep = kept_names(graph, options.keep)
         self.inputs = Signature.of(graph).flatten(args, kwargs) if args or kwargs else None
         self.devices = {x.device for x in (*(self.inputs or ()), *state_of(source).values())}
@@ -100,7 +99,7 @@ class Job:
         self.kernels = options.backend == "triton"
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
         self.trial = Trial(graph, self.model, self.inputs, state_of(source))
-        self._certifier = Certifier(graph, self.keep, self.deadline + 0.5)
+        self._certifier = Certifier(graph, self.keep, self.deadline)
         self._chains = Chains(self.model, always=self.kernels)
         self._before = self.model.graph(graph)
 
@@ -116,7 +115,7 @@ class Job:
                 self.notes.append("the search's result came from the cache, and its proof was checked again")
             else:
                 proofs = self._search(shelf, variety, rank, room)
-        except Late:
+        except OutOfTime:
             proofs = []
             self.notes.append("the form that was found is left out, as the time ran out while its proof was checked")
         self.notes[:0] = [*shelf.entry.notes(certifier.read), *certifier.refusals]
@@ -129,18 +128,18 @@ class Job:
 
     def _search(self, shelf: Shelf, variety: bool, rank: int, room: float | None) -> list[Proof]:
         certifier, proofs = self._certifier, []
-        budget = Budget(self.deadline - (1 - _SEARCH_SHARE) * min(self.options.timeout, 1e6))
+        budget = Budget(self.deadline.share(_SEARCH_SHARE))
         explorer = Explorer(self.model, budget, self.kernels, certifier.banned, progress=self.progress)
         explorer.rank, explorer.room = rank, room
         for _ in range(3):
             explorer.findings, banned = Findings(), len(certifier.banned)
-            with time_limit((budget.deadline + self.deadline) / 2 - time.monotonic()):
+            with self.deadline.share((1 + _SEARCH_SHARE) / 2).enforced():
                 found = tuple(dict.fromkeys(segments.explore(explorer, certifier.roots, variety)))
             findings = explorer.findings
             shelf.entry = Entry(found, findings.lines(), tuple(findings.for_gradients.items()))
             self.progress("checking the proof")
             proofs = certifier.proofs(found)
-            if len(certifier.banned) == banned or time.monotonic() > budget.deadline:
+            if len(certifier.banned) == banned or budget.exhausted:
                 break
         self.notes += shelf.save()
         return proofs
@@ -160,7 +159,7 @@ class Job:
         if (known := dict(shelf.entry.trials).get(graph.digest)) is not None:
             return known
         self.progress("trying the form against the original")
-        ran, outcome = self.trial.run(graph, self.deadline - time.monotonic())
+        ran, outcome = self.trial.run(graph, self.deadline.left)
         if ran:
             shelf.entry = dataclasses.replace(shelf.entry, trials=(*shelf.entry.trials, (graph.digest, outcome)))
             self.notes += shelf.save()

@@ -42,7 +42,7 @@ def fastest(job: Job, candidates: Sequence[Priced]) -> Form | None:
     runs = [job.trial.runner(form.source) for form in found]
     times: dict[int, float] = {}
     for turn in range(_ROUNDS * len(found)):
-        if times and time.monotonic() > job.deadline:
+        if times and job.deadline.passed:
             break
         k = turn % len(found)
         job.progress(f"timing form {k + 1} of {len(found)}")

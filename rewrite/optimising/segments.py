@@ -30,7 +30,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
     edges = sum(bool(w.operands) for w in walk(roots))
     slid = Candidate(tuple(roots), ())
     if _wastes(roots, explorer.model):
-        roomy = dataclasses.replace(explorer, budget=dataclasses.replace(explorer.budget, nodes=8 * edges + 4000))
+        roomy = dataclasses.replace(explorer, nodes=8 * edges + explorer.budget.nodes)
         (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
     if edges <= _LARGE:
         return [Candidate(c.roots, slid.steps + c.steps) for c in explorer.explore(slid.roots, variety)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -18,7 +17,7 @@ from hypergraph.build import materialise
 from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array
-from rewrite.egraph.saturation import Budget
+from rewrite.egraph.budget import Budget
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
 from rewrite.optimising.cost import Model
@@ -95,7 +94,7 @@ class Trial:
         if all(k is None for _, k, _ in parts):
             return self.original
         roots = [materialise(x if k is None else x.narrow(k, rows.start, _ROWS, rows.step)) for x, k, rows in parts]
-        explorer = Explorer(Model(resolve("cpu"), self.model.sizes), Budget(time.monotonic() + 2, nodes=20_000))
+        explorer = Explorer(Model(resolve("cpu"), self.model.sizes), Budget(work=5000, nodes=20_000))
         (found,) = explorer.explore(roots, rules=[sliding.slide_slice], tile=False)
         return dataclasses.replace(self.original, outputs=tuple(w.array for w in found.roots), updates=())
 

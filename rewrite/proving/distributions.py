@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph, is_random
 from hypergraph.index import positions
 from hypergraph.wire import Array, Wire
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.locating import describe, first_apart
 from rewrite.proving.points import Point, Run, Undefined, is_defined
 from rewrite.proving.problem import Problem

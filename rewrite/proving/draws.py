@@ -11,11 +11,11 @@ from typing import Literal
 import numpy as np
 
 from hypergraph import build, ops
+from hypergraph.deadline import Deadline
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Shape, product
 from hypergraph.wire import Array, Wire, walk
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import Problem
 from rewrite.proving.views import fit, read, rearrangements

@@ -9,13 +9,12 @@ from functools import partial
 
 from hypergraph import ops
 from hypergraph.build import materialise
+from hypergraph.deadline import Deadline
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, replace
-from rewrite.proving.deadline import Deadline
 from rules.checker import Checker
 from rules.induction import Loop
 from rules.laws import folds
-from rules.normal.terms import time_limit
 from rules.proof import REACHED, Induction, Proof, ProofError
 
 _MOST_GUESSES = 8
@@ -46,7 +45,7 @@ def _swapped(graph: Hypergraph, change: Mapping[Wire, Wire]) -> Hypergraph:
 
 def _accepts(checker: Checker, step: Induction, deadline: Deadline) -> bool:
     deadline.check()
-    with contextlib.suppress(ProofError), time_limit(min(_SECONDS, deadline.left)):
+    with contextlib.suppress(ProofError), deadline.share(1, _SECONDS).enforced():
         checker.accept(step)
         return True
     return False

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from hypergraph.deadline import Deadline
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.locating import describe
 from rewrite.proving.points import Run, effort
 from rewrite.proving.problem import MOST_EFFORT, Problem

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline
 from hypergraph.definitions import unfold
 from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
@@ -20,7 +21,6 @@ from hypergraph.index import Shape, Symbol, compute
 from hypergraph.pointwise import POINTWISE
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import call_opaque
-from rewrite.proving.deadline import Deadline
 
 
 class Undefined(RewriteError):

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Symbol
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import Signature
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import Point, Run, Undefined, effort, is_defined
 from rewrite.proving.sampling import Sampler, is_blind
 from rewrite.proving.sides import Call, Side, to_tensor

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.evaluate import Values
 from hypergraph.index import Symbol
 from hypergraph.wire import Wire
-from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.locating import diverging
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import MOST_EFFORT, Problem

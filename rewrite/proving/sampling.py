@@ -11,12 +11,12 @@ from typing import Literal
 import numpy as np
 
 from hypergraph import ops
+from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float, is_integer
 from hypergraph.evaluate import Values, numpy_dtype
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Symbol, compute, terms_of
 from hypergraph.wire import Wire
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import Point, spelled_out
 
 Style = Literal["normal", "ties", "special", "mixed", "shifted", "repeated"]

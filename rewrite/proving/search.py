@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, is_random
 from hypergraph.wire import walk
 from rewrite.proving import interfaces, results
-from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
 from rewrite.proving.folds import without_folds
@@ -30,7 +30,6 @@ from rewrite.proving.weights import Conversion, inferred, traced, unmatched
 from rules.checker import Checker, check
 from rules.equations import Equation
 from rules.formulas import formula
-from rules.normal.terms import time_limit
 from rules.proof import Fact, Proof
 
 _CHEAP = 2e7
@@ -74,7 +73,7 @@ def prove(
     with contextlib.suppress(OutOfTime):
         mapped = mapped if weights else inferred(*sides, deadline.share(0.5))
     claim = Proof(*graphs, conventions=True, weights=mapped, facts=facts)
-    with time_limit(deadline.left):
+    with deadline.enforced():
         problem = Problem.of(claim, sides, call, deadline)
         verdict = _Search(problem, book, deadline, report).run()
     notes = ("the map of weights was inferred from their present values",) * bool(mapped and not weights)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from hypergraph import build, ops
+from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
 from hypergraph.wire import Array, Wire
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import Problem
 from rewrite.proving.sampling import Recipe

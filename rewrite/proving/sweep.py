@@ -16,15 +16,14 @@ from dataclasses import dataclass, replace
 from hypergraph import ops
 from hypergraph.broadcast import reapply
 from hypergraph.build import materialise
+from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
-from rewrite.proving.deadline import Deadline, OutOfTime
 from rewrite.proving.locating import first_apart
 from rewrite.proving.naming import law_of
 from rewrite.proving.pairing import Pairing
 from rules.checker import Checker
 from rules.formulas import formula
-from rules.normal.terms import time_limit
 from rules.proof import Lemma, ProofError
 
 _LEFT, _RIGHT, _BOTH = 1, 2, 3
@@ -182,7 +181,7 @@ class Sweep:
 
     def _accepts(self, lemma: Lemma, seconds: float) -> bool:
         try:
-            with time_limit(seconds):
+            with Deadline(seconds).enforced():
                 self.checker.accept(lemma)
         except ProofError as error:
             self.gave_up = self.gave_up if "differ" in str(error) or lemma.unroll or lemma.write_out else str(error)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from hypergraph import build, ops
+from hypergraph.deadline import Deadline
 from hypergraph.errors import AxisError, RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.ops import Type
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.capturing import capture
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.verdict import Verdict
 from rules import conventions
 from rules.checker import Checker, instantiate

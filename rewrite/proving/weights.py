@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from hypergraph import build, ops
+from hypergraph.deadline import Deadline
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import capture
-from rewrite.proving.deadline import Deadline
 from rewrite.proving.points import to_numpy
 from rewrite.proving.sides import Side
 from rewrite.proving.views import find_view, read, rearrangements

@@ -7,15 +7,13 @@ negative, wherever the guard of its term holds.
 from __future__ import annotations
 
 import hashlib
-import time
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+from hypergraph.deadline import is_overdue
 from hypergraph.index import Atom, Ix, Shape, Symbol, atoms_of, key_of, symbol, symbols_of
 
 Number: TypeAlias = int | Fraction
@@ -30,7 +28,6 @@ MAX_TERMS = 20_000
 
 _T = TypeVar("_T")
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
 
 
 class TooHard(Exception):
@@ -41,19 +38,10 @@ class Captured(TooHard):
     """A free variable has the name that a binder needs."""
 
 
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    token = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
-    try:
-        yield
-    finally:
-        _deadline.reset(token)
-
-
 def tick(terms: int = 0) -> None:
     if terms > MAX_TERMS:
         raise TooHard(f"the normal form has more than {MAX_TERMS:,} terms")
-    if time.monotonic() > _deadline.get():
+    if is_overdue():
         raise TooHard("the time ran out")
 
 

@@ -1,4 +1,3 @@
-import math
 
 import numpy as np
 import pytest
@@ -9,7 +8,8 @@ from hypergraph import ops
 from hypergraph.build import materialise
 from hypergraph.evaluate import Evaluator
 from hypergraph.wire import walk
-from rewrite.egraph.saturation import Budget, Search, refusal_of
+from rewrite.egraph.budget import Budget
+from rewrite.egraph.saturation import Search, refusal_of
 from rewrite.optimising.cost import Model
 from rewrite.optimising.targets import resolve
 from rules.declare import Context
@@ -23,7 +23,7 @@ def uses(rule, example):
     search = Search([rule], Context(SignAnalysis(), model.value, model.is_fixed, freeze=True), lambda _: 1.0)
     search.add([materialise(example)])
     search._detour = lambda *_: 1
-    search.run(Budget(math.inf, nodes=200, detours=1))
+    search.run(Budget(nodes=200, detours=1))
     assert not search.faults
     return search._log
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from hypergraph import ops
 from hypergraph.wire import Array, Wire, replace, walk
+from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
 from rewrite.lowering import kernel_obstacle
 from rewrite.optimising.cost import Model
@@ -47,12 +47,12 @@ class _Space(NamedTuple):
 
 @dataclass
 class Planner:
-    """Tiles one region. It prices no more plans after `deadline`, and none that hold more than `room` bytes."""
+    """Tiles one region. It prices no more plans once the budget is spent, and none that hold more than `room` bytes."""
 
     region: Region
     model: Model
     signs: SignAnalysis
-    deadline: float = math.inf
+    budget: Budget
     room: float | None = None
     obstacle: str = "no axis of its result can be split"
 
@@ -124,10 +124,11 @@ class Planner:
         forms: dict[Wire, tuple[float, Tiled]] = {}
 
         def price(plan: Plan) -> float:
-            if plan not in prices and time.monotonic() > self.deadline:
-                self.obstacle, prices[plan] = "the time ran out", math.inf
+            if plan not in prices and (reason := self.budget.exhausted):
+                self.obstacle, prices[plan] = reason, math.inf
             if plan not in prices:
                 tiled = self._derive(plan, split)
+                self.budget.spend(len(tiled.steps))
                 problem = self._obstacle(tiled.wire)
                 self.obstacle = problem or self.obstacle
                 cost = self.model.total([tiled.wire], self.outside)

@@ -1,5 +1,4 @@
 import gc
-import math
 from unittest import mock
 
 import pytest
@@ -9,8 +8,10 @@ from egglog import bindings
 
 import rewrite
 from hypergraph import build as b
+from hypergraph.deadline import Deadline
+from rewrite.egraph.budget import Budget
 from rewrite.egraph.engine import Engine
-from rewrite.egraph.saturation import Budget, Search
+from rewrite.egraph.saturation import Search
 from rewrite.optimising import exploring
 from rewrite.optimising.cost import Model
 from rewrite.optimising.targets import resolve
@@ -42,9 +43,10 @@ def test_equal_operands_make_equal_edges():
 @pytest.mark.parametrize(
     ("budget", "reason"),
     [
-        (Budget(math.inf), "saturated"),
-        (Budget(math.inf, nodes=8), "node limit (8) reached"),
-        (Budget(0), "time limit reached"),
+        (Budget(), "saturated"),
+        (Budget(nodes=8), "node limit (8) reached"),
+        (Budget(work=2), "work limit (2) reached"),
+        (Budget(Deadline(0)), "time limit reached"),
     ],
 )
 def test_the_search_says_why_it_stopped(budget, reason):
