@@ -17,7 +17,17 @@ from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Floor, Ix, Symbol, symbols_of, terms_of
 from hypergraph.wire import Array, Wire, children
-from rewrite.optimising.cost import Cost, Model, amount, body_of, duration, is_view, operations, schedule, tiles_loaded
+from rewrite.optimising.cost import (
+    Cost,
+    CostModel,
+    amount,
+    body_of,
+    duration,
+    is_view,
+    operations,
+    schedule,
+    tiles_loaded,
+)
 from rules.laws.axes import used
 
 Quantity: TypeAlias = Any
@@ -47,22 +57,22 @@ class Kernel:
 class Breakdown:
     """A graph's kernels, those that take longest first. `total` is for the example's sizes."""
 
-    def __init__(self, graph: Hypergraph, model: Model) -> None:
-        self._graph, self._model = graph, model
-        self.total: Cost = model.graph(graph)
+    def __init__(self, graph: Hypergraph, costs: CostModel) -> None:
+        self._graph, self._costs = graph, costs
+        self.total: Cost = costs.graph(graph)
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
-        model = self._model
-        wires = schedule(model.roots(self._graph), set())
-        edges = [w for w in {(w.op, w.operands): w for w in wires}.values() if model.edge(w).kernels]
+        costs = self._costs
+        wires = schedule(costs.roots(self._graph), set())
+        edges = [w for w in {(w.op, w.operands): w for w in wires}.values() if costs.edge(w).kernels]
 
         def kind(w: Wire) -> tuple[object, ...]:
-            return _name(w, model), model.edge(w), tuple(x.shape for x in w.operands)
+            return _name(w, costs), costs.edge(w), tuple(x.shape for x in w.operands)
 
         counts, examples = Counter(map(kind, edges)), {kind(w): w for w in edges}
-        ordered = sorted(counts, key=lambda k: -counts[k] * model.seconds(examples[k]))
-        return tuple(_Formulas(model).kernel(examples[k], counts[k]) for k in ordered)
+        ordered = sorted(counts, key=lambda k: -counts[k] * costs.seconds(examples[k]))
+        return tuple(_Formulas(costs).kernel(examples[k], counts[k]) for k in ordered)
 
     def to_json(self) -> dict[str, Any]:
         total = {} if self._is_free else self.total.to_json()
@@ -70,11 +80,11 @@ class Breakdown:
 
     @property
     def _is_free(self) -> bool:
-        return any(size not in self._model.sizes for size in self._graph.sizes)
+        return any(size not in self._costs.sizes for size in self._graph.sizes)
 
     def lines(self) -> list[str]:
         shown, rest = self.kernels[:_MOST_SHOWN], self.kernels[_MOST_SHOWN:]
-        rows = [["kernel", "time", "arithmetic", *(f"{level} bytes" for level in _levels(self._model)), "peak"]]
+        rows = [["kernel", "time", "arithmetic", *(f"{level} bytes" for level in _levels(self._costs)), "peak"]]
         for k in shown:
             cells = [
                 (k.seconds, duration),
@@ -103,17 +113,17 @@ class Breakdown:
         return "\n".join([head, *self.lines()])
 
 
-def _levels(model: Model) -> dict[str, float]:
+def _levels(costs: CostModel) -> dict[str, float]:
     """Each level by name, with the size of the one that it feeds."""
-    target = model.target
+    target = costs.target
     caches = [size for size, _ in target.memory[:-1] if size > target.fast_bytes * (1 if target.gpu else target.units)]
     names = [f"L{k + (2 if target.gpu else 3)}" for k in range(len(caches))]
     return dict(zip([*names, "main"], [target.fast_bytes, *caches], strict=True))
 
 
-def _name(wire: Wire, model: Model) -> str:
+def _name(wire: Wire, costs: CostModel) -> str:
     op = wire.op
-    name = "matmul" if model.matmul_sides(wire) else op.label
+    name = "matmul" if costs.matmul_sides(wire) else op.label
     if isinstance(op, ops.Contract) and name != "matmul":
         name = "multiply" if wire.operands[0].rank == wire.degree else "sum"
     elif isinstance(op, ops.Scan):
@@ -136,29 +146,29 @@ def _settled(x: Quantity) -> Quantity:
 class _Formulas:
     """Each quantity has the shape that the sizes give it, and the constant that the cost model gives the example."""
 
-    model: Model
+    costs: CostModel
     steps: Mapping[Symbol, Quantity] = field(default_factory=dict)
     """The values of the symbols of the loops around, at their middle steps."""
     _sizes: dict[Any, Symbol] = field(default_factory=dict)
 
     def kernel(self, wire: Wire, count: int) -> Kernel:
-        model, cost = self.model, self.model.edge(wire)
+        costs, cost = self.costs, self.costs.edge(wire)
         results = sum(self._bytes(wire.sibling(port).array) for port in range(wire.ports))
         reads = [w.array for w in children(wire)] if isinstance(wire.op, ops.Scan) else dict.fromkeys(wire.operands)
         touched = results + sum(map(self._bytes, reads))
         flops = self._fitted(self._work(wire), cost.flops)
         if not isinstance(wire.op, ops.Scan):
             touched = self._fitted(touched, cost.bytes)
-        moved = {level: _settled(touched + self._again(wire, size)) for level, size in _levels(model).items()}
-        launches = model.target.launch_seconds * (1 if isinstance(wire.op, ops.Scan) else cost.kernels)
-        bound = flops if cost.flops / model.target.vector_flops > cost.bytes / model.target.memory[-1][1] else touched
+        moved = {level: _settled(touched + self._again(wire, size)) for level, size in _levels(costs).items()}
+        launches = costs.target.launch_seconds * (1 if isinstance(wire.op, ops.Scan) else cost.kernels)
+        bound = flops if cost.flops / costs.target.vector_flops > cost.bytes / costs.target.memory[-1][1] else touched
         seconds = self._fitted(bound, cost.seconds - launches) + launches
         peak = self._fitted(results, self._example(results) + cost.peak_bytes)
-        return Kernel(_name(wire, model), count, _settled(flops), moved, _settled(peak), _settled(seconds))
+        return Kernel(_name(wire, costs), count, _settled(flops), moved, _settled(peak), _settled(seconds))
 
     def _example(self, x: Quantity) -> float:
         x = sympy.sympify(x)
-        return float(x.subs({s: self.model.value(self._sizes[s].ix) for s in x.free_symbols}))
+        return float(x.subs({s: self.costs.value(self._sizes[s].ix) for s in x.free_symbols}))
 
     def _fitted(self, x: Quantity, value: float) -> Quantity:
         return x * (value / example) if (example := self._example(x)) else value
@@ -182,7 +192,7 @@ class _Formulas:
         if isinstance(x.wire.op, ops.Position | ops.Constant):
             return 0
         shape = [x.shape[k] for k in used(x)]
-        return self._count(min(shape, x.wire.shape, key=self.model.count)) * (BITS[x.dtype] / 8)
+        return self._count(min(shape, x.wire.shape, key=self.costs.count)) * (BITS[x.dtype] / 8)
 
     def _inside(self, op: ops.Scan) -> tuple[Quantity, _Formulas]:
         """The number of steps of a loop, and the formulas for its middle one."""
@@ -191,7 +201,7 @@ class _Formulas:
             min(map(self._value, op.highs), key=self._example),
         )
         steps = {op.start: (low + high - op.step) / 2, **dict.fromkeys(symbols_of(op.length), op.step)}
-        return (high - low) / op.step, _Formulas(self.model, {**self.steps, **steps}, self._sizes)
+        return (high - low) / op.step, _Formulas(self.costs, {**self.steps, **steps}, self._sizes)
 
     def _work(self, wire: Wire) -> Quantity:
         if isinstance(wire.op, ops.Scan):
@@ -202,23 +212,23 @@ class _Formulas:
         if not wire.operands or is_view(wire):
             return 0
         whole = wire.operands[0].shape if isinstance(wire.op, ops.Contract | ops.Reduce | ops.TopK) else wire.shape
-        return self._count(whole) * (self.model.arithmetic(wire)[0] / max(1, self.model.count(whole)))
+        return self._count(whole) * (self.costs.arithmetic(wire)[0] / max(1, self.costs.count(whole)))
 
     def _again(self, wire: Wire, room: float) -> Quantity:
         """The bytes that are loaded again and again into a memory of this size, as they do not all fit."""
-        model, width = self.model, BITS[wire.dtype] / 8
-        if not wire.free and sum(model.size(w) for w in {wire, *children(wire)}) <= room:
+        costs, width = self.costs, BITS[wire.dtype] / 8
+        if not wire.free and sum(costs.size(w) for w in {wire, *children(wire)}) <= room:
             return 0
         if isinstance(wire.op, ops.Scan):
             # Tiles are sized for the fastest memory. One that is k times larger serves k tiles with one load.
-            return self._loads(wire) * (model.target.fast_bytes / room)
+            return self._loads(wire) * (costs.target.fast_bytes / room)
         if wire.op.label == "attention":
             # A tile of queries and its results stay, while all the keys and values go by.
             q, k, v = (x.shape for x in wire.operands[:3])
             widths = self._value(k[-1] + v[-1])
             share = 0.5 if dict(getattr(wire.op, "params", ())).get("causal") else 1
             return share * width * self._count([*q[:-1], k[-2]]) * widths**2 / (room / width)
-        if (sides := model.matmul_sides(wire)) is not None and (wire.free or min(sides[:2]) ** 2 > room / width):
+        if (sides := costs.matmul_sides(wire)) is not None and (wire.free or min(sides[:2]) ** 2 > room / width):
             # A square of the result stays, while strips of the two operands go by.
             return 2 * width * self._count(wire.operands[0].shape) / math.sqrt(room / width)
         return 0

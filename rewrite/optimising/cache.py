@@ -32,7 +32,7 @@ def _version() -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class SearchResult:
     """What one search found."""
 
     candidates: tuple[Candidate, ...] = ()
@@ -45,17 +45,19 @@ class Entry:
         return ["".join(x if isinstance(x, str) else str(graph.origin(x)) for x in line) for line in self.lines]
 
 
-class Shelf:
+class SearchCache:
     """The place of one entry. With no key, it lives in memory alone."""
 
     def __init__(self, key: str | None) -> None:
-        self._key, self.entry = key and _version() + key, Entry()
+        self._key, self.result = key and _version() + key, SearchResult()
 
     def load(self) -> bool:
         if not self._key or (stored := store.read(self._key)) is None:
             return False
         try:
-            self.entry = Reader(stored[1], (Entry, Candidate, Lemma, Induction), trusted=True).get(stored[0], Entry)
+            self.result = Reader(stored[1], (SearchResult, Candidate, Lemma, Induction), trusted=True).get(
+                stored[0], SearchResult
+            )
         except RewriteError:
             return False
         return True
@@ -65,7 +67,7 @@ class Shelf:
         try:
             if self._key:
                 writer = Writer()
-                store.write(self._key, [writer.add(self.entry), writer.rows])
+                store.write(self._key, [writer.add(self.result), writer.rows])
         except RewriteError as error:
             return [f"not cached: {error}. Set REWRITE_CACHE_DIR to a folder that can be written."]
         return []

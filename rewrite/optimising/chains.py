@@ -13,7 +13,7 @@ from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.lowering import kernel_obstacle
-from rewrite.optimising.cost import HOST_SECONDS, Model, is_view, schedule
+from rewrite.optimising.cost import HOST_SECONDS, CostModel, is_view, schedule
 from rewrite.optimising.tiling.loops import Plan, as_scan, tile
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.regions import Region, is_pointwise
@@ -24,14 +24,14 @@ _BLOCK, _LONGEST_ROW = 2048, 8192
 _BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax")
 
 
-def can_chain(wire: Wire, model: Model) -> bool:
+def can_chain(wire: Wire, costs: CostModel) -> bool:
     if not wire.operands or not wire.op.broadcasts or is_view(wire) or wire.dtype == "float64":
         return False
-    if (model.freeze and model.is_fixed(wire)) or not any(is_float(w.dtype) for w in (wire, *wire.inputs)):
+    if (costs.freeze and costs.is_fixed(wire)) or not any(is_float(w.dtype) for w in (wire, *wire.inputs)):
         return False
     row = wire.operands[0].shape[wire.degree :]
-    reduces = isinstance(wire.op, ops.Contract | ops.Reduce) and model.matmul_sides(wire) is None
-    short = all(isinstance(n, int) for n in row) and model.count(row) <= _LONGEST_ROW
+    reduces = isinstance(wire.op, ops.Contract | ops.Reduce) and costs.matmul_sides(wire) is None
+    short = all(isinstance(n, int) for n in row) and costs.count(row) <= _LONGEST_ROW
     return is_pointwise(wire) or (short and (reduces or wire.op.label in _BY_ROWS))
 
 
@@ -39,13 +39,13 @@ def can_chain(wire: Wire, model: Model) -> bool:
 class Chains:
     """Without `always`, a chain is fused only where that is predicted to pay."""
 
-    model: Model
+    costs: CostModel
     always: bool
     _known: dict[Wire, Wire | None] = field(default_factory=dict)
 
     def fused(self, graph: Hypergraph) -> tuple[Hypergraph, dict[Wire, Array]]:
         """The graph with its chains as scans, and for each kind of scan the plain edges that it stands for."""
-        roots = self.model.roots(graph)
+        roots = self.costs.roots(graph)
         kernels: dict[Wire, tuple[Wire, dict[Wire, Wire]]] = {}
         plain: dict[Wire, Array] = {}
         for root, members in self._chains(roots):
@@ -69,7 +69,7 @@ class Chains:
         def moved(x: Array) -> Array:
             return Array(image[x.wire], x.index, x.shape)
 
-        named = {name: tuple(map(moved, graph.activations[name])) for name in self.model.keep}
+        named = {name: tuple(map(moved, graph.activations[name])) for name in self.costs.keep}
         origins = {image[w]: origin for w, origin in graph.origins.items() if w in image}
         result = graph.with_results([*map(moved, graph.results)])
         effects = tuple(image[w] for w in graph.effects)
@@ -84,16 +84,16 @@ class Chains:
                 readers[source].add(wire)
         last: dict[Wire | None, Wire] = {}
         members: dict[Wire, set[Wire]] = defaultdict(set)
-        for wire in (w for w in reversed(order) if can_chain(w, self.model)):
+        for wire in (w for w in reversed(order) if can_chain(w, self.costs)):
             ends = {last.get(reader) for reader in readers[wire]}
             last[wire] = (ends.pop() if len(ends) == 1 else None) or wire
             members[last[wire]].add(wire)
         return ((root, wires) for root, wires in members.items() if len(wires) > 1 or root.op.label in _BY_ROWS[:2])
 
     def _tiled(self, root: Wire, members: frozenset[Wire]) -> Wire | None:
-        model = self.model
+        costs = self.costs
         axes = [k for k in range(root.degree) if root.shape[k] != 1 and _follows(root, k, members)]
-        block = max(model.count(w.operands[0].shape) for w in members) // model.count(root.shape[k] for k in axes) or 1
+        block = max(costs.count(w.operands[0].shape) for w in members) // costs.count(root.shape[k] for k in axes) or 1
         tiles: list[tuple[int, int]] = []
         for k in reversed(axes):
             step, extent = 1 << max(0, (_BLOCK // block).bit_length() - 1), root.shape[k]
@@ -104,11 +104,11 @@ class Chains:
         if not tiles or block > 2 * _LONGEST_ROW:
             return None
         region = Region(root, members, root, frozenset())
-        (tiled,), _ = tile([root], region, Plan(tuple(tiles), None, name="chain"), model, SignAnalysis())
+        (tiled,), _ = tile([root], region, Plan(tuple(tiles), None, name="chain"), costs, SignAnalysis())
         scans = [w for w in schedule([tiled], set()) if isinstance(w.op, ops.Scan)]
-        if len(scans) != 1 or kernel_obstacle(scans[0], model.target):
+        if len(scans) != 1 or kernel_obstacle(scans[0], costs.target):
             return None
-        pays = model.total([tiled]).seconds + HOST_SECONDS < model.total([root]).seconds
+        pays = costs.total([tiled]).seconds + HOST_SECONDS < costs.total([root]).seconds
         return tiled if self.always or pays else None
 
 

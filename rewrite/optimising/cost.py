@@ -79,7 +79,7 @@ def operations(flops: float) -> str:
 
 
 @dataclass
-class Model:
+class CostModel:
     """Prices wires on a target. With `fused`, a nest of tile loops is one kernel and not a loop of calls."""
 
     target: Target
@@ -250,7 +250,7 @@ class Model:
         """Whether a compiler can keep this part of a loop's step out of memory."""
         return wire.in_loop and isinstance(wire.op, ops.Map | ops.Contract | ops.Reduce) and not self.matmul_sides(wire)
 
-    def _steps(self, wire: Wire, padded: bool = False) -> list[tuple[Model, float]]:
+    def _steps(self, wire: Wire, padded: bool = False) -> list[tuple[CostModel, float]]:
         """Some steps of a loop, each with the number of steps that it stands for. A `padded` tile is never short."""
         op = wire.op
         assert isinstance(op, ops.Scan)
@@ -263,7 +263,7 @@ class Model:
         for start, weight in picks + [(start, 1.0) for start in last]:
             lengths = () if padded else symbols_of(op.length)
             own = {op.start: start, **dict.fromkeys(lengths, min(op.step, high - start))}
-            steps.append((Model(self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled), weight))
+            steps.append((CostModel(self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled), weight))
         return steps
 
     def _scan(self, wire: Wire) -> Cost:

@@ -15,7 +15,7 @@ from rewrite.egraph.budget import Budget
 from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Search, Use
 from rewrite.optimising.chains import can_chain
-from rewrite.optimising.cost import HOST_SECONDS, Model, is_view, schedule
+from rewrite.optimising.cost import HOST_SECONDS, CostModel, is_view, schedule
 from rewrite.optimising.folds import faster_folds
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
@@ -42,7 +42,7 @@ class Candidate:
 
 
 @dataclass
-class Findings:
+class SearchLog:
     """What a search has to report, beside its candidates."""
 
     stops: dict[str, None] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Findings:
     for_gradients: dict[Wire, Array] = field(default_factory=dict)
     """For a kernel's scan, the same values from loops over larger tiles, which suit torch's backward pass."""
 
-    def include(self, other: Findings) -> None:
+    def include(self, other: SearchLog) -> None:
         self.stops |= other.stops
         self.faults |= other.faults
         self.for_gradients |= other.for_gradients
@@ -75,11 +75,11 @@ class Findings:
 class Explorer:
     """`kernels` asks for a generated kernel wherever a region can be streamed."""
 
-    model: Model
+    costs: CostModel
     budget: Budget
     kernels: bool = False
     banned: set[tuple[Wire, Wire]] = field(default_factory=set)
-    findings: Findings = field(default_factory=Findings)
+    log: SearchLog = field(default_factory=SearchLog)
     progress: Callable[[str], None] = lambda _: None
     rank: int = 0
     """Asks for the tile sizes that are predicted to be this far down the list."""
@@ -92,17 +92,17 @@ class Explorer:
         self, roots: Sequence[Wire], variety: bool = False, rules: Sequence[Rule] = RULES, tile: bool = True
     ) -> list[Candidate]:
         """The best candidate. With `variety`, it is followed by the best under each of some other prices."""
-        model, signs = self.model, SignAnalysis()
-        search = Search(rules, Context(signs, model.value, model.is_fixed, model.freeze), model.seconds, self.banned)
+        costs, signs = self.costs, SignAnalysis()
+        search = Search(rules, Context(signs, costs.value, costs.is_fixed, costs.freeze), costs.seconds, self.banned)
         with contextlib.closing(search.engine):
             return self._candidates(search, roots, variety, tile)
 
     def _candidates(self, search: Search, roots: Sequence[Wire], variety: bool, tile: bool) -> list[Candidate]:
-        model, signs = self.model, search.context.signs
+        costs, signs = self.costs, search.context.signs
         search.add(roots)
         original = set(search.engine.terms)
         self.progress("applying the laws")
-        floor = max(model.total(roots).seconds / 100, 8 * model.target.launch_seconds)
+        floor = max(costs.total(roots).seconds / 100, 8 * costs.target.launch_seconds)
         search.floor = 0 if variety else floor
         search.run(self.budget, self.nodes)
 
@@ -110,7 +110,7 @@ class Explorer:
             return self._seconds(wire) * (1 if wire in original else _NOVELTY) + 1e-9 * (wire not in original)
 
         def extract(price: Price) -> tuple[Wire, ...]:
-            chosen = Extractor(search.engine.terms, search.engine.classes(), price, model.value).best(roots)
+            chosen = Extractor(search.engine.terms, search.engine.classes(), price, costs.value).best(roots)
             return tuple(chosen[root] for root in roots)
 
         if tile:
@@ -126,56 +126,56 @@ class Explorer:
             best = min(options + [best] * (not forced), key=lambda wires: _total(wires, time_of))
         prices = self._other_prices(original, time_of) if variety else ()
         found = [best, *(best if self.is_late() else extract(price) for price in prices)]
-        self.findings.stops[search.stop] = None
-        self.findings.rounds = max(self.findings.rounds, search.rounds)
-        self.findings.nodes += len(search.engine.terms)
-        self.findings.blocked |= search.blocked
-        self.findings.faults |= search.faults
+        self.log.stops[search.stop] = None
+        self.log.rounds = max(self.log.rounds, search.rounds)
+        self.log.nodes += len(search.engine.terms)
+        self.log.blocked |= search.blocked
+        self.log.faults |= search.faults
         steps = {new: search.explain(list(zip(roots, new, strict=True))) for new in dict.fromkeys(found)}
         return [Candidate(new, tuple(steps[new])) for new in found]
 
     def is_late(self) -> bool:
         if reason := self.budget.exhausted:
-            self.findings.stops[reason] = None
+            self.log.stops[reason] = None
         return reason is not None
 
     def _seconds(self, wire: Wire) -> float:
         # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.
-        slow = self.model.fused and (self.kernels or wire.dtype == "float32")
-        if self.model.fused and not self.kernels and _is_loop(wire):
-            return _DOUBT * self.model.seconds(wire) + HOST_SECONDS
-        return _NEVER if slow and wire.op.label == "attention" else self.model.seconds(wire)
+        slow = self.costs.fused and (self.kernels or wire.dtype == "float32")
+        if self.costs.fused and not self.kernels and _is_loop(wire):
+            return _DOUBT * self.costs.seconds(wire) + HOST_SECONDS
+        return _NEVER if slow and wire.op.label == "attention" else self.costs.seconds(wire)
 
     def _streamed(self, wire: Wire, given: bool) -> float:
         """The price if intermediates stayed in fast memory, and nothing could be left to a fused call."""
-        model = self.model
+        costs = self.costs
         if isinstance(wire.op, ops.Defined) and wire.op.name in ("softmax", "log_softmax", "logsumexp", "attention"):
             avoidable = not given or DEFINITIONS[wire.op.name].safe(wire)
             return _NEVER * avoidable * (1 + (wire.op.name == "attention"))
-        if (model.freeze and model.is_fixed(wire)) or (model.fused and wire.op == ops.Cast("float32")):
+        if (costs.freeze and costs.is_fixed(wire)) or (costs.fused and wire.op == ops.Cast("float32")):
             return 1e-9
         whole = [x for x in wire.operands if x.wire.operands and isinstance(wire.op, ops.Gather | ops.Concat)]
-        moved = sum(model.size(x.wire) for x in whole) + (not is_view(wire)) * model.size(wire) / 16
-        return (model.arithmetic(wire)[0] + 100 * moved) / model.target.vector_flops + 1e-9
+        moved = sum(costs.size(x.wire) for x in whole) + (not is_view(wire)) * costs.size(wire) / 16
+        return (costs.arithmetic(wire)[0] + 100 * moved) / costs.target.vector_flops + 1e-9
 
     def _folds(self, search: Search, roots: Sequence[Wire]) -> None:
         """Add faster forms of recurrences to the e-graph."""
 
         def improved(wires: Sequence[Wire]) -> tuple[Wire, ...]:
-            inner = dataclasses.replace(self, findings=Findings(), progress=lambda _: None)
+            inner = dataclasses.replace(self, log=SearchLog(), progress=lambda _: None)
             return inner.explore(wires, tile=False)[0].roots
 
         for scan in folds_in(roots):
             self.progress("looking for a chunked form of a recurrence")
-            found, obstacle = faster_folds(scan, self.model, improved, self.budget)
-            self.findings.untiled |= {scan: obstacle} if obstacle else {}
+            found, obstacle = faster_folds(scan, self.costs, improved, self.budget)
+            self.log.untiled |= {scan: obstacle} if obstacle else {}
             for rewritten in found:
                 search.include(rewritten.steps, rewritten.equal)
 
     def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> dict[Wire, bool]:
         """Add tiled forms to the e-graph. Returns the wires that need not be stored, each with whether it must not."""
-        model = self.model
-        found = dict.fromkeys(r for roots in graphs for r in regions(roots, model) if not _is_chain(r, model))
+        costs = self.costs
+        found = dict.fromkeys(r for roots in graphs for r in regions(roots, costs) if not _is_chain(r, costs))
         search.add(region.root for region in found)
         tiled: dict[Region, bool] = {}
         refused: dict[Wire, str] = {}
@@ -183,9 +183,9 @@ class Explorer:
             if self.is_late():
                 break
             self.progress(f"tiling region {number} of {len(found)}")
-            must = self.kernels and _is_streamed(region, self.model)
-            cramped = self.room is not None and 2 * self.model.size(region.peak) > self.room
-            planner = Planner(region, self.model, signs, self.budget, self.room)
+            must = self.kernels and _is_streamed(region, self.costs)
+            cramped = self.room is not None and 2 * self.costs.size(region.peak) > self.room
+            planner = Planner(region, self.costs, signs, self.budget, self.room)
             outcome = planner.best(must or cramped, self.rank)
             if isinstance(outcome, str):
                 refused[region.root] = outcome
@@ -193,20 +193,20 @@ class Explorer:
                 search.include(outcome.steps, [(region.root, outcome.wire)])
                 parts = [(w, materialise(region.root.array.select(-1, k))) for k, w in enumerate(region.parts)]
                 search.include([Use("Yoneda sliding: select part", *pair) for pair in parts], parts)
-                self.findings.blocked |= dict.fromkeys(outcome.blocked)
-                self.findings.for_gradients |= planner.for_gradients(outcome) if self.model.fused else {}
+                self.log.blocked |= dict.fromkeys(outcome.blocked)
+                self.log.for_gradients |= planner.for_gradients(outcome) if self.costs.fused else {}
                 tiled[region] = must and not _is_ruinous(outcome.wire, planner)
         classes = search.engine.classes()
         covered = {classes[w] for region in tiled for w in region.wires}
-        self.findings.untiled |= {
+        self.log.untiled |= {
             search.engine.terms[classes[w]]: why for w, why in refused.items() if classes[w] not in covered
         }
         ordered = sorted(tiled, key=tiled.__getitem__)
-        peaks = {classes[w]: tiled[region] for region in ordered for w in _largest(region, self.model)}
+        peaks = {classes[w]: tiled[region] for region in ordered for w in _largest(region, self.costs)}
         return {w: peaks[c] for w, c in classes.items() if c in peaks}
 
     def _other_prices(self, original: set[Wire], time_of: Price) -> list[Price]:
-        model = self.model
+        costs = self.costs
 
         def without(unwanted: Callable[[Wire], bool]) -> Price:
             return lambda w: _NEVER if w not in original and unwanted(w) else time_of(w)
@@ -215,9 +215,9 @@ class Explorer:
             without(lambda w: isinstance(w.op, ops.Defined)),
             without(_is_loop),
             without(lambda w: isinstance(w.op, ops.Defined) or _is_loop(w)),
-            lambda w: model.size(w) * bool(model.edge(w).kernels) + model.edge(w).peak_bytes + time_of(w),
-            lambda w: model.edge(w).flops + time_of(w),
-            lambda w: (model.matmul_sides(w) is not None) + model.edge(w).kernels / 100 * (not model.is_fixed(w)),
+            lambda w: costs.size(w) * bool(costs.edge(w).kernels) + costs.edge(w).peak_bytes + time_of(w),
+            lambda w: costs.edge(w).flops + time_of(w),
+            lambda w: (costs.matmul_sides(w) is not None) + costs.edge(w).kernels / 100 * (not costs.is_fixed(w)),
         ]
 
 
@@ -229,24 +229,24 @@ def _is_loop(wire: Wire) -> bool:
     return isinstance(wire.op, ops.Scan)
 
 
-def _largest(region: Region, model: Model) -> list[Wire]:
-    return [w for w in region.wires if model.count(w.shape) == model.count(region.peak.shape)]
+def _largest(region: Region, costs: CostModel) -> list[Wire]:
+    return [w for w in region.wires if costs.count(w.shape) == costs.count(region.peak.shape)]
 
 
-def _is_chain(region: Region, model: Model) -> bool:
+def _is_chain(region: Region, costs: CostModel) -> bool:
     """Whether a region, such as a norm, is left to become a kernel with the chain that it lies in."""
-    return model.fused and not _is_streamed(region, model) and all(can_chain(w, model) for w in region.wires)
+    return costs.fused and not _is_streamed(region, costs) and all(can_chain(w, costs) for w in region.wires)
 
 
-def _is_streamed(region: Region, model: Model) -> bool:
+def _is_streamed(region: Region, costs: CostModel) -> bool:
     """Whether an intermediate is so much larger than all around it that it should never be stored."""
-    around = [region.root, *(w for v in _largest(region, model) for w in v.inputs if w not in region.wires)]
-    return 2 * max(model.count(w.shape) for w in around) <= model.count(region.peak.shape)
+    around = [region.root, *(w for v in _largest(region, costs) for w in v.inputs if w not in region.wires)]
+    return 2 * max(costs.count(w.shape) for w in around) <= costs.count(region.peak.shape)
 
 
 def _is_ruinous(kernel: Wire, planner: Planner) -> bool:
     """Whether a kernel saves little memory and takes several times as long, as that of a wide MLP does."""
-    model, region = planner.model, planner.region
-    before, after = (model.total([w], planner.outside).seconds for w in (region.root, kernel))
-    modest = model.count(region.peak.shape) <= 8 * model.count(region.root.shape)
-    return modest and after > 2 * before + 20 * model.target.launch_seconds
+    costs, region = planner.costs, planner.region
+    before, after = (costs.total([w], planner.outside).seconds for w in (region.root, kernel))
+    modest = costs.count(region.peak.shape) <= 8 * costs.count(region.root.shape)
+    return modest and after > 2 * before + 20 * costs.target.launch_seconds

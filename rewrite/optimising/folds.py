@@ -9,14 +9,14 @@ from hypergraph.build import materialise, through_copy
 from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import refusal_of
-from rewrite.optimising.cost import Model
+from rewrite.optimising.cost import CostModel
 from rules.laws import folds
 
 _CHUNKS = (64, 32, 128, 16, 256)
 
 
 def faster_folds(
-    scan: Wire, model: Model, improved: Callable[[Sequence[Wire]], Sequence[Wire]], budget: Budget
+    scan: Wire, costs: CostModel, improved: Callable[[Sequence[Wire]], Sequence[Wire]], budget: Budget
 ) -> tuple[list[folds.Rewritten], str | None]:
     """Forms that the checker accepts, and why none is chunked, if none is. `improved` searches some wires."""
 
@@ -30,7 +30,7 @@ def faster_folds(
         return [through_copy(image[w]) for w in better]
 
     def price(form: folds.Rewritten) -> float:
-        return model.total([new for _, new in form.equal], children(scan)).seconds
+        return costs.total([new for _, new in form.equal], children(scan)).seconds
 
     found = [form for form in [folds.unfused(scan)] if form.equal and not refusal_of(form.steps, form.equal)]
     prices: dict[int, tuple[float, folds.Rewritten]] = {}

@@ -12,7 +12,7 @@ from hypergraph import ops
 from hypergraph.errors import RewriteError
 from rewrite.optimising.cost import duration
 from rewrite.optimising.form import Form
-from rewrite.optimising.job import Job, Priced
+from rewrite.optimising.optimiser import Optimiser, Priced
 
 _MOST = 6
 _REACH = 4.0
@@ -20,35 +20,35 @@ _REACH = 4.0
 _ROUNDS, _LEAST_SECONDS = 3, 0.02
 
 
-def require_runnable(job: Job) -> None:
-    kinds, target = {device.type for device in job.devices}, job.model.target
-    if job.inputs is None or "meta" in kinds:
+def require_runnable(optimiser: Optimiser) -> None:
+    kinds, target = {device.type for device in optimiser.devices}, optimiser.costs.target
+    if optimiser.inputs is None or "meta" in kinds:
         raise RewriteError("measure=True runs the model, so it needs example inputs and weights that are not on meta")
     if target.gpu != ("cuda" in kinds):
         raise RewriteError(f"measure=True cannot time the target {target.name} on {' and '.join(sorted(kinds))}")
-    if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in job.graph.effects):
+    if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in optimiser.graph.effects):
         raise RewriteError("measure=True would repeat this model's calls with side effects. Leave it out.")
 
 
-def fastest(job: Job, candidates: Sequence[Priced]) -> Form | None:
+def fastest(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None:
     distinct = {c.proof.right.digest: c for c in sorted(candidates, key=lambda c: c.cost.seconds)}
     tiled = [c for c in distinct.values() if c.is_tiled]
-    wanted = tiled if job.kernels and tiled else list(distinct.values())
+    wanted = tiled if optimiser.kernels and tiled else list(distinct.values())
     found: list[Form] = []
-    for form in job.finished(wanted):
+    for form in optimiser.finished(wanted):
         if len(found) == _MOST or (found and form.cost.seconds > _REACH * found[0].cost.seconds):
             break
         found.append(form)
-    runs = [job.trial.runner(form.source) for form in found]
+    runs = [optimiser.trial.runner(form.source) for form in found]
     times: dict[int, float] = {}
     for turn in range(_ROUNDS * len(found)):
-        if times and job.deadline.passed:
+        if times and optimiser.deadline.passed:
             break
         k = turn % len(found)
-        job.progress(f"timing form {k + 1} of {len(found)}")
+        optimiser.progress(f"timing form {k + 1} of {len(found)}")
         if k not in times:
             runs[k]()  # The first call compiles.
-        times[k] = min(times.get(k, float("inf")), _seconds(runs[k], job.model.target.gpu))
+        times[k] = min(times.get(k, float("inf")), _seconds(runs[k], optimiser.costs.target.gpu))
     if not times:
         return None
     notes = [

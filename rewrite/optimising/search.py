@@ -10,9 +10,9 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from rewrite.optimising import measuring
 from rewrite.optimising.breakdown import Breakdown
-from rewrite.optimising.cost import Model, amount
+from rewrite.optimising.cost import CostModel, amount
 from rewrite.optimising.form import Form
-from rewrite.optimising.job import Job, Options, Priced, Progress
+from rewrite.optimising.optimiser import Optimiser, Options, Priced, Progress
 from rewrite.optimising.targets import Target, resolve
 
 _TILE_SIZES = 3
@@ -45,12 +45,14 @@ def optimize(
     """
     if memory_limit is not None and not (isinstance(memory_limit, int | float) and memory_limit > 0):
         raise RewriteError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
-    job = Job(model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache), progress)
+    optimiser = Optimiser(
+        model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache), progress
+    )
     if measure:
-        measuring.require_runnable(job)
-    found = job.candidates(variety=measure or memory_limit is not None, room=memory_limit)
+        measuring.require_runnable(optimiser)
+    found = optimiser.candidates(variety=measure or memory_limit is not None, room=memory_limit)
     if measure and any(c.is_tiled for c in found):
-        found += [c for rank in range(1, _TILE_SIZES) for c in job.candidates(rank=rank, room=memory_limit)]
+        found += [c for rank in range(1, _TILE_SIZES) for c in optimiser.candidates(rank=rank, room=memory_limit)]
     if memory_limit is not None:
         least = min(c.cost.peak_bytes for c in found)
         if least > memory_limit:
@@ -58,9 +60,11 @@ def optimize(
                 f"no form fits in {amount(memory_limit)}: the smallest is predicted to need {amount(least)}"
             )
         found = [c for c in found if c.cost.peak_bytes <= memory_limit]
-    form = measuring.fastest(job, found) if measure else next(job.finished(found), None)
+    form = measuring.fastest(optimiser, found) if measure else next(optimiser.finished(found), None)
     if form is None:
-        raise RewriteError("no form that fits the memory limit is safe in floating point: " + "; ".join(job.notes))
+        raise RewriteError(
+            "no form that fits the memory limit is safe in floating point: " + "; ".join(optimiser.notes)
+        )
     return form
 
 
@@ -82,13 +86,15 @@ def forms(
     """At most `limit` forms that differ in substance, cheapest first. The options are those of `optimize`."""
     if not isinstance(limit, int) or limit < 1:
         raise RewriteError(f"limit must be a whole number of at least 1, not {limit!r}")
-    job = Job(model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache), progress)
+    optimiser = Optimiser(
+        model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache), progress
+    )
     distinct: dict[str, Priced] = {}
-    for candidate in job.candidates(variety=True):
+    for candidate in optimiser.candidates(variety=True):
         distinct.setdefault(candidate.label, candidate)
-    return list(itertools.islice(job.finished(sorted(distinct.values(), key=lambda c: c.cost.seconds)), limit))
+    return list(itertools.islice(optimiser.finished(sorted(distinct.values(), key=lambda c: c.cost.seconds)), limit))
 
 
 def describe(graph: Hypergraph, target: str | Target | None = None) -> Breakdown:
     """The predicted cost of a graph as it stands, kernel by kernel."""
-    return Breakdown(graph, Model(resolve(target)))
+    return Breakdown(graph, CostModel(resolve(target)))

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from hypergraph import ops
 from hypergraph.dtypes import is_float
 from hypergraph.wire import Array, Wire, children, replace, walk
-from rewrite.optimising.cost import Model, schedule
-from rewrite.optimising.exploring import Candidate, Explorer, Findings
+from rewrite.optimising.cost import CostModel, schedule
+from rewrite.optimising.exploring import Candidate, Explorer, SearchLog
 from rules.laws import sliding, symmetry
 from rules.proof import Induction, Lemma, Step
 
@@ -29,7 +29,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
     """
     edges = sum(bool(w.operands) for w in walk(roots))
     slid = Candidate(tuple(roots), ())
-    if _wastes(roots, explorer.model):
+    if _wastes(roots, explorer.costs):
         roomy = dataclasses.replace(explorer, nodes=8 * edges + explorer.budget.nodes)
         (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
     if edges <= _LARGE:
@@ -46,43 +46,43 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
     changes: list[dict[Wire, Wire]] = [{} for _ in range(count)]
     steps = [list(slid.steps) for _ in range(count)]
     for (ends, blanks), key in zip(pieces, keys, strict=True):
-        candidates, findings = known.get(key) or ([Candidate(key, ())] * count, Findings())
+        candidates, log = known.get(key) or ([Candidate(key, ())] * count, SearchLog())
         real = {placeholder: wire for wire, placeholder in blanks.items()}
         for candidate, change, so_far in zip(candidates, changes, steps, strict=True):
             image = replace(candidate.roots, {p: change.get(w, w) for p, w in real.items()})
             change |= {old: image[new] for old, new in zip(ends, candidate.roots, strict=True)}
             so_far += _instances(candidate.steps, real)
-        image = replace([*findings.blocked, *findings.untiled], real)
-        explorer.findings.blocked |= dict.fromkeys(image[w] for w in findings.blocked)
+        image = replace([*log.blocked, *log.untiled], real)
+        explorer.log.blocked |= dict.fromkeys(image[w] for w in log.blocked)
         like = f" (and in {keys.count(key) - 1} like layers)" * (keys.count(key) > 1)
-        explorer.findings.untiled |= {image[w]: why + like for w, why in findings.untiled.items()}
-        findings.untiled = {}
+        explorer.log.untiled |= {image[w]: why + like for w, why in log.untiled.items()}
+        log.untiled = {}
     found = zip(changes, steps, strict=True)
     return [Candidate(tuple(change.get(w, w) for w in slid.roots), tuple(own)) for change, own in found]
 
 
 def _explore_each(
     explorer: Explorer, counts: Counter[tuple[Wire, ...]], variety: bool
-) -> dict[tuple[Wire, ...], tuple[list[Candidate], Findings]]:
+) -> dict[tuple[Wire, ...], tuple[list[Candidate], SearchLog]]:
     """The pieces that take longest in all go first, in case the time runs out."""
     known = {}
-    for number, key in enumerate(sorted(counts, key=lambda key: -counts[key] * explorer.model.total(key).seconds), 1):
+    for number, key in enumerate(sorted(counts, key=lambda key: -counts[key] * explorer.costs.total(key).seconds), 1):
         if explorer.is_late():
             break
         explorer.progress(f"searching piece {number} of {len(counts)}")
-        own = dataclasses.replace(explorer, findings=Findings(), progress=lambda _: None)
-        known[key] = own.explore(key, variety), own.findings
-        explorer.findings.include(own.findings)
+        own = dataclasses.replace(explorer, log=SearchLog(), progress=lambda _: None)
+        known[key] = own.explore(key, variety), own.log
+        explorer.log.include(own.log)
     return known
 
 
-def _wastes(roots: Sequence[Wire], model: Model) -> bool:
+def _wastes(roots: Sequence[Wire], costs: CostModel) -> bool:
     """Whether some edge computes more than all its readers take together."""
-    taken: Counter[Wire] = Counter({root: model.size(root) for root in roots})
+    taken: Counter[Wire] = Counter({root: costs.size(root) for root in roots})
     for wire in walk(roots):
         for x in dict.fromkeys(wire.operands):
-            taken[x.wire] += model.read(x)
-    return any(w.operands and w.degree and size < model.size(w) for w, size in taken.items())
+            taken[x.wire] += costs.read(x)
+    return any(w.operands and w.degree and size < costs.size(w) for w, size in taken.items())
 
 
 def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:

@@ -20,7 +20,7 @@ from hypergraph.wire import Array
 from rewrite.egraph.budget import Budget
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
-from rewrite.optimising.cost import Model
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.targets import resolve
 from rules.laws import sliding
@@ -43,7 +43,7 @@ class Trial:
     """With no `inputs`, or no `state`, it draws them. The model's own tensors are never written to."""
 
     original: Hypergraph
-    model: Model
+    costs: CostModel
     inputs: Sequence[Tensor] | None
     state: Mapping[str, Tensor]
     _code: dict[Hypergraph, Callable[..., Any]] = dataclasses.field(default_factory=dict)
@@ -57,13 +57,13 @@ class Trial:
             return False, "not run against the original, as the model is on the meta device"
         if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.effects):
             return False, "not run against the original, as it makes calls with side effects"
-        host = Model(resolve(None, given[0].device if given else None), self.model.sizes)
+        host = CostModel(resolve(None, given[0].device if given else None), self.costs.sizes)
         drawn = sum(host.size(w) for name, w in self.original.weights.items() if name not in self.state)
 
         def too_much(*graphs: Hypergraph) -> bool:
-            costs = list(map(host.graph, graphs))
-            slow = sum(c.seconds for c in costs) + _WRITING * len(graph.wires) > min(_MAX_SECONDS, seconds / 3 + 0.3)
-            return slow or max(drawn, *(c.peak_bytes for c in costs)) > _MAX_BYTES
+            each = list(map(host.graph, graphs))
+            slow = sum(c.seconds for c in each) + _WRITING * len(graph.wires) > min(_MAX_SECONDS, seconds / 3 + 0.3)
+            return slow or max(drawn, *(c.peak_bytes for c in each)) > _MAX_BYTES
 
         if too_much(graph) or too_much(graph, self._sampled):
             return False, "not run against the original, as that would take too long or too much memory"
@@ -85,7 +85,7 @@ class Trial:
 
     @cached_property
     def _is_quick(self) -> bool:
-        return Model(resolve("cpu"), self.model.sizes).graph(self.original).seconds < 0.1
+        return CostModel(resolve("cpu"), self.costs.sizes).graph(self.original).seconds < 0.1
 
     @cached_property
     def _sampled(self) -> Hypergraph:
@@ -94,7 +94,7 @@ class Trial:
         if all(k is None for _, k, _ in parts):
             return self.original
         roots = [materialise(x if k is None else x.narrow(k, rows.start, _ROWS, rows.step)) for x, k, rows in parts]
-        explorer = Explorer(Model(resolve("cpu"), self.model.sizes), Budget(work=5000, nodes=20_000))
+        explorer = Explorer(CostModel(resolve("cpu"), self.costs.sizes), Budget(work=5000, nodes=20_000))
         (found,) = explorer.explore(roots, rules=[sliding.slide_slice], tile=False)
         return dataclasses.replace(self.original, outputs=tuple(w.array for w in found.roots), updates=())
 
@@ -113,11 +113,11 @@ class Trial:
                 return (torch.randn(shape, generator=generator, device="cpu") * spread).to(kind)
             return torch.full(shape, dtype == "bool", dtype=kind, device="cpu")
 
-        inputs = self.inputs or [drawn([*map(self.model.value, w.shape)], w.dtype, 1) for w in self.original.inputs]
+        inputs = self.inputs or [drawn([*map(self.costs.value, w.shape)], w.dtype, 1) for w in self.original.inputs]
         weights = dict(self.state)
         for name, w in self.original.weights.items():
             if name not in weights:
-                shape = [*map(self.model.value, w.shape)]
+                shape = [*map(self.costs.value, w.shape)]
                 weights[name] = drawn(shape, w.dtype, max(shape) ** -0.5 if len(shape) > 1 else 1)
         return list(inputs), weights
 

@@ -10,7 +10,7 @@ from hypergraph.evaluate import Evaluator
 from hypergraph.wire import walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Search, refusal_of
-from rewrite.optimising.cost import Model
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.targets import resolve
 from rules.declare import Context
 from rules.laws import RULES
@@ -19,7 +19,7 @@ from rules.signs import SignAnalysis
 
 def uses(rule, example):
     """What the rule makes of its example, with matches found by egglog."""
-    model = Model(resolve("cpu"))
+    model = CostModel(resolve("cpu"))
     search = Search([rule], Context(SignAnalysis(), model.value, model.is_fixed, freeze=True), lambda _: 1.0)
     search.add([materialise(example)])
     search._detour = lambda *_: 1

@@ -1,7 +1,7 @@
 """Tiling, derived by general steps.
 
 `regions` finds intermediates that are much larger than what is made from them. `loops` splits the result's
-axes into tiles. `passes` groups the long reductions, `streaming` splits them into tiles, and `sharing` splits
+axes into tiles. `grouping` groups the long reductions, `streaming` splits them into tiles, and `split_k` splits
 them among parallel programs. `pulling` slides each tile back through the producers. `plans` chooses the sizes.
 Every step is logged for the proof.
 """

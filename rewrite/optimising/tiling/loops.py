@@ -9,7 +9,7 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.wire import Array, Wire, walk
 from rewrite.lowering.kernels.reading import inverse, is_permutation
-from rewrite.optimising.cost import Model
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.regions import Region
 from rewrite.optimising.tiling.streaming import Streamer
@@ -53,7 +53,7 @@ def as_scan(tiled: Wire, equal: Wire) -> dict[Wire, Array]:
 
 
 def tile(
-    roots: Sequence[Wire], region: Region, plan: Plan, model: Model, signs: SignAnalysis
+    roots: Sequence[Wire], region: Region, plan: Plan, costs: CostModel, signs: SignAnalysis
 ) -> tuple[list[Wire], Derivation]:
     """Wires equal to `roots`, and the steps that show it. Several roots share the axes that the plan tiles."""
     derivation, cuts = Derivation(set(region.wires)), frozenset(roots)
@@ -68,7 +68,7 @@ def tile(
     stated = [puller.tile(x) for x in levels[-1]]
     body = [puller.read(x) for x in stated]
     if plan.reduction is not None:
-        streamer = Streamer(derivation, model, signs, plan.reduction, plan.online, exact=len(roots) > 1)
+        streamer = Streamer(derivation, costs, signs, plan.reduction, plan.online, exact=len(roots) > 1)
         streamed = streamer.stream([x.wire for x in body])
         body = [Array(wire, x.index, x.shape) for wire, x in zip(streamed, body, strict=True)]
     for (k, loop), wholes in reversed(list(zip(loops, levels, strict=False))):

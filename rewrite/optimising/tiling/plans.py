@@ -14,12 +14,12 @@ from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
 from rewrite.lowering import kernel_obstacle
-from rewrite.optimising.cost import Model
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.tiling.grouping import WIDEST, Passes
 from rewrite.optimising.tiling.loops import Plan, as_scan, parallel_axes, tile
-from rewrite.optimising.tiling.passes import WIDEST, Passes
 from rewrite.optimising.tiling.pulling import Derivation
 from rewrite.optimising.tiling.regions import Region
-from rewrite.optimising.tiling.sharing import Shared, shared
+from rewrite.optimising.tiling.split_k import SplitK, split_k
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
@@ -50,7 +50,7 @@ class Planner:
     """Tiles one region. It prices no more plans once the budget is spent, and none that hold more than `room` bytes."""
 
     region: Region
-    model: Model
+    costs: CostModel
     signs: SignAnalysis
     budget: Budget
     room: float | None = None
@@ -61,14 +61,14 @@ class Planner:
 
         None says that tiling is predicted not to pay, which `must` overrules.
         """
-        region, model, refusal = self.region, self.model, None
-        if not must and not model.fused and model.size(region.peak) <= model.target.fast_bytes * model.target.units:
+        region, costs, refusal = self.region, self.costs, None
+        if not must and not costs.fused and costs.size(region.peak) <= costs.target.fast_bytes * costs.target.units:
             return None
         for online in (True, False):
             ranked = self.ranked(online)
             if not ranked:
                 return refusal or (self.obstacle if must else None)
-            if ranked[0][0] > 2 * model.total([region.root], self.outside).seconds and not must:
+            if ranked[0][0] > 2 * costs.total([region.root], self.outside).seconds and not must:
                 return refusal
             for _, tiled in ranked[min(rank, len(ranked) - 1) :][:2]:
                 if (refusal := _refusal(region.root, tiled)) is None:
@@ -77,12 +77,12 @@ class Planner:
 
     def for_gradients(self, kernel: Tiled) -> dict[Wire, Array]:
         """The scan of a kernel, with an equal loop over far fewer tiles. Empty if there is none."""
-        loops = dataclasses.replace(self, model=Model(self.model.target, self.model.sizes))
-        root, size = self.region.root, self.model.size(self.region.peak)
+        loops = dataclasses.replace(self, costs=CostModel(self.costs.target, self.costs.sizes))
+        root, size = self.region.root, self.costs.size(self.region.peak)
         row, _ = self._row(root, self.axes)
         if row is None or not as_scan(kernel.wire, root):
             return {}
-        rows = min(1024, max(32, 1 << (self.model.value(root.shape[row]) // 8).bit_length() >> 1))
+        rows = min(1024, max(32, 1 << (self.costs.value(root.shape[row]) // 8).bit_length() >> 1))
         tiled = loops._derive(loops._loops(online=True).plan((rows, 8192, min(size // 8, 1 << 28))), None)
         return {} if loops._obstacle(tiled.wire) or _refusal(root, tiled) else as_scan(kernel.wire, tiled.wire)
 
@@ -98,7 +98,7 @@ class Planner:
     def ranked(self, online: bool) -> list[tuple[float, Tiled]]:
         """The tiled forms that were priced and can run, cheapest first."""
         root = self.region.root
-        if not self.model.fused:
+        if not self.costs.fused:
             return self._search(self._loops(online), None)
         wide = [k for k, n in enumerate(root.shape) if k not in self.axes and not (isinstance(n, int) and n <= WIDEST)]
         found = self._search(self._kernel(root, [], self.axes, wide, online), None)
@@ -107,19 +107,19 @@ class Planner:
             found += self._search(self._kernel(split.partials[0], [0], rows, [], online), split)
         return sorted(found, key=lambda pair: pair[0])
 
-    def _splits(self, online: bool) -> Iterator[Shared]:
+    def _splits(self, online: bool) -> Iterator[SplitK]:
         """The region with its long reductions shared out, if it has too few tiles for the device."""
-        model, region = self.model, self.region
-        sizes = sorted(model.value(region.root.shape[k]) for k in self.axes) or [1]
+        costs, region = self.costs, self.region
+        sizes = sorted(costs.value(region.root.shape[k]) for k in self.axes) or [1]
         programs = math.prod(sizes[:-1]) * math.ceil(sizes[-1] / 128)
-        passes = Passes(Derivation(set(region.wires)), model, self.signs, WIDEST, online)
-        if 2 * programs <= model.target.units and (group := passes.first_pass([region.root])):
-            most = min(2 * model.target.units // programs, model.value(group.extent) // 128)
+        passes = Passes(Derivation(set(region.wires)), costs, self.signs, WIDEST, online)
+        if 2 * programs <= costs.target.units and (group := passes.first_pass([region.root])):
+            most = min(2 * costs.target.units // programs, costs.value(group.extent) // 128)
             counts = [n for n in range(2, most + 1) if isinstance(group.extent, int) and group.extent % n == 0]
             if counts:
-                yield shared(region, passes, group, max(counts, key=lambda n: n / (1 + (group.extent // n % 64 != 0))))
+                yield split_k(region, passes, group, max(counts, key=lambda n: n / (1 + (group.extent // n % 64 != 0))))
 
-    def _search(self, space: _Space, split: Shared | None) -> list[tuple[float, Tiled]]:
+    def _search(self, space: _Space, split: SplitK | None) -> list[tuple[float, Tiled]]:
         prices: dict[Plan, float] = {}
         forms: dict[Wire, tuple[float, Tiled]] = {}
 
@@ -131,9 +131,9 @@ class Planner:
                 self.budget.spend(len(tiled.steps))
                 problem = self._obstacle(tiled.wire)
                 self.obstacle = problem or self.obstacle
-                cost = self.model.total([tiled.wire], self.outside)
+                cost = self.costs.total([tiled.wire], self.outside)
                 # Between plans that are about as fast, the smaller tiles win.
-                held = min(1, cost.peak_bytes / self.model.size(self.region.peak)) * (not self.model.fused)
+                held = min(1, cost.peak_bytes / self.costs.size(self.region.peak)) * (not self.costs.fused)
                 prices[plan] = math.inf if problem else cost.seconds * (1 + held)
                 forms.update({} if problem else {tiled.wire: (prices[plan], tiled)})
             return prices[plan]
@@ -141,33 +141,33 @@ class Planner:
         _descend(space, price)
         return sorted(forms.values(), key=lambda pair: pair[0])
 
-    def _derive(self, plan: Plan, split: Shared | None) -> Tiled:
+    def _derive(self, plan: Plan, split: SplitK | None) -> Tiled:
         roots, region = (split.partials, split.region) if split else ([self.region.root], self.region)
-        wires, derivation = tile(roots, region, plan, self.model, self.signs)
+        wires, derivation = tile(roots, region, plan, self.costs, self.signs)
         if split is None:
             return Tiled(wires[0], derivation.steps, list(derivation.blocked))
         combined = replace([split.combined], dict(zip(roots, wires, strict=True)))[split.combined]
         return Tiled(combined, [*split.steps, *derivation.steps], list(derivation.blocked))
 
     def _obstacle(self, wire: Wire) -> str | None:
-        model = self.model
+        costs = self.costs
         made = [w for w in walk([wire], self.outside.__contains__) if w not in self.outside]
         if self.region.peak in made or wire is self.region.root:
             return "its largest intermediate is needed whole"
-        if self.room is not None and model.total([wire], self.outside).peak_bytes > self.room:
+        if self.room is not None and costs.total([wire], self.outside).peak_bytes > self.room:
             return "its tiles do not fit the memory limit"
-        if not model.fused:
+        if not costs.fused:
             return None
         inner = [w for w in made if w.in_loop and not isinstance(w.op, ops.Scan)]
-        room = min(_REGISTERS, model.target.fast_bytes // 8)
-        if any(model.count(w.shape) > room for w in inner if w.operands and not isinstance(w.op, ops.Cast)):
+        room = min(_REGISTERS, costs.target.fast_bytes // 8)
+        if any(costs.count(w.shape) > room for w in inner if w.operands and not isinstance(w.op, ops.Cast)):
             return "its tiles do not fit in registers"
         nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop]
-        return next((found for w in nests if (found := kernel_obstacle(w, model.target))), None)
+        return next((found for w in nests if (found := kernel_obstacle(w, costs.target))), None)
 
     def _row(self, root: Wire, axes: list[int]) -> tuple[int | None, list[int]]:
         """The longest axis, and the others."""
-        row = max(axes, key=lambda k: (self.model.value(root.shape[k]), k), default=None)
+        row = max(axes, key=lambda k: (self.costs.value(root.shape[k]), k), default=None)
         return row, [k for k in axes if k != row]
 
     def _kernel(self, root: Wire, shares: list[int], axes: list[int], wide: list[int], online: bool) -> _Space:
@@ -186,14 +186,14 @@ class Planner:
 
     def _loops(self, online: bool) -> _Space:
         """A step has some rows of the longest axis, and as much of the others as fits in some room."""
-        model, region, target = self.model, self.region, self.model.target
-        shape = [model.value(n) for n in region.root.shape]
+        costs, region, target = self.costs, self.region, self.costs.target
+        shape = [costs.value(n) for n in region.root.shape]
         row, batch = self._row(region.root, self.axes)
-        reduced = max([model.value(n) for w in region.wires for n in w.operands[0].shape[w.degree :]], default=1)
+        reduced = max([costs.value(n) for w in region.wires for n in w.operands[0].shape[w.degree :]], default=1)
 
         def plan(choice: Choice) -> Plan:
             rows, reduction, room = choice[0] or 1, choice[1], choice[2] or 1
-            size = model.size(region.peak) / math.prod(shape[k] for k in self.axes)
+            size = costs.size(region.peak) / math.prod(shape[k] for k in self.axes)
             size *= min(1, (reduction or reduced) / reduced)
             tiles = []
             for k in [] if row is None else [row, *reversed(batch)]:

@@ -11,7 +11,7 @@ import networkx as nx
 from hypergraph import ops
 from hypergraph.build import concat, materialise
 from hypergraph.wire import Wire, walk
-from rewrite.optimising.cost import Model, schedule
+from rewrite.optimising.cost import CostModel, schedule
 
 _MAX_WIRES, _MAX_AROUND = 60, 20
 _SMALLEST = 1 << 14
@@ -35,12 +35,12 @@ def is_pointwise(wire: Wire) -> bool:
     return isinstance(wire.op, ops.Map | ops.Cast | ops.Contract) and wire.operands[0].rank == wire.degree
 
 
-def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
+def regions(roots: Sequence[Wire], costs: CostModel) -> list[Region]:
     wires = [w for w in schedule(roots, set()) if w.operands and w.op.broadcasts]
-    if model.fused:
+    if costs.fused:
         # A kernel widens what it loads, so that is no intermediate.
         wires = [w for w in wires if w.op != ops.Cast("float32") or w.inputs[0].operands]
-    entries = {w: model.count(w.shape) for w in wires}
+    entries = {w: costs.count(w.shape) for w in wires}
     readers: dict[Wire, list[Wire]] = defaultdict(list)
     for wire in schedule(roots, set()):
         for source in dict.fromkeys(wire.inputs):
@@ -48,7 +48,7 @@ def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
     # An outer product or a mask is cheaper to make again than to keep, so it ties no readers together.
     cheap: set[Wire] = set()
     for wire in filter(is_pointwise, wires):
-        if all(w in cheap or 2 * model.count(w.shape) <= entries[wire] for w in wire.inputs):
+        if all(w in cheap or 2 * costs.count(w.shape) <= entries[wire] for w in wire.inputs):
             cheap.add(wire)
     found: dict[tuple[Wire, Wire, int], Region] = {}
     levels = {n for w, n in entries.items() if n >= _SMALLEST and any(2 * entries.get(r, n) <= n for r in readers[w])}
@@ -60,9 +60,9 @@ def regions(roots: Sequence[Wire], model: Model) -> list[Region]:
                 links.add_edges_from((wire, w if w not in cheap else wire) for w in wire.inputs if w in large)
         for group in nx.connected_components(links):
             if len(group) <= _MAX_WIRES:
-                for region in _closed(group, large, cheap, readers, set(roots), lambda w: model.count(w.shape)):
+                for region in _closed(group, large, cheap, readers, set(roots), lambda w: costs.count(w.shape)):
                     # A lower level may take in a product that the loop would repeat, such as a joint q, k, v.
-                    products = sum(model.matmul_sides(w) is not None for w in region.wires)
+                    products = sum(costs.matmul_sides(w) is not None for w in region.wires)
                     found.setdefault((region.root, region.peak, products), region)
     # A whole layer around an attention or an MLP is no better a loop, and its proof is far harder.
     least = {r.peak: len(r.wires) for r in sorted(found.values(), key=lambda r: -len(r.wires))}

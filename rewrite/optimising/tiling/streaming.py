@@ -9,9 +9,9 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import Shape, nonnegative, positions, terms_of
 from hypergraph.wire import Array, Wire
-from rewrite.optimising.tiling.passes import NEUTRAL, Pass, Passes, accumulator
+from rewrite.optimising.tiling.grouping import NEUTRAL, Pass, Passes, accumulator
+from rewrite.optimising.tiling.occupancy import occupied_range
 from rewrite.optimising.tiling.pulling import Puller
-from rewrite.optimising.tiling.support import occupied_range
 from rules.proof import REACHED, Induction, Lemma
 
 COMBINE = {"contract": "add", "max": "maximum", "min": "minimum"}
@@ -38,7 +38,7 @@ class Streamer(Passes):
         self.loops += 1
         name = "part" + str(self.loops) * (self.loops > 1)
         lows, highs = occupied_range(summands, group.extent, cuts, self.signs)
-        loop = ops.Scan(name, _aligned(lows, self.step) if self.model.fused else lows, highs, self.step, len(wires))
+        loop = ops.Scan(name, _aligned(lows, self.step) if self.costs.fused else lows, highs, self.step, len(wires))
         puller = Puller(derivation, {loop.start})
         peaks = set(group.stabilisers.values())
         first = {w: b.constant(NEUTRAL[w.op.label], accumulator(w), w.shape) for w in wires}
@@ -51,7 +51,7 @@ class Streamer(Passes):
 
         def over_tile(wire: Wire, k: int) -> Array:
             tiles = [puller.tile(x.narrow(k, loop.start.ix, loop.length)) for x in wire.operands]
-            tiles = [b.cast(x, accumulator(wire)) for x in tiles] if self.model.fused else tiles
+            tiles = [b.cast(x, accumulator(wire)) for x in tiles] if self.costs.fused else tiles
             return b.cast(Wire(wire.op, tiles, wire.degree).array, accumulator(wire))
 
         following = {w: b.pointwise("detach", b.cast(over_tile(w, group.axes[w]), w.dtype)) for w in peaks}
@@ -88,7 +88,7 @@ class Streamer(Passes):
         elif peaks:
             derivation.steps += [Lemma("algebra: the shift cancels", w, finished[w], cuts) for w in roots]
         body = [puller.read(following[w]) for w in wires]
-        if self.model.fused:
+        if self.costs.fused:
             body = [self._nested(x) for x in body]
         results = dict(zip(wires, b.scan(loop, [first[w] for w in wires], body, []), strict=True))
         change = {name: results[peak].wire for name, peak in group.stabilisers.items()}

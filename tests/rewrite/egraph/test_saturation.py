@@ -13,7 +13,7 @@ from rewrite.egraph.budget import Budget
 from rewrite.egraph.engine import Engine
 from rewrite.egraph.saturation import Search
 from rewrite.optimising import exploring
-from rewrite.optimising.cost import Model
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.targets import resolve
 from rules.declare import Context, Pattern, rule
 from rules.laws import RULES
@@ -53,7 +53,7 @@ def test_the_search_says_why_it_stopped(budget, reason):
     x = b.argument(0, (40, 30))
     for k, shape in enumerate([(30, 20), (20, 10), (10, 2)], 1):
         x = b.matmul(x, b.argument(k, shape))
-    model = Model(resolve("cpu"))
+    model = CostModel(resolve("cpu"))
     search = Search(RULES, Context(SignAnalysis(), model.value, model.is_fixed), model.seconds)
     search.add([x.wire])
     search.run(budget)

@@ -24,11 +24,11 @@ from rewrite.egraph.budget import Budget
 from rewrite.lowering import BACKENDS, Lowered, lower
 from rewrite.optimising import segments
 from rewrite.optimising.breakdown import Breakdown
-from rewrite.optimising.cache import Entry, Shelf
+from rewrite.optimising.cache import SearchCache, SearchResult
 from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
-from rewrite.optimising.cost import Cost, Model
-from rewrite.optimising.exploring import Explorer, Findings
+from rewrite.optimising.cost import Cost, CostModel
+from rewrite.optimising.exploring import Explorer, SearchLog
 from rewrite.optimising.form import Form, label_of
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
@@ -64,14 +64,14 @@ class Priced:
     proof: Proof
     cost: Cost
     label: str
-    shelf: Shelf
+    stored: SearchCache
 
     @property
     def is_tiled(self) -> bool:
         return any(isinstance(w.op, ops.Scan) for w in self.proof.right.wires)
 
 
-class Job:
+class Optimiser:
     def __init__(
         self,
         source: Any,
@@ -95,53 +95,53 @@ class Job:
         self.backend = options.backend or ("triton" if target.gpu and importlib.util.find_spec("triton") else "torch")
         sizes = _sizes(graph, self.inputs or ())
         fused, compiled = self.backend == "triton", self.backend == "inductor"
-        self.model = Model(target, sizes, fused, options.freeze, self.keep, compiled)
+        self.costs = CostModel(target, sizes, fused, options.freeze, self.keep, compiled)
         self.kernels = options.backend == "triton"
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
-        self.trial = Trial(graph, self.model, self.inputs, state_of(source))
+        self.trial = Trial(graph, self.costs, self.inputs, state_of(source))
         self._certifier = Certifier(graph, self.keep, self.deadline)
-        self._chains = Chains(self.model, always=self.kernels)
-        self._before = self.model.graph(graph)
+        self._chains = Chains(self.costs, always=self.kernels)
+        self._before = self.costs.graph(graph)
 
     def candidates(self, variety: bool = False, rank: int = 0, room: float | None = None) -> list[Priced]:
         """Proved forms in order of preference, the original among them. `rank` and `room` are an `Explorer`'s."""
-        model, options, certifier = self.model, self.options, self._certifier
-        facts = (model.target, sorted(model.sizes.items()), self.backend, self.kernels, options.freeze, self.keep)
+        costs, options, certifier = self.costs, self.options, self._certifier
+        facts = (costs.target, sorted(costs.sizes.items()), self.backend, self.kernels, options.freeze, self.keep)
         key = (*facts, variety, rank, room, options.timeout, self.graph.digest, [w.digest for w in certifier.roots])
-        shelf = Shelf(repr((key, sorted(d.type for d in self.devices))) if options.cache else None)
+        stored = SearchCache(repr((key, sorted(d.type for d in self.devices))) if options.cache else None)
         try:
-            proofs = certifier.proofs(shelf.entry.candidates) if shelf.load() else []
+            proofs = certifier.proofs(stored.result.candidates) if stored.load() else []
             if proofs and not certifier.refusals:
                 self.notes.append("the search's result came from the cache, and its proof was checked again")
             else:
-                proofs = self._search(shelf, variety, rank, room)
+                proofs = self._search(stored, variety, rank, room)
         except OutOfTime:
             proofs = []
             self.notes.append("the form that was found is left out, as the time ran out while its proof was checked")
-        self.notes[:0] = [*shelf.entry.notes(certifier.read), *certifier.refusals]
-        priced = [Priced(Proof(self.graph, self.graph), self._before, "the original", shelf)]
+        self.notes[:0] = [*stored.result.notes(certifier.read), *certifier.refusals]
+        priced = [Priced(Proof(self.graph, self.graph), self._before, "the original", stored)]
         for proof in proofs:
-            cost = model.graph(proof.right)
-            priced.append(Priced(proof, cost, label_of(proof.right, certifier.read, cost, self._before), shelf))
+            cost = costs.graph(proof.right)
+            priced.append(Priced(proof, cost, label_of(proof.right, certifier.read, cost, self._before), stored))
         required = priced[1] if self.kernels and len(priced) > 1 else None
         return sorted(priced, key=lambda c: (c is not required, c.cost.seconds * (_WORTH if c is priced[0] else 1)))
 
-    def _search(self, shelf: Shelf, variety: bool, rank: int, room: float | None) -> list[Proof]:
+    def _search(self, stored: SearchCache, variety: bool, rank: int, room: float | None) -> list[Proof]:
         certifier, proofs = self._certifier, []
         budget = Budget(self.deadline.share(_SEARCH_SHARE))
-        explorer = Explorer(self.model, budget, self.kernels, certifier.banned, progress=self.progress)
+        explorer = Explorer(self.costs, budget, self.kernels, certifier.banned, progress=self.progress)
         explorer.rank, explorer.room = rank, room
         for _ in range(3):
-            explorer.findings, banned = Findings(), len(certifier.banned)
+            explorer.log, banned = SearchLog(), len(certifier.banned)
             with self.deadline.share((1 + _SEARCH_SHARE) / 2).enforced():
                 found = tuple(dict.fromkeys(segments.explore(explorer, certifier.roots, variety)))
-            findings = explorer.findings
-            shelf.entry = Entry(found, findings.lines(), tuple(findings.for_gradients.items()))
+            log = explorer.log
+            stored.result = SearchResult(found, log.lines(), tuple(log.for_gradients.items()))
             self.progress("checking the proof")
             proofs = certifier.proofs(found)
             if len(certifier.banned) == banned or budget.exhausted:
                 break
-        self.notes += shelf.save()
+        self.notes += stored.save()
         return proofs
 
     def finished(self, candidates: Iterable[Priced]) -> Iterator[Form]:
@@ -155,23 +155,23 @@ class Job:
             yield self._form(candidate, tried)
 
     def _tried(self, candidate: Priced) -> str:
-        graph, shelf = candidate.proof.right, candidate.shelf
-        if (known := dict(shelf.entry.trials).get(graph.digest)) is not None:
+        graph, stored = candidate.proof.right, candidate.stored
+        if (known := dict(stored.result.trials).get(graph.digest)) is not None:
             return known
         self.progress("trying the form against the original")
         ran, outcome = self.trial.run(graph, self.deadline.left)
         if ran:
-            shelf.entry = dataclasses.replace(shelf.entry, trials=(*shelf.entry.trials, (graph.digest, outcome)))
-            self.notes += shelf.save()
+            stored.result = dataclasses.replace(stored.result, trials=(*stored.result.trials, (graph.digest, outcome)))
+            self.notes += stored.save()
         return outcome
 
     def _form(self, candidate: Priced, tried: list[str]) -> Form:
-        graph, model, source, keep, chains = candidate.proof.right, self.model, self.source, self.keep, self._chains
+        graph, costs, source, keep, chains = candidate.proof.right, self.costs, self.source, self.keep, self._chains
         no_gpu = any(d.type == "cpu" for d in self.devices) or not torch.cuda.is_available()
         written, run = self.backend, "torch" if no_gpu and not self.options.backend else self.backend
         if written != run and candidate.is_tiled:
             tried.append("the source has Triton kernels; the module, being on the CPU, runs their tiles as torch loops")
-        for_gradients = dict(candidate.shelf.entry.for_gradients)
+        for_gradients = dict(candidate.stored.result.for_gradients)
 
         @cache
         def fused(backend: str) -> tuple[Hypergraph, dict[Wire, Array]]:
@@ -180,16 +180,16 @@ class Job:
         @cache
         def lowered(backend: str) -> Lowered:
             whole, plain = fused(backend)
-            options = {"original": source, "freeze": model.freeze, "target": model.target, "keep": keep}
+            options = {"original": source, "freeze": costs.freeze, "target": costs.target, "keep": keep}
             return lower(whole, backend=backend, for_gradients=for_gradients | plain, **options)
 
-        breakdown = Breakdown(fused(written)[0], model)
+        breakdown = Breakdown(fused(written)[0], costs)
         lost = tuple(name for name in self.graph.activations if name not in graph.activations)
         opaque = [f"not looked into: the opaque call {name}" for name in graph.opaque]
         notes = tuple(dict.fromkeys([*self.notes, *opaque, *tried]))
         what, colon, trade = candidate.label.partition(":")
         label = what + ", chains fused" * bool(fused(written)[1]) + colon + trade
-        facts = (self._before, breakdown, model.target.name, written, label, lost, notes)
+        facts = (self._before, breakdown, costs.target.name, written, label, lost, notes)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written))
 
 

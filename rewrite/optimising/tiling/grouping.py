@@ -11,9 +11,9 @@ from hypergraph import ops
 from hypergraph.dtypes import LOWEST
 from hypergraph.index import Ix, symbols_of
 from hypergraph.wire import Array, Wire, walk
-from rewrite.optimising.cost import Model
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.tiling.pulling import Derivation, Puller
-from rewrite.optimising.tiling.support import Dependence, is_maximum, separate
+from rewrite.optimising.tiling.shifts import Dependence, is_maximum, separate
 from rules.laws.axes import keep
 from rules.signs import FINITE, SignAnalysis
 
@@ -57,7 +57,7 @@ class Passes:
     """`step` is the length of a tile. Without `online`, a sum never shares the pass of a maximum that it uses."""
 
     derivation: Derivation
-    model: Model
+    costs: CostModel
     signs: SignAnalysis
     step: int
     online: bool
@@ -66,13 +66,13 @@ class Passes:
         if wire not in self.derivation.inside or wire.op.label not in NEUTRAL or wire.dtype not in LOWEST:
             return None
         shape = wire.operands[0].shape
-        k = max(range(wire.degree, len(shape)), key=lambda k: self.model.value(shape[k]), default=None)
+        k = max(range(wire.degree, len(shape)), key=lambda k: self.costs.value(shape[k]), default=None)
         if k is None or any(s.kind == "loop" for s in symbols_of(shape[k])):
             return None
-        if self.model.fused and (self.model.value(shape[k]) > WIDEST or not isinstance(shape[k], int)):
+        if self.costs.fused and (self.costs.value(shape[k]) > WIDEST or not isinstance(shape[k], int)):
             return k
         produced = any(x.uses(k) and x.wire in self.derivation.inside for x in wire.operands)
-        grows = self.model.value(shape[k]) >= min(self.step, WIDEST // 2)
+        grows = self.costs.value(shape[k]) >= min(self.step, WIDEST // 2)
         return k if produced and grows and not nested else None
 
     def first_pass(self, roots: Sequence[Wire], nested: bool = False) -> Pass | None:

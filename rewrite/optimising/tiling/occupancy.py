@@ -1,77 +1,20 @@
-"""What a tiled reduction needs to know about its summand: where it is empty, and how it uses a maximum."""
+"""Where along its axis a masked reduction has any terms, so that a loop can leave out the empty tiles."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
-from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import Floor, Ix, Shape, Symbol, key_of, linear_in, nonnegative, substitute, symbols_of, terms_of
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import Wire, walk
 from rewrite.optimising.tiling.regions import is_pointwise
-from rules.laws.axes import inlined
 from rules.normal import algebra, functions
 from rules.normal.guards import implies
 from rules.normal.meaning import Meaning, extreme
 from rules.normal.terms import Guard, TooHard, data_of
 from rules.signs import SignAnalysis
-
-
-class Dependence(NamedTuple):
-    """A value is `rate · r + rest`, or `exp(rate · r) · rest` if `exponential`, with `rest` free of `r`."""
-
-    exponential: bool
-    rate: Fraction
-    r: Array
-
-
-def separate(factors: Sequence[Array], names: set[Wire], users: set[Wire]) -> Dependence | None:
-    """How a product depends on a wire that goes by any of `names`, if it separates as `exp(rate · r) · rest`.
-
-    `users` holds all the wires that depend on it.
-    """
-
-    def of(x: Array) -> Dependence | None:
-        if x.wire in names:
-            return Dependence(False, Fraction(1), x)
-        if not is_pointwise(x.wire):
-            return None
-        name, operands = x.wire.op.label, inlined(x)
-        if name == "contract":
-            return product(operands)
-        parts = [of(y) for y in operands if y.wire in users]
-        if not (known := [p for p in parts if p]) or len(known) < len(parts) or len({p.r for p in known}) > 1:
-            return None
-        first, others = known[0], [y for y in operands[name == "where" :] if y.wire not in users]
-        if name in ("copy", "detach") or (name == "cast" and "float" in x.dtype):
-            return first
-        if name == "exp" and not first.exponential:
-            return first._replace(exponential=True)
-        if name == "add" and not any(p.exponential for p in known):
-            return first._replace(rate=sum((p.rate for p in known), Fraction(0)))
-        neutral = 0 if first.exponential else float("-inf")
-        if name in ("add", "where") and len(set(known)) == 1 and all(b.value_of(y) == neutral for y in others):
-            return first if operands[0].wire not in users or name == "add" else None
-        return None
-
-    def product(operands: Sequence[Array]) -> Dependence | None:
-        parts = [of(y) for y in operands if y.wire in users]
-        if not (known := [p for p in parts if p]) or len(known) < len(parts) or len({p.r for p in known}) > 1:
-            return None
-        if all(p.exponential for p in known):
-            return known[0]._replace(rate=sum((p.rate for p in known), Fraction(0)))
-        rate = known[0].rate
-        for value in (b.value_of(y) for y in operands if y.wire not in users):
-            if not isinstance(value, Fraction):
-                return None
-            rate *= value
-        return known[0]._replace(rate=rate) if len(known) == 1 else None
-
-    found = product(factors)
-    return found if found and found.exponential and found.rate < 0 else None
 
 
 def occupied_range(
@@ -132,7 +75,3 @@ def _limits(x: Ix, position: Symbol) -> Iterator[tuple[int, Ix]]:
     others = sorted(s for s in symbols_of(limit) if s.kind == "local")
     for corner in itertools.product(*([s.lows[0], s.highs[0]] for s in others)):
         yield (1 if slope > 0 else -1), substitute(limit, dict(zip(others, corner, strict=True)))
-
-
-def is_maximum(wire: Wire) -> bool:
-    return wire.op == ops.Reduce("max") and "float" in wire.dtype

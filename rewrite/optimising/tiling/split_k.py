@@ -11,15 +11,15 @@ from hypergraph import ops
 from hypergraph.broadcast import apply
 from hypergraph.index import positions
 from hypergraph.wire import Array, Wire, replace, walk
+from rewrite.optimising.tiling.grouping import Pass, Passes, accumulator
 from rewrite.optimising.tiling.loops import parallel_axes
-from rewrite.optimising.tiling.passes import Pass, Passes, accumulator
 from rewrite.optimising.tiling.regions import Region
 from rules.laws.axes import inlined
 from rules.proof import Lemma
 
 
 @dataclass(frozen=True)
-class Shared:
+class SplitK:
     """`combined` is the root of a region, made from `partials`. Those share their first `axes` axes."""
 
     region: Region
@@ -30,7 +30,7 @@ class Shared:
     steps: list[Lemma]
 
 
-def shared(region: Region, passes: Passes, group: Pass, count: int) -> Shared:
+def split_k(region: Region, passes: Passes, group: Pass, count: int) -> SplitK:
     """Each reduction of a pass as `count` partial ones, each share with a maximum of its own."""
     peaks = dict.fromkeys(group.stabilisers.values())
     users = set(group.stabilisers)
@@ -72,7 +72,7 @@ def shared(region: Region, passes: Passes, group: Pass, count: int) -> Shared:
         change[wire] = b.materialise(b.cast(total, wire.dtype))
         steps.append(Lemma("associativity: share reduction", shifted[wire], change[wire], cuts))
     larger = dataclasses.replace(region, wires=inside | set(partials))
-    return Shared(larger, partials, axes, replace([region.root], change)[region.root], steps)
+    return SplitK(larger, partials, axes, replace([region.root], change)[region.root], steps)
 
 
 def _shares(x: Array, k: int, count: int) -> Array:
