@@ -1,66 +1,40 @@
-"""Reading text as people save it, and writing a file whole or not at all."""
+"""Reading text and JSON, and writing a file whole or not at all."""
 
 from __future__ import annotations
 
-import codecs
+import io
 import json
 import os
-import re
 import secrets
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hypergraph.errors import FormatError, RewriteError
 
 MAX_BYTES = 256 << 20
-MAX_DEPTH = 200
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: str | os.PathLike[str], limit: int = MAX_BYTES) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends made `\\n`."""
+    """UTF-8, with any line ends made `\\n`."""
     try:
-        with open(path, "rb") as file:
-            large = os.fstat(file.fileno()).st_size > limit
-            data = b"" if large else file.read(limit + 1)
-    except (OSError, ValueError) as error:
-        raise FormatError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if large or len(data) > limit:
-        raise FormatError(f"{path} is too large: the limit is {limit:,} bytes")
-    unmarked = json.detect_encoding(data)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), unmarked)
-    try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(_read(path, limit)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise FormatError(
-            f"{path} is not {encoding.removesuffix('-sig').upper()} text (byte {error.start}: {error.reason}). "
-            "Save it as UTF-8."
-        ) from None
-    if not text.strip():
-        raise FormatError(f"{path} is empty")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise _undecodable(str(path), error) from None
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    return parse_json(read_text(path), str(path))
+    return parse_json(_read(path, MAX_BYTES), str(path))
 
 
-def parse_json(text: str, where: str) -> Any:
-    if (depth := _depth(text)) > MAX_DEPTH:
-        raise FormatError(f"{where} is too deep: it nests {depth:,} levels, and the limit is {MAX_DEPTH}")
+def parse_json(content: str | bytes, where: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_distinct)
+        return json.loads(content, object_pairs_hook=_distinct)
+    except RecursionError:
+        raise FormatError(f"{where} is too deep: its lists or objects nest too far") from None
+    except UnicodeDecodeError as error:
+        raise _undecodable(where, error) from None
     except json.JSONDecodeError as error:
-        if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+        if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
             raise FormatError(f"{where} is truncated: the JSON stops unfinished at line {error.lineno}") from None
         raise FormatError(f"{where} is not JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
     except ValueError as error:
@@ -87,15 +61,22 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         raise RewriteError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def _depth(text: str) -> int:
-    """Counted before parsing, as the parser recurses."""
-    bare = re.sub(r'"[^"]*"', "", text.replace("\\\\", "").replace('\\"', ""))
-    marks = np.frombuffer(bare.encode(errors="replace").translate(None, _NOT_BRACKETS), np.uint8)
-    steps = np.where((marks == ord("[")) | (marks == ord("{")), np.int8(1), np.int8(-1))
-    return int(np.cumsum(steps, dtype=np.int32).max(initial=0))
+def _read(path: str | os.PathLike[str], limit: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            large = os.fstat(file.fileno()).st_size > limit
+            data = b"" if large else file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise FormatError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if large or len(data) > limit:
+        raise FormatError(f"{path} is too large: the limit is {limit:,} bytes")
+    if not data.strip():
+        raise FormatError(f"{path} is empty")
+    return data
 
 
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+def _undecodable(where: str, error: UnicodeDecodeError) -> FormatError:
+    return FormatError(f"{where} is not UTF-8 text (byte {error.start}: {error.reason}). Save it as UTF-8.")
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -241,7 +241,7 @@ def test_missing_and_large_files_are_refused(tmp_path):
 def test_cyb_names_stay_free_until_given(loaded):
     term = loaded(CYB, "m.cyb")
     assert term.settings == ("rank", "kinds")
-    shouted = CYB.upper().replace("TRUE", "true").replace("\n", "\r\n").encode("utf-16")
+    shouted = CYB.upper().replace("TRUE", "true").replace("\n", "\r\n").encode("utf-8-sig")
     same = [
         term.sized(D=16, kinds=4),
         loaded(CYB, "m.cyb", sizes={"rank": 16, "h": 4}),
@@ -278,11 +278,12 @@ def test_cyb_options_change_the_model(loaded):
         (CYB.replace("L = 1", ""), {}, "lacks L"),
         (CYB[:25], {}, "truncated"),
         ("x = " + "[" * 5000, {}, "too deep"),
+        (CYB.encode("utf-16"), {}, "Save it as UTF-8"),
         ("D = 1", {}, "no .architecture. table"),
         (CYB, {"D": 20, "H": 4}, "multiple of 8"),
         (CYB, {"D": 12, "H": 3}, "multiple of gqa_groups"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_cyb_files_are_refused(text, sizes, cause, loaded):
     with pytest.raises(FormatError, match=cause):
@@ -323,7 +324,7 @@ def test_graph_files_load_alike(loaded, tmp_path):
     }
     expected = loaded(CYB, "m.cyb", graph=ring()).notes
     for name, text in texts.items():
-        (tmp_path / name).write_text(text, "utf-16")
+        (tmp_path / name).write_text(text, "utf-8-sig")
         assert loaded(CYB, "m.cyb", graph=tmp_path / name).notes == expected
     (tmp_path / "g.csv").write_text("source,type,weight\na,b,1\n")
     with pytest.raises(FormatError, match="no column 'target'"):

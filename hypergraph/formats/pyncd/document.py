@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 from hypergraph.errors import FormatError
-from hypergraph.formats.files import MAX_DEPTH, parse_json
+from hypergraph.formats.files import parse_json
 
+MAX_DEPTH = 200
 MAX_VALUES = 3_000_000
 """In a document once it is expanded."""
 
