@@ -3,6 +3,7 @@
 from hypergraph.drawing import draw
 from hypergraph.errors import AxisError, FormatError, RewriteError
 from hypergraph.evaluate import evaluate
+from hypergraph.formats import table as _table  # noqa: F401  It registers how a graph is pickled.
 from hypergraph.graph import Hypergraph
 from hypergraph.isomorphism import isomorphic
 from hypergraph.terms.arrays import (

@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, singledispatch
 from typing import Any
 
 from hypergraph import ops
@@ -114,14 +114,7 @@ class Hypergraph:
         activations = {path: tuple(map(moved, xs)) for path, xs in named.items()}
         return dataclasses.replace(graph, effects=effects, origins=origins, activations=activations)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from hypergraph.formats.table import pickled  # That module imports this one.
-
-        return pickled(self)
-
-    def _repr_svg_(self) -> str:
-        from hypergraph.drawing import display
-
+    def _repr_svg_(self) -> str | None:
         return display(self)
 
     def __repr__(self) -> str:
@@ -130,6 +123,12 @@ class Hypergraph:
 
         edges = sum(bool(w.operands) for w in self.wires)
         return f"Hypergraph({listed(self.inputs)} -> {listed(self.outputs)}; {edges} edges)"
+
+
+@singledispatch
+def display(model: object) -> str | None:
+    """The SVG that a notebook shows for a model. `hypergraph.drawing` registers it for graphs and terms."""
+    return None
 
 
 def is_effect(wire: Wire) -> bool:

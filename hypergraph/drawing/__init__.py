@@ -4,6 +4,6 @@
 `shapes` draws each, and `page` puts the diagrams together.
 """
 
-from hypergraph.drawing.page import display, draw
+from hypergraph.drawing.page import draw
 
-__all__ = ["display", "draw"]
+__all__ = ["draw"]

@@ -18,7 +18,7 @@ from hypergraph.drawing.nodes import Node
 from hypergraph.drawing.scene import Scene
 from hypergraph.drawing.subject import Subject
 from hypergraph.errors import RewriteError
-from hypergraph.graph import Hypergraph
+from hypergraph.graph import Hypergraph, display
 from hypergraph.terms.term import Term
 from hypergraph.wire import Wire
 
@@ -74,7 +74,8 @@ def draw(
     return _page(panels, width, theme)
 
 
-def display(model: Term | Hypergraph) -> str:
+@display.register
+def _in_notebook(model: Term | Hypergraph) -> str:
     """What a notebook shows: the drawing, or why there is none."""
     try:
         return draw(model)

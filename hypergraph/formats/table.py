@@ -14,6 +14,7 @@ and checks each field against its annotation.
 from __future__ import annotations
 
 import base64
+import copyreg
 import dataclasses
 import json
 import math
@@ -268,14 +269,17 @@ class Reader:
         return graph
 
 
-def pickled(graph: Hypergraph) -> tuple[Any, ...]:
-    """What `Hypergraph.__reduce__` gives: the pickler would recurse along the wires."""
+def _pickled(graph: Hypergraph) -> tuple[Any, ...]:
+    """A graph is pickled as its table, since the pickler would recurse along the wires."""
     writer = Writer()
     return _unpickled, (writer.add(graph), writer.rows)
 
 
 def _unpickled(root: object, rows: object) -> Hypergraph:
     return Reader(rows, trusted=True).get(root, Hypergraph)
+
+
+copyreg.pickle(Hypergraph, _pickled)
 
 
 def _require(holds: object, fault: str) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from hypergraph.dtypes import BITS, is_float
 from hypergraph.errors import AxisError
-from hypergraph.graph import Hypergraph
+from hypergraph.graph import Hypergraph, display
 from hypergraph.index import Ix, Shape
 from hypergraph.ops import Params
 from hypergraph.terms.axes import Axes, Axis, Size, axes, size_of
@@ -181,9 +181,7 @@ class Term:
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in self.__dict__.items() if key not in ("_whole", "_graph")}
 
-    def _repr_svg_(self) -> str:
-        from hypergraph.drawing import display
-
+    def _repr_svg_(self) -> str | None:
         return display(self)
 
     def __repr__(self) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 import hypergraph
-import rewrite
 import rules
 from hypergraph.errors import RewriteError
 from hypergraph.formats.table import Reader, Writer
@@ -25,8 +24,8 @@ from rules.proof import Induction, Lemma
 def _version() -> str:
     """Changes with any line of the project's code, so that no release reads another's entries."""
     digest = hashlib.sha256(torch.__version__.encode())
-    for package in (hypergraph, rules, rewrite):
-        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+    for package in (Path(hypergraph.__path__[0]), Path(rules.__path__[0]), Path(__file__).parents[1]):
+        for path in sorted(package.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

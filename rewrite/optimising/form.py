@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hypergraph import ops
+from hypergraph.drawing.axes import with_axes_of
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Shape
 from hypergraph.wire import Wire
 from rewrite.lowering import Lowered
+from rewrite.notebook import Figure, cell, drawn
 from rewrite.optimising.breakdown import Breakdown, Kernel
 from rewrite.optimising.cost import Cost
 from rules.proof import Proof
@@ -105,10 +107,15 @@ class Form:
             lines += ["", title, *(f"  {item}" for item in items)] if items else []
         return "\n".join(lines)
 
-    def _repr_html_(self) -> str:
-        from rewrite.reporting.pages import form_cell
+    def figures(self) -> list[Figure]:
+        """The graphs before and after, or the one graph if nothing changed."""
+        original = self.proof.left
+        if self.graph.results == original.results:
+            return [Figure("the original", with_axes_of(self.graph, original))]
+        return [Figure("before", original), Figure("after", with_axes_of(self.graph, original))]
 
-        return form_cell(self)
+    def _repr_html_(self) -> str:
+        return cell(str(self), drawn(self.figures()[-1:]))
 
     def __repr__(self) -> str:
         return f"<Form: {self.label}; {self.cost}>"

@@ -14,6 +14,7 @@ from torch import Tensor
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.wire import Wire
+from rewrite.notebook import Figure, cell, drawn
 from rules.proof import Proof
 
 
@@ -128,10 +129,16 @@ class Verdict:
         parts.append(_section("It rests on:", self.assumptions, most=40))
         return "\n".join(filter(None, parts))
 
-    def _repr_html_(self) -> str:
-        from rewrite.reporting.pages import verdict_cell
+    def figures(self) -> list[Figure]:
+        """The two graphs. Unless they are equal, the first operations that part ways are marked."""
+        if self.proof:
+            return [Figure("left", self.proof.left), Figure("right", self.proof.right)]
+        where = self.counterexample.where if self.counterexample else self.suspect
+        places = zip(("left", "right"), where.places if where else (), strict=False)
+        return [Figure(title, graph, (wire,)) for title, (graph, wire) in places]
 
-        return verdict_cell(self)
+    def _repr_html_(self) -> str:
+        return cell(str(self), [] if self.proof else drawn(self.figures()))
 
     def __repr__(self) -> str:
         return f"Verdict({self.status}: {self.reason.splitlines()[0]})"

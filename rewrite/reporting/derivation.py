@@ -16,7 +16,7 @@ from hypergraph.drawing.axes import with_axes_of
 from hypergraph.drawing.subject import carry_name
 from hypergraph.graph import Origin
 from hypergraph.wire import Wire, children, walk
-from rewrite.reporting.rendering import cell
+from rewrite.notebook import cell
 from rules.calculation import Entry, entries
 from rules.proof import Induction, Lemma, Proof
 
@@ -52,7 +52,7 @@ class Shown:
         return list(_pictures(self.proof, step, self.entry)) if isinstance(step, Lemma | Induction) else []
 
     def _repr_html_(self) -> str:
-        return cell(repr(self), zip(("this", "equals this"), self.pictures, strict=False))
+        return cell(repr(self), list(zip(("this", "equals this"), self.pictures, strict=False)))
 
     def __repr__(self) -> str:
         return f"{self.entry.number}. " + "\n".join(self.entry.lines)

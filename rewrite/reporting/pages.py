@@ -1,21 +1,23 @@
-"""The HTML of a report, and of a result in a notebook."""
+"""The HTML of a report."""
 
 from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
+import jinja2
 from markupsafe import Markup
 
 from hypergraph import RewriteError
 from hypergraph.formats.files import write_text
 from hypergraph.graph import Origin
+from rewrite.notebook import drawn, printable
 from rewrite.reporting.derivation import stages
-from rewrite.reporting.figures import drawn, sides_of_form, sides_of_verdict
-from rewrite.reporting.rendering import cell, render
 
 if TYPE_CHECKING:
     from rewrite.optimising import Form
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
 
 _PANE = 820
 """The width of each of two drawings that stand side by side."""
-_CELL = 1200
 
 
 def report(
@@ -50,12 +51,19 @@ def report(
     return text
 
 
-def form_cell(form: Form) -> str:
-    return cell(str(form), drawn(sides_of_form(form)[-1:], _CELL))
+def _render(name: str, **values: Any) -> str:
+    return printable(_templates().get_template(name).render(values))
 
 
-def verdict_cell(verdict: Verdict) -> str:
-    return cell(str(verdict), [] if verdict.proof else drawn(sides_of_verdict(verdict), _CELL))
+@cache
+def _templates() -> jinja2.Environment:
+    """They escape all but drawings and highlighted source."""
+    loader = jinja2.PackageLoader("rewrite.reporting")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["width"] = lambda picture: int(re.findall(r'width="(\d+)"', picture)[0])
+    return environment
 
 
 def _forms_page(forms: Sequence[Form], title: str) -> str:
@@ -69,7 +77,7 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
         {
             "form": form,
             "loops": form.to_json()["loops"],
-            "panes": drawn(sides_of_form(form), _PANE),
+            "panes": drawn(form.figures(), _PANE),
             "derivation": stages(form.proof),
             "source": Markup(highlight(form.source, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True))),
         }
@@ -77,17 +85,17 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
     ]
     points = [(str(k) if forms[1:] else "this form", form.cost, False) for k, form in enumerate(forms, 1)]
     figure = plot([("original", forms[0].original_cost, True), *points])
-    return render("forms.html", title=title, forms=forms, sections=sections, plot=figure)
+    return _render("forms.html", title=title, forms=forms, sections=sections, plot=figure)
 
 
 def _verdict_page(verdict: Verdict, title: str) -> str:
     where = verdict.counterexample.where if verdict.counterexample else verdict.suspect
-    return render(
+    return _render(
         "verdict.html",
         title=title,
         verdict=verdict,
         places=[(origin, _source_line(origin)) for origin in (where.left, where.right)] if where else [],
-        panes=drawn(sides_of_verdict(verdict), _PANE),
+        panes=drawn(verdict.figures(), _PANE),
         derivation=stages(verdict.proof) if verdict.proof else None,
     )
 

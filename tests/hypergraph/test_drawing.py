@@ -14,7 +14,7 @@ from pictures import SVG, faults, items, labels, texts
 import hypergraph as h
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.drawing import display, layout, ordering
+from hypergraph.drawing import layout, ordering
 from hypergraph.drawing.axes import Colours
 from hypergraph.drawing.formulas import MARKS, Formula, number
 from hypergraph.drawing.subject import Subject
@@ -311,7 +311,7 @@ def test_bad_options(options, message):
 
 def test_notebooks_show_terms_and_graphs_or_say_why_not():
     term = zoo.get("attention")
-    assert term._repr_svg_() == term.graph()._repr_svg_() == display(term)
+    assert term._repr_svg_() == term.graph()._repr_svg_() == h.draw(term)
     assert "give values for the settings depth" in " ".join(texts(h.softmax().repeated("depth")._repr_svg_()))
     with pytest.raises(h.RewriteError, match=r"rewrite\.draw"):
         h.draw(len)
