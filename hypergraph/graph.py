@@ -44,6 +44,8 @@ class Hypergraph:
     """JSON values that do not affect the function, such as the nesting of arguments and results."""
     activations: Mapping[str, tuple[Array, ...]] = field(default_factory=dict)
     """The tensors that each submodule or labelled block returns, by its path. A later call is `path@1`, and so on."""
+    transcript: Any = None
+    """The torch calls that the graph was captured from. Files do not hold it, and no proof rests on it."""
 
     @property
     def results(self) -> tuple[Array, ...]:

@@ -24,7 +24,7 @@ from hypergraph.errors import AxisError, RewriteError
 from hypergraph.exact import Exact, snap
 from hypergraph.graph import Origin
 from hypergraph.ops import Type
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import Array, Wire, free_in, walk
 from rewrite.capturing.activations import returned_by
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
 from rewrite.capturing.decomposing import decompose, shares_memory
@@ -36,6 +36,7 @@ from rewrite.capturing.positional import convert
 from rewrite.capturing.selections import selected
 from rewrite.capturing.sizes import SizeError, Sizes
 from rewrite.capturing.slots import Slot, Step, example_of, may_be_shared, recipe_of
+from rewrite.capturing.transcript import Recorder
 from rewrite.capturing.writing import written_through
 
 _IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
@@ -70,6 +71,7 @@ class Interpreter:
         """The result of every understood call, even of one that only has its shape read."""
         self._within: Origin | None = None
         """The call whose decomposition is being read."""
+        self.recorder = Recorder(self.read, self._frozen, self.effects, free_in(tuple(sizes.symbols.values())))
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
         slots: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -86,7 +88,9 @@ class Interpreter:
                 try:
                     infers = (node.meta.get("custom") or {}).get("mode") == "inference"
                     with self._setting("_tracks_gradients", False) if infers else contextlib.nullcontext():
-                        slots[node] = self._node(node.target, args, kwargs, node.meta.get("val"), origin)
+                        run = functools.partial(self._node, node.target, args, kwargs, node.meta.get("val"), origin)
+                        call = (node.target, args, kwargs, origin, self._tracks_gradients)
+                        slots[node] = self.recorder.recorded(run, *call)
                 except RewriteError as error:
                     if self._within or str(error).startswith("cannot capture"):
                         raise

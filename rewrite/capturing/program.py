@@ -26,6 +26,7 @@ from rewrite.capturing.operators.complex import joined
 from rewrite.capturing.selections import is_open, widen_selections
 from rewrite.capturing.sizes import dtype_name
 from rewrite.capturing.slots import Slot
+from rewrite.capturing.transcript import Transcript, ambient_autocast, followed
 from rewrite.capturing.watching import check_size
 
 _PASSES_A_MASK_ON = frozenset(
@@ -87,9 +88,13 @@ class _Translation:
             self.mutable |= written
             return self.run()
         changed = [(start, slot.value) for slot, start in starts.items() if slot.value != start]
-        return self._graph(outputs, [(start.wire, joined(value)) for start, value in changed])
+        # Calls alone neither replace a buffer, nor store what a functional program returns in the place of a write.
+        only_calls = not self.traced.rebound and all(s.kind.name == "USER_OUTPUT" for s in signature.output_specs)
+        returned = [result for result in results if isinstance(result, Slot)]
+        transcript = self.interpreter.recorder.transcript(returned if only_calls else None)
+        return self._graph(outputs, [(start.wire, joined(value)) for start, value in changed], transcript)
 
-    def _graph(self, outputs: list[Array], updates: list[tuple[Wire, Array]]) -> Hypergraph:
+    def _graph(self, outputs: list[Array], updates: list[tuple[Wire, Array]], transcript: Transcript) -> Hypergraph:
         interpreter, signature = self.interpreter, self.traced.signature
         paths = signature.paths
         for path, wire in zip(paths, self.inputs, strict=True):
@@ -104,6 +109,7 @@ class _Translation:
             "fixed": self.fixed,
             "buffers": [name for name, (slot, _) in self.leaves.items() if slot.role == "variable"],
             "activation_trees": {path: tree for path, tree in trees.items() if tree != ["tensor"]},
+            **({"autocast": autocast} if (autocast := ambient_autocast()) else {}),
             **({"transient": self.transient} if self.transient else {}),
         }
         effects = tuple(interpreter.effects)
@@ -115,8 +121,10 @@ class _Translation:
             interpreter.note("the numbers among the arguments are fixed at their values")
         notes = tuple(dict.fromkeys([*self.traced.assumptions, *self._conditions(), *interpreter.assumptions]))
         graph = Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
-        graph = dataclasses.replace(graph, activations=activations)
-        return widen_selections(graph, [x for x in interpreter.selections.values() if is_open(x)])
+        graph = dataclasses.replace(graph, activations=activations, transcript=transcript)
+        if selections := [x for x in interpreter.selections.values() if is_open(x)]:
+            graph = followed(graph, lambda narrow: widen_selections(narrow, selections))
+        return graph
 
     def _activations(self) -> dict[str, tuple[Array, ...]]:
         interpreter = self.interpreter

@@ -114,7 +114,8 @@ class _Widening:
             self.masks[wire.shape[0]] = new[0]
             return b.arange(new[0].shape[0])
         if isinstance(op, ops.Map):
-            guarded = [self.filled(x, old[0], tiled, 1) if op.name in _PARTIAL and x.wire.operands else x for x in new]
+            partial = op.name in _PARTIAL
+            guarded = [self.filled(x, old[0], tiled, 1) if partial and b.value_of(x) is None else x for x in new]
             return b.pointwise(op.name, *guarded)
         if isinstance(op, ops.Contract):
             targets = range(wire.degree, old[0].rank)

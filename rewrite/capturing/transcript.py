@@ -1,0 +1,263 @@
+"""The calls that a model made, each with the arrays that it took and gave.
+
+A graph says what a call means over the reals. Only the call itself has torch's rounding, NaNs, gradients and speed, so
+lowering makes it again wherever the search has left it alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from hypergraph.graph import Hypergraph, Origin
+from hypergraph.index import Index, Symbol
+from hypergraph.wire import Array, Wire
+from rewrite.capturing.operators import operator_name
+from rewrite.capturing.operators.complex import Complex, joined
+from rewrite.capturing.slots import Slot
+
+Autocast: TypeAlias = Mapping[str, str | None]
+"""For some types of device, the datatype that autocast gives, or None where it is turned off."""
+
+
+@dataclass(eq=False)
+class Value:
+    """What a tensor or a Python number holds at one moment."""
+
+    variable: int
+    """Values with one number are one object of the model's program."""
+    array: Array | None
+    """None for a number, and for a tensor whose size depends on the data."""
+    call: TorchCall | None = None
+    """None for an input, a weight or a constant, and for what a write to shared memory has changed."""
+
+
+class Write(NamedTuple):
+    before: Value
+    after: Value
+
+
+@dataclass(eq=False)
+class TorchCall:
+    """`name` is an operator such as "aten.add.Tensor", or a function on numbers such as "operator.mul"."""
+
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    origin: Origin
+    autocast: Autocast
+    """What the model's own regions set, around the call."""
+    tracks_gradients: bool
+    returned: Any = None
+    """A value, or a list that nests as the call's result does."""
+    writes: list[Write] = field(default_factory=list)
+    effects: Sequence[Wire] = ()
+    """The draws and impure edges that stand for it in the graph."""
+    is_fresh: bool = False
+    """Whether its results share no memory with its operands, whatever their strides."""
+    is_pointwise: bool = False
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(values_in([self.args, list(self.kwargs.values())]))
+
+    @property
+    def results(self) -> list[Value]:
+        return [*values_in(self.returned), *(write.after for write in self.writes)]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    calls: tuple[TorchCall, ...]
+    leaves: tuple[Value, ...]
+    """The inputs, weights and constants."""
+    outputs: tuple[Value, ...] | None
+    """None if making the calls again would not do all that the model does, as when it replaces a buffer."""
+
+
+def values_in(nested: Any) -> Iterator[Value]:
+    if isinstance(nested, Value):
+        yield nested
+    elif isinstance(nested, list | tuple):
+        for part in nested:
+            yield from values_in(part)
+
+
+def ambient_autocast() -> dict[str, str]:
+    """The types of device that autocast is on for, each with its datatype."""
+    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return {device: str(torch.get_autocast_dtype(device)).removeprefix("torch.") for device in enabled}
+
+
+class Recorder:
+    """`read` gives what a slot holds now, and `frozen` an array as a region without gradients sees it."""
+
+    def __init__(
+        self, read: Callable[[Slot], Any], frozen: Callable[[Any], Any], effects: list[Wire], sizes: frozenset[Symbol]
+    ) -> None:
+        self._read, self._frozen, self._effects, self._sizes = read, frozen, effects, sizes
+        self._calls: list[TorchCall] = []
+        self._leaves: list[Value] = []
+        self._latest: dict[Slot, Value] = {}
+        self._variables = itertools.count()
+        self._autocast: Autocast = {}
+        self._in_call = False
+
+    def recorded(
+        self, run: Callable[[], Any], target: Any, args: Any, kwargs: Any, origin: Origin, tracks_gradients: bool
+    ) -> Any:
+        """`run()`, which interprets one node. The nodes of a decomposition are not the model's calls."""
+        name = operator_name(target)
+        if self._in_call or target is operator.getitem or name == "wrap_with_set_grad_enabled":
+            return run()
+        if name == "wrap_with_autocast":
+            return self._under_autocast(run, *args[:3])
+        slots = list(dict.fromkeys(_slots_in([args, list(kwargs.values())])))
+        before = {slot: self._operand(slot) for slot in slots}
+        done = len(self._effects)
+        self._in_call = True
+        try:
+            result = run()
+        finally:
+            self._in_call = False
+        effects = self._effects[done:]
+        returned = list(_slots_in(result))
+        if not effects and all(self._is_literal(slot) for slot in returned):
+            return result
+
+        written = [slot for slot in slots if self._was_written(slot, before[slot], target, returned)]
+        given = {slot: self._as_seen(slot, x, slot in written, tracks_gradients) for slot, x in before.items()}
+        call = TorchCall(
+            str(target) if isinstance(target, OpOverload) else f"{target.__module__.lstrip('_')}.{name}",
+            _mapped(args, given.__getitem__),
+            {key: _mapped(x, given.__getitem__) for key, x in kwargs.items()},
+            origin,
+            self._autocast,
+            tracks_gradients,
+            effects=effects,
+        )
+        for slot in written:
+            self._latest[slot] = Value(given[slot].variable, self._array(slot), call)
+            call.writes.append(Write(given[slot], self._latest[slot]))
+        call.returned = _mapped(result, lambda slot: self._result(slot, call))
+        if isinstance(target, OpOverload):
+            call.is_pointwise = torch.Tag.pointwise in target.tags
+            call.is_fresh = _is_fresh(target, call, returned)
+        self._calls.append(call)
+        return result
+
+    def _under_autocast(self, run: Callable[[], Any], device: str, dtype: torch.dtype | None, enabled: bool) -> Any:
+        outer = self._autocast
+        narrow = str(dtype or torch.get_autocast_dtype(device)).removeprefix("torch.")
+        self._autocast = {**outer, device: narrow if enabled else None}
+        try:
+            return run()
+        finally:
+            self._autocast = outer
+
+    def _is_literal(self, slot: Slot) -> bool:
+        """Whether a slot holds a number that is known without running anything."""
+        if isinstance(slot.example, Tensor):
+            return False
+        if isinstance(slot.value, Index):
+            return slot.value.symbols <= self._sizes
+        return not isinstance(slot.value, Array)
+
+    def _array(self, slot: Slot) -> Array | None:
+        held = self._read(slot)
+        return joined(held) if isinstance(held, Array | Complex) and isinstance(slot.example, Tensor) else None
+
+    def _operand(self, slot: Slot) -> Any:
+        if self._is_literal(slot):
+            return slot.value
+        array, known = self._array(slot), self._latest.get(slot)
+        if known is None:
+            self._latest[slot] = Value(next(self._variables), array)
+            self._leaves.append(self._latest[slot])
+        elif known.array != array:
+            self._latest[slot] = Value(known.variable, array)
+        return self._latest[slot]
+
+    def _was_written(self, slot: Slot, before: Any, target: Any, returned: Sequence[Slot]) -> bool:
+        if not isinstance(before, Value) or not isinstance(target, OpOverload):
+            return False
+        if target._schema.is_mutable and slot in returned:
+            return True
+        # A constant also changes when it is classified. An operand may change only because it views a written one.
+        is_classified = slot.seen is not None and slot.seen == slot.value
+        in_place = target._schema.is_mutable and bool(returned)
+        return not in_place and not is_classified and self._array(slot) != before.array
+
+    def _as_seen(self, slot: Slot, value: Any, written: bool, tracks_gradients: bool) -> Any:
+        """An operand as the edges of its call read it: classified if it is a constant, and cut off from gradients."""
+        if not isinstance(value, Value) or value.array is None:
+            return value
+        array = slot.seen if slot.seen is not None and slot.seen == slot.value and not written else value.array
+        array = array if tracks_gradients else self._frozen(array)
+        return value if array == value.array else dataclasses.replace(value, array=array)
+
+    def _result(self, slot: Slot, call: TorchCall) -> Any:
+        if self._is_literal(slot):
+            return None
+        self._latest[slot] = Value(next(self._variables), self._array(slot), call)
+        return self._latest[slot]
+
+    def transcript(self, outputs: Sequence[Slot] | None) -> Transcript:
+        """The calls that the outputs rest on, and those with effects."""
+        returned = None if outputs is None else tuple(map(self._operand, outputs))
+        if returned is not None and not all(isinstance(x, Value) and x.array for x in returned):
+            returned = None
+        live = {value.variable for value in returned or ()}
+        kept = []
+        for call in reversed(self._calls):
+            is_read = any(value.variable in live for value in call.results)
+            if returned is None or is_read or call.writes or call.effects:
+                kept.append(call)
+                live.update(value.variable for value in call.operands)
+        return Transcript(tuple(kept[::-1]), tuple(x for x in self._leaves if x.variable in live), returned)
+
+
+def followed(graph: Hypergraph, change: Callable[[Hypergraph], Hypergraph]) -> Hypergraph:
+    """`change(graph)`, with the transcript's arrays moved as activations are. Those that have no image are cleared."""
+    transcript: Transcript = graph.transcript
+    values = dict.fromkeys(x for call in transcript.calls for x in (*call.operands, *call.results))
+    computed = {f"\0{k}": x for k, x in enumerate(values) if x.array and (x.array.wire.operands or x.array.free)}
+    marked = {key: (x.array,) for key, x in computed.items() if x.array}
+    changed = change(dataclasses.replace(graph, activations={**graph.activations, **marked}))
+    activations = dict(changed.activations)
+    leaves = set(transcript.leaves)
+    for key, value in computed.items():
+        (image,) = activations.pop(key, (None,))
+        value.array = value.array if value in leaves else image
+    return dataclasses.replace(changed, activations=activations)
+
+
+def _is_fresh(op: OpOverload, call: TorchCall, returned: Sequence[Slot]) -> bool:
+    if call.writes or op.namespace != "aten" or any(result.alias_info for result in op._schema.returns):
+        return False
+    # Idle dropout and `type_as` may return their argument, though their schemas do not say so.
+    read = {x.array.wire for x in call.operands if x.array}
+    computes = all(x.array and x.array.wire not in read for x in call.results) and operator_name(op) != "type_as"
+    return computes and all(slot.base is None for slot in returned)
+
+
+def _slots_in(nested: Any) -> Iterator[Slot]:
+    if isinstance(nested, Slot):
+        yield nested
+    elif isinstance(nested, list | tuple):
+        for part in nested:
+            yield from _slots_in(part)
+
+
+def _mapped(nested: Any, change: Callable[[Slot], Any]) -> Any:
+    if isinstance(nested, list | tuple):
+        return [_mapped(part, change) for part in nested]
+    return change(nested) if isinstance(nested, Slot) else nested
