@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from hypergraph.errors import AxisError
 from hypergraph.index import (
@@ -26,6 +26,8 @@ from hypergraph.index import (
     symbols_of,
 )
 from hypergraph.ops import Carry, Op, Position, Scan, Type
+
+T = TypeVar("T")
 
 
 class Wire:
@@ -260,9 +262,9 @@ def free_in(expressions: Shape) -> frozenset[Symbol]:
     return frozenset(found).union(*(free_in((*s.lows, *s.highs)) for s in found if s.kind == "loop"))
 
 
-def ordered(roots: Iterable[Wire], needs: Callable[[Wire], Sequence[Wire]]) -> Iterator[Wire]:
-    """Each wire once, after those that it needs."""
-    seen: set[Wire] = set()
+def ordered(roots: Iterable[T], needs: Callable[[T], Sequence[T]]) -> Iterator[T]:
+    """Each wire, or other node, once and after those that it needs."""
+    seen: set[T] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         wire, ready = stack.pop()

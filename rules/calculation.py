@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hypergraph import ops
+from hypergraph.printing import formula, subscript
 from hypergraph.wire import Wire, walk
-from rules.formulas import formula, subscript
 from rules.proof import Induction, Lemma, Proof, Step
 
 

@@ -55,10 +55,10 @@ def size_text(size: Ix) -> str:
     return clean(str(substitute(size, {s: int(interval(s.ix)[1]) for s in loops})).replace(" * ", "·"), 24)
 
 
-def follow(reads: Collection[Array], k: int, wires: Sequence[Wire], tiled: bool = False) -> Route:
+def follow(reads: Collection[Array], k: int, wires: Sequence[Wire], is_tile: bool = False) -> Route:
     """Where axis `k` of some reads of one wire goes among `wires`, of which the last is the result.
 
-    With `tiled` the reads take a tile that was cut already, so they do not count as slices.
+    With `is_tile` the reads take a tile that was cut already, so they do not count as slices.
     """
     reach: dict[Wire, set[int]] = {}
     targets: set[int] = set()
@@ -66,7 +66,7 @@ def follow(reads: Collection[Array], k: int, wires: Sequence[Wire], tiled: bool 
     for wire in wires:
         for x in wire.operands:
             for a in (k,) if x in reads else reach.get(x.wire, ()):
-                notes.add(None if tiled and x in reads else note(x, a))
+                notes.add(None if is_tile and x in reads else note(x, a))
                 for n in numbers(x.index[a]):
                     (reach.setdefault(wire, set()) if n < wire.degree else targets).add(n)
     notes.discard(None)
@@ -139,9 +139,11 @@ class Axes:
             carried = wire.port < op.carries
             operands = operands[wire.port :: op.carries][:2] if carried else (operands[op.carries + wire.port],)
             shared = len(wire.shape)
-            self.same.union((wire, 0), *[op.start] * (not carried))
-            for k in range(shared) if carried and (op.start, wire.port) in carries else ():
-                self.same.union((wire, k), (carries[op.start, wire.port], k))
+            if not carried:
+                self.same.union((wire, 0), op.start)
+            elif inside := carries.get((op.start, wire.port)):
+                for k in range(shared):
+                    self.same.union((wire, k), (inside, k))
         elif isinstance(op, ops.Contract):
             shared = operands[0].rank
         for position, x in enumerate(operands):

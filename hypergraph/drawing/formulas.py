@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from fractions import Fraction
 
 from hypergraph import ops
 from hypergraph.build import value_of
@@ -15,35 +12,21 @@ from hypergraph.drawing.modules import relative, shortened
 from hypergraph.drawing.nodes import Tag
 from hypergraph.drawing.subject import SUBSCRIPTS, Subject, is_pointwise
 from hypergraph.drawing.svg import clean
-from hypergraph.dtypes import BITS, LOWEST
-from hypergraph.exact import Exact, Irrational
-from hypergraph.index import Shape, from_terms, product, substitute, symbol, symbols_of, terms_of
+from hypergraph.dtypes import LOWEST
+from hypergraph.exact import Exact
+from hypergraph.index import Shape, product, substitute, symbol, symbols_of, terms_of
+from hypergraph.printing import ATOM, BRIEF, PRODUCT, SUM, Text, inequality
 from hypergraph.wire import Array, Wire, walk
 
 MARKS = "".join(map(chr, range(0xE000, 0xE040)))
 """In a formula these stand for the operands, which get their letters once the layout has ordered them."""
 
-_SUM, _PRODUCT, _ATOM = range(3)
-_INFIX = {"lt": "<", "le": "≤", "eq": "=", "and": "and", "or": "or", "floordiv": "//", "mod": "%"}
-_NAMES = {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "concat": "cat"}
 _ROOM = {1: 44, 2: 26, 3: 11}
 """The longest formula of so many operands."""
 
 
 def number(value: Exact) -> str:
-    if isinstance(value, Irrational) and value.root == 2 and not value.pi and not value.ln2:
-        top, bottom = abs(value.ratio).as_integer_ratio()
-        if 1 in (top, bottom):
-            return "−" * (value.ratio < 0) + (f"√{top}" if bottom == 1 else f"1/√{bottom}")
-    if isinstance(value, Fraction):
-        if value in LOWEST.values():
-            return "lowest"
-        value = value if abs(value) < 1e300 else math.inf if value > 0 else -math.inf
-    if isinstance(value, Fraction) and len(str(value)) <= 7:
-        decimal = Fraction(f"{float(value):.4g}") == value
-        if value.denominator == 1 or not decimal or (abs(value.numerator) == 1 and value.denominator % 10):
-            return str(value).replace("-", "−")
-    return re.sub(r"e\+?(-?)0*", r"e\1", f"{float(value):.4g}").replace("inf", "∞").replace("-", "−")
+    return BRIEF.number(value).words
 
 
 def side_input(subject: Subject, x: Array, path: str) -> tuple[str, Tag | None]:
@@ -84,8 +67,7 @@ def _positional(x: Array) -> str:
     used = sorted((s for s in symbols_of(x.index[0]) if s.kind == "axis"), key=lambda s: numbers(s.ix))
     names = {s: symbol(letter, "local", s.lows, s.highs).ix for s, letter in zip(used, "ijlopq", strict=False)}
     value = substitute(x.index[0], names)
-    sides = [from_terms((m, abs(c)) for m, c in terms_of(value) if (c > 0) == sign) for sign in (True, False)]
-    words = f"{sides[0]} ≥ {sides[1]}" if x.dtype == "bool" else str(value)
+    words = inequality(value) if x.dtype == "bool" else str(value)
     return words.replace(" * ", "·").replace(" + ", "+").replace(" - ", "−")
 
 
@@ -102,9 +84,9 @@ class Formula:
         for x in (x for wire in wires for x in wire.operands):
             if x.wire not in self.wires and not subject.is_side(x.wire):
                 self.sources.setdefault(key(x), []).append(x)
-        self.text = self._edge(wires[-1])[0] if len(self.sources) <= len(MARKS) else wires[-1].op.label
+        self.text = self._edge(wires[-1]).words if len(self.sources) <= len(MARKS) else wires[-1].op.label
 
-    def _array(self, x: Array) -> tuple[str, int]:
+    def _array(self, x: Array) -> Text:
         # A number that is made from symbolic sizes is spelled out.
         scalar = x.wire in self.subject.fixed and is_pointwise(x.wire) and not x.wire.shape and x.wire.depth <= 3
         if scalar and isinstance(x.wire.op, ops.Cast):
@@ -113,73 +95,31 @@ class Formula:
             return self._edge(x.wire)
         if isinstance(x.wire.op, ops.Position) and x.dtype != "bool" and not numbers(x.index[0]):
             words = clean(_positional(x), 24)
-            return words, _ATOM if words.isidentifier() else _SUM
+            return Text(words, ATOM if words.isidentifier() else SUM)
         if self.subject.is_side(x.wire):
             words, tag = side_input(self.subject, x, self.path)
             if tag and x.wire in self.weights and self.weights[1:]:
                 words += str(self.weights.index(x.wire) + 1).translate(SUBSCRIPTS)
                 tag = Tag(f"{words}: {tag.text}")
             self.tags += [tag] if tag and tag not in self.tags else []
-            return words, _PRODUCT if "/" in words or words.startswith("−") else _ATOM
+            return Text(words, PRODUCT if "/" in words or words.startswith("−") else ATOM)
         # Different parts of one operand are numbered in the order in which they lie, as are those of repeated layers.
         reads = self.sources[self.key(x)]
         several = len({r.wire for r in reads}) > 1
         parts = sorted(dict.fromkeys((r.wire, r.index) for r in reads if several or _is_part(r)), key=_start)
         numbered = len({(r.wire, r.index) for r in reads}) > 1 and (x.wire, x.index) in parts
         subscript = str(parts.index((x.wire, x.index)) + 1).translate(SUBSCRIPTS) if numbered else ""
-        return MARKS[list(self.sources).index(self.key(x))] + subscript, _ATOM
+        return Text(MARKS[list(self.sources).index(self.key(x))] + subscript)
 
-    def _edge(self, wire: Wire) -> tuple[str, int]:
-        op = wire.op
-        if isinstance(op, ops.Contract):
-            return self._product(wire)
-        parts = [self._array(x) for x in wire.operands]
+    def _edge(self, wire: Wire) -> Text:
+        is_product = isinstance(wire.op, ops.Contract)
+        constants_first = sorted(wire.operands, key=lambda x: is_product and value_of(x) is None)
+        operands = [self._array(x) for x in constants_first]
         if is_unseen(self.subject, wire):
-            return parts[0]
-        if op == ops.Map("add"):
-            terms = sorted((words for words, _ in parts), key=lambda words: words.startswith("−"))
-            return " + ".join(terms).replace(" + −", " − "), _SUM
-        if op == ops.Map("recip"):
-            return f"1/{_within(parts[0], _ATOM)}", _PRODUCT
-        if op == ops.Map("where") and parts[0][0] == "mask" and parts[2][0] in ("−∞", "lowest"):
-            return f"mask({parts[1][0]})", _ATOM
-        if isinstance(op, ops.Map) and op.name in _INFIX:
-            return f" {_INFIX[op.name]} ".join(_within(part, _PRODUCT) for part in parts), _SUM
-        name = _short(op.dtype) if isinstance(op, ops.Cast) else _NAMES.get(op.label, op.label)
-        listed = [words for words, _ in parts]
-        return f"{name}({', '.join(listed if len(listed) <= 5 else [*listed[:2], '…', listed[-1]])})", _ATOM
-
-    def _product(self, wire: Wire) -> tuple[str, int]:
-        negative, above, below = False, list[str](), list[str]()
-        for x in sorted(wire.operands, key=lambda x: value_of(x) is None):
-            words = _within(self._array(x), _PRODUCT)
-            negative ^= words.startswith("−")
-            words = words.removeprefix("−")
-            if words.startswith("1/") and not _has(words[2:], "/·"):
-                below.append(words[2:])
-            elif words != "1":
-                above.append(words)
-        factors = []
-        for turn, words in enumerate(distinct := dict.fromkeys(above), 1):
-            count = above.count(words)
-            enclosed = _has(words, "/·²³") if count > 1 else _has(words, "/") and turn < len(distinct)
-            words = f"({words})" if enclosed else words
-            factors += [words + "²³"[count - 2]] if count in (2, 3) else [words] * count
-        return "−" * negative + ("·".join(factors) or "1") + "".join(f"/{words}" for words in below), _PRODUCT
-
-
-def _has(words: str, signs: str) -> bool:
-    """Whether one of the signs stands outside all brackets."""
-    depths = itertools.accumulate((c == "(") - (c == ")") for c in words)
-    return any(c in signs and not depth for c, depth in zip(words, depths, strict=True))
-
-
-def _within(part: tuple[str, int], level: int) -> str:
-    return part[0] if part[1] >= level else f"({part[0]})"
-
-
-def _short(dtype: str) -> str:
-    return re.sub(r"loat|nt", "", dtype) if dtype in BITS else dtype
+            return operands[0]
+        if wire.op == ops.Map("where") and operands[0].words == "mask" and operands[2].words in ("−∞", "lowest"):
+            return Text(f"mask({operands[1].words})")
+        return BRIEF.applied(wire, operands)
 
 
 def _is_part(x: Array) -> bool:

@@ -11,14 +11,16 @@ from xml.etree.ElementTree import Element
 
 from hypergraph.drawing import svg
 from hypergraph.drawing.nodes import Bundle, Node, Port, through
-from hypergraph.drawing.ordering import Link, arrangements, columns_of
+from hypergraph.drawing.ordering import Link, arrangements, columns_of, crossings
 from hypergraph.drawing.shapes import Shape, bend, bundle_line, level, rise, shape_of
-from hypergraph.drawing.spacing import Wish, positions
+from hypergraph.drawing.spacing import Constraint, positions
 
 _GAP = 10
 """The least distance between columns."""
 _BETWEEN = 7
 """And between the nodes of a column."""
+_FOR_CROSSING = 30
+"""The further room between columns in which lines cross."""
 _MOST_MEASURED = 120
 """A diagram of more nodes is broken into rows by estimated widths."""
 
@@ -125,7 +127,7 @@ class Layout:
         y = _heights(columns, every, shapes)
         # A node that takes its operands apart from each other moves them to where their lines arrive.
         apart = [link for link in every if link.target.kind != "frame" and not shapes[link.target].doors]
-        for _ in range(2 * any(link.operand for link in apart)):
+        for _ in range(2 if any(link.operand for link in apart) else 0):
             arrivals: dict[Node, list[float]] = {}
             for a, i, b, _ in apart:
                 arrivals.setdefault(b, []).append(y[a] + shapes[a].outs[i])
@@ -145,12 +147,12 @@ def _drawn(spaced: _Spaced) -> _Row:
         ends = [(y[a] + shapes[a].outs[i], y[b] + shapes[b].ins[j]) for a, i, b, j in group]
         doors = [shapes[b].doors[j] if shapes[b].doors else level(b.ins[j].bundle) for _, _, b, j in group]
         drops = (start + p - end - q for (start, end), own in zip(ends, doors, strict=True) for _, p, q in own)
-        gap = max([_GAP * bool(left), *(bend(abs(drop)) for drop in drops)])
-        gap += 30 * any((p - q) * (r - s) < 0 for (p, r), (q, s) in itertools.combinations(ends, 2))
+        gap = max([_GAP if left else 0, *(bend(abs(drop)) for drop in drops)])
+        gap += _FOR_CROSSING if crossings(ends) else 0
         width = max(shapes[node].width for node in column)
         for node in column:
             alone = not node.ins and node.kind != "frame" and not node.end
-            left[node] = x + gap + (width - shapes[node].width) * alone
+            left[node] = x + gap + (width - shapes[node].width if alone else 0)
             if not node.passing:
                 svg.place(g, shapes[node].element, left[node], y[node])
         for (a, i), start in {link[:2]: start for link, (start, _) in zip(group, ends, strict=True)}.items():
@@ -183,10 +185,10 @@ def _broken(columns: list[list[Node]], widths: Sequence[float], width: float) ->
                 crossing[cut] += 1
     best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(columns)
     for end in (*range(2, len(columns) - 1), len(columns)):
-        used = 45.0 * (end < len(columns))
+        used = 45.0 if end < len(columns) else 0.0
         for start in reversed(range(end)):
             used += widths[start]
-            share = (used + 115 * bool(start)) / width
+            share = (used + 115 if start else used) / width
             cost = 4 + 3 * (1 - share) ** 2 + 200 * max(0, share - 1) + 0.4 * crossing[end]
             best[end] = min(best[end], (best[start][0] + cost, start))
             if share > 1 and best[end][0] < math.inf:
@@ -203,14 +205,14 @@ def _copy(bundle: Bundle) -> Bundle:
 
 def _heights(columns: Sequence[Sequence[Node]], links: Sequence[Link], shapes: dict[Node, Shape]) -> dict[Node, int]:
     """The heights at which the lines rise and fall least in all."""
-    wishes, forks = [], Counter(link[:2] for link in links)
+    constraints, forks = [], Counter(link[:2] for link in links)
     for upper, lower in (pair for column in columns for pair in itertools.pairwise(column)):
         room = math.ceil(shapes[upper].bottom + _BETWEEN - shapes[lower].top)
-        wishes += [Wish(lower, upper, -room), Wish(upper, lower, room, 1)]
+        constraints += [Constraint(lower, upper, -room), Constraint(upper, lower, room, 1)]
     for a, i, b, j in links:
         # A bend costs least where lines meet or part, as they bend there anyway.
-        price = (4 if len(b.ins) > 1 else 10 if forks[a, i] > 1 else 40) + 3 * (a.passing or b.passing)
+        price = (4 if len(b.ins) > 1 else 10 if forks[a, i] > 1 else 40) + (3 if a.passing or b.passing else 0)
         drop = round(shapes[a].outs[i] - shapes[b].ins[j])
-        wishes += [Wish(a, b, drop, price), Wish(b, a, -drop, price)]
-    found = positions(wishes)
+        constraints += [Constraint(a, b, drop, price), Constraint(b, a, -drop, price)]
+    found = positions(constraints)
     return {node: found.get(node, 0) for column in columns for node in column}

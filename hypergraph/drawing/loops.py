@@ -29,7 +29,7 @@ def heading(op: ops.Scan) -> str:
         return str(values[0]) if len(values) == 1 else f"{choose}({', '.join(map(str, values))})"
 
     low, high = limit("max", op.lows), limit("min", op.highs)
-    limits = [low, high, str(op.step)] if op.step > 1 else [low, high][low == "0" :]
+    limits = [low, high, str(op.step)] if op.step > 1 else [high] if low == "0" else [low, high]
     return f"for {op.name} in range({', '.join(limits)}):"
 
 

@@ -32,9 +32,8 @@ class Call:
     @property
     def is_large(self) -> bool:
         """Otherwise it is drawn in place, as a linear layer with its bias is, or a dropout."""
-        return sum(bool(edge.operands) for edge in self.edges) > 2 or any(
-            isinstance(e.op, ops.Scan) for e in self.edges
-        )
+        operators = [edge.op for edge in self.edges if edge.operands]
+        return len(operators) > 2 or any(isinstance(op, ops.Scan) for op in operators)
 
 
 @dataclass(eq=False)
@@ -50,7 +49,7 @@ class Box:
 
     def name(self, within: str = "") -> str:
         first, last = self.calls[0].path, self.calls[-1].path
-        return relative(first, within) + f"–{last.rpartition('.')[2]}" * (first != last)
+        return relative(first, within) + ("" if first == last else f"–{last.rpartition('.')[2]}")
 
 
 def relative(path: str, within: str) -> str:

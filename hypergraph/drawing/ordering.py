@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hypergraph.drawing.nodes import Bundle, Node, through
-from hypergraph.drawing.spacing import Wish, positions
+from hypergraph.drawing.spacing import Constraint, positions
 
 _EFFORT = 12_000
 
@@ -27,20 +27,28 @@ class Link(NamedTuple):
 def columns_of(nodes: Sequence[Node]) -> list[list[Node]]:
     """The fewest columns, in which the bundles are shortest in all, and otherwise each node is early."""
     maker = {bundle: node for node in nodes for bundle in node.outs}
-    wishes = [Wish("first", "last", 0, 10**8)]
+    constraints = [Constraint("first", "last", 0, 10**8)]
     for node in nodes:
-        wishes += [Wish(node, "first", -(node.end != "first")), Wish("last", node, -(node.end != "last"))]
-        wishes.append(Wish("first", node, 0, math.inf if node.end == "first" else 1))
-        wishes += [Wish(node, "last", 0)] * (node.end == "last")
-        wishes += [Wish(node, bundle, 0, 1000) for bundle in node.outs if node.end != "last"]
-        wishes += [Wish(bundle, node, 0) for bundle in node.outs]
-        for port in node.ins if node.end != "first" else ():
-            wishes += [Wish(node, maker[port.bundle], -1), Wish(port.bundle, node, 0)]
-    column = positions(wishes) if nodes else {}
+        first, last = node.end == "first", node.end == "last"
+        constraints += [Constraint(node, "first", 0 if first else -1), Constraint("last", node, 0 if last else -1)]
+        constraints.append(Constraint("first", node, 0, math.inf if first else 1))
+        if last:
+            constraints.append(Constraint(node, "last", 0))
+        else:
+            constraints += [Constraint(node, bundle, 0, 1000) for bundle in node.outs]
+        constraints += [Constraint(bundle, node, 0) for bundle in node.outs]
+        for port in () if first else node.ins:
+            constraints += [Constraint(node, maker[port.bundle], -1), Constraint(port.bundle, node, 0)]
+    column = positions(constraints) if nodes else {}
     found: dict[int, list[Node]] = {}
     for node in nodes:
         found.setdefault(column[node], []).append(node)
     return [found[k] for k in sorted(found)]
+
+
+def crossings(lines: Sequence[tuple[float, float]]) -> int:
+    """How many pairs cross, of lines that are given by the heights of their two ends."""
+    return sum((a - c) * (b - d) < 0 for (a, b), (c, d) in itertools.combinations(lines, 2))
 
 
 def linked(columns: list[list[Node]]) -> list[list[Link]]:
@@ -110,8 +118,7 @@ class _Order:
 
     def crossings(self) -> float:
         """Inputs and outputs that are out of their order count for a little too."""
-        ends = ([(self.start(link), self.end(link)) for link in group] for group in self.links)
-        count = sum((a - c) * (b - d) < 0 for group in ends for (a, b), (c, d) in itertools.combinations(group, 2))
+        count = sum(crossings([(self.start(link), self.end(link)) for link in group]) for group in self.links)
         return count + 0.1 * sum(self.at[a] > self.at[b] for a, b in self.neighbours)
 
     def sweep(self, forward: bool, exact: bool) -> None:
@@ -129,11 +136,11 @@ class _Order:
                 means = {node: sum(found) / len(found) for node, found in near.items() if found}
                 pulled = iter(sorted(means, key=means.__getitem__))
                 column[:] = [next(pulled) if node in means else node for node in column]
-            for n in (n for _ in range(min(len(column), 8) * exact) for n in range(len(column) - 1)):
+            rounds = min(len(column), 8) if exact else 0
+            for _, n in itertools.product(range(rounds), range(len(column) - 1)):
                 upper, lower = column[n : n + 2]
                 gain = sum((a > b) - (a < b) for side in (before, after) for a in side[upper] for b in side[lower])
-                if gain + 0.1 * (self.rank.get(upper, 0) > self.rank.get(lower, math.inf)) > 0 or (
-                    not gain and not upper.end and self.chance.random() < 0.3
-                ):
+                misordered = self.rank.get(upper, 0) > self.rank.get(lower, math.inf)
+                if gain > 0 or (gain == 0 and (misordered or (not upper.end and self.chance.random() < 0.3))):
                     column[n : n + 2] = lower, upper
             self.number(column)

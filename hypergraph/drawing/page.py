@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import textwrap
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from xml.etree.ElementTree import Element
 
 from hypergraph import ops
@@ -21,6 +21,8 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, display
 from hypergraph.terms.term import Term
 from hypergraph.wire import Wire
+
+T = TypeVar("T")
 
 _MARGIN = 16
 _MOST_PANELS = 40
@@ -107,7 +109,7 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
         top = _Panel(title or module, _opened(subject, call, parts))
     else:
         parts = folder.parts("", folder.edges, flat, depth is None)
-        outputs = [("out" + f" {k}" * (len(graph.outputs) > 1), x) for k, x in enumerate(graph.outputs)]
+        outputs = _numbered("out", graph.outputs)
         outputs += [
             (f"new {_input_name(graph, target)}", x) for target, x in graph.updates if x.wire not in subject.written
         ]
@@ -127,23 +129,27 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
             if call.kind in shown:
                 panel, others = shown[call.kind]
                 others.append(name)
-                panel.remark += f"{', ' if others[1:] else '  and likewise '}{svg.clean(name)}" * (len(others) < 3)
-                panel.remark += ", …" * (len(others) == 3)
+                if len(others) <= 3:
+                    panel.remark += ", " if others[1:] else "  and likewise "
+                    panel.remark += "…" if others[2:] else svg.clean(name)
             elif len(shown) == _MOST_PANELS:
                 yield _Panel("", [], f"Only {_MOST_PANELS} kinds of module are opened. Draw another by its path.")
                 return
             else:
                 parts = folder.parts(call.path, call.edges, flat, False)
-                remark = f"one of {len(box.calls) // box.period}" * (len(box.calls) > 1)
+                remark = f"one of {len(box.calls) // box.period}" if len(box.calls) > 1 else ""
                 shown[call.kind] = _Panel(name, _opened(subject, call, parts), remark, parent), []
                 yield shown[call.kind][0]
                 pending += ((inner, level + 1, shown[call.kind][0]) for inner in parts if isinstance(inner, Box))
 
 
 def _opened(subject: Subject, call: Call, parts: list[Wire | Box]) -> list[Node]:
-    inputs = [("in" + f" {k}" * (len(call.inputs) > 1), wire) for k, wire in enumerate(call.inputs)]
-    outputs = [("out" + f" {k}" * (len(call.outputs) > 1), wire.array) for k, wire in enumerate(call.outputs)]
-    return Scene(subject, call.path).diagram(inputs, parts, outputs)
+    outputs = _numbered("out", [wire.array for wire in call.outputs])
+    return Scene(subject, call.path).diagram(_numbered("in", call.inputs), parts, outputs)
+
+
+def _numbered(name: str, items: Sequence[T]) -> list[tuple[str, T]]:
+    return [(f"{name} {k}" if len(items) > 1 else name, item) for k, item in enumerate(items)]
 
 
 def _input_name(graph: Hypergraph, wire: Wire) -> str:
@@ -182,14 +188,15 @@ def _page(panels: list[_Panel], width: float, theme: svg.Theme) -> str:
             x += picture.width + 3 * _MARGIN
         y += max(picture.height for picture in shelf)
     titles = ", ".join(panel.title for panel in panels[:4] if panel.title)
-    return svg.document(body, widest + 2 * _MARGIN, y + 2, theme, "A string diagram" + f": {titles}" * bool(titles))
+    description = f"A string diagram: {titles}" if titles else "A string diagram"
+    return svg.document(body, widest + 2 * _MARGIN, y + 2, theme, description)
 
 
 def _picture(panel: _Panel, layout: Layout, room: float) -> _Picture:
     g, width, height = Element("g"), 0.0, 0
     if panel.title or panel.remark:
         title, remark = svg.clean(panel.title, 100), panel.remark.strip()
-        after = svg.width_of(title, "title") + 10 * bool(title)
+        after = svg.width_of(title, "title") + 10 if title else 0
         svg.text(g, 0, 7, title, "title")
         svg.text(g, after, 8, remark, "name", "faint")
         width, height = after + svg.width_of(remark), 24

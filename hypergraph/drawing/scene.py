@@ -46,7 +46,7 @@ class Scene:
         copies = Counter(alike.values())
         for name, wire in inputs:
             if wire not in alike:
-                label = clean(name, 24) + f" ×{copies[wire] + 1}" * bool(copies[wire])
+                label = _counted(name, copies[wire] + 1)
                 self.nodes.append(Node("plain", label, outs=[self._new(wire)], tip=_type(wire), end="first"))
         self.bundles |= {(a, ()): self.bundles[b, ()] for a, b in alike.items()}
         self._draw(parts, [x.wire for _, x in outputs])
@@ -54,8 +54,7 @@ class Scene:
         for name, x in outputs:
             ends.setdefault((self._bundle(x), x.index), []).append((name, x))
         for (name, x), *more in ends.values():
-            label = clean(name, 24) + f" ×{len(more) + 1}" * bool(more)
-            self.nodes.append(self._end(x, label))
+            self.nodes.append(self._end(x, _counted(name, len(more) + 1)))
         _name_results_once(self.nodes)
         return self.nodes
 
@@ -92,8 +91,8 @@ class Scene:
     def _new(self, wire: Wire, cuts: Cuts = ()) -> Bundle:
         sizes = dict(enumerate(wire.shape)) | {k: size for k, _, size in cuts}
         strands = tuple(self.subject.axes.strand(wire, k, size) for k, size in sizes.items() if size != 1)
-        style = "value" + " whole" * (not is_float(wire.dtype)) + " random" * is_random(wire)
-        self.bundles[wire, cuts] = Bundle(strands, style)
+        style = "value" if is_float(wire.dtype) else "value whole"
+        self.bundles[wire, cuts] = Bundle(strands, f"{style} random" if is_random(wire) else style)
         return self.bundles[wire, cuts]
 
     def _cuts(self, x: Array) -> Cuts:
@@ -117,20 +116,20 @@ class Scene:
             whole = self.outer._tile(wire, tuple(cut for cut in cuts if cut[1] not in self.own))
             tile, here = self._new(wire, cuts), {k: size for k, op, size in cuts if op in self.own}
             routes = [
-                Route((s.number,) * (here.get(s.number) != 1), (), "" if s.number in here else None)
+                Route(() if here.get(s.number) == 1 else (s.number,), (), "" if s.number in here else None)
                 for s in whole.strands
             ]
             self.nodes.append(Node("plain", "", [Port(whole, tuple(routes))], [tile], end="first"))
         return self.bundles[wire, cuts]
 
     def _port(self, reads: Sequence[Array], wires: Sequence[Wire], mark: str = "") -> Port:
-        bundle, tiled = self._bundle(reads[0]), {k for k, _, _ in self._cuts(reads[0])}
-        return Port(bundle, tuple(follow(reads, s.number, wires, s.number in tiled) for s in bundle.strands), mark)
+        bundle, cut = self._bundle(reads[0]), {k for k, _, _ in self._cuts(reads[0])}
+        return Port(bundle, tuple(follow(reads, s.number, wires, s.number in cut) for s in bundle.strands), mark)
 
     def _viewed(self, x: Array) -> Port:
-        bundle, tiled = self._bundle(x), {k for k, _, _ in self._cuts(x)}
+        bundle, cut = self._bundle(x), {k for k, _, _ in self._cuts(x)}
         axes = (s.number for s in bundle.strands)
-        return Port(bundle, tuple(Route(numbers(x.index[k]), (), None if k in tiled else note(x, k)) for k in axes))
+        return Port(bundle, tuple(Route(numbers(x.index[k]), (), None if k in cut else note(x, k)) for k in axes))
 
     def _formula(self, wires: Sequence[Wire]) -> Formula:
         return Formula(self.subject, wires, lambda x: (self._same(x.wire), self._cuts(x)), self.path)
@@ -185,7 +184,7 @@ class Scene:
             case ops.TopK(k=k):
                 node.label = f"top {size_text(k)}"
             case ops.Scatter(add=adds):
-                node.label += " add" * adds
+                node.label = "scatter add" if adds else "scatter"
                 values = [None if (v := value_of(x)) is None else number(v) for x in wire.operands]
                 node.detail = " ".join(f"{w}{v}" for w, v in (("", values[2]), ("into ", values[0])) if v)
                 node.tags = [tag for tag in tags if tag.text not in values]
@@ -227,8 +226,10 @@ class Scene:
         weights = {w: product(w.shape) for wire in wires for w in wire.inputs if isinstance(w.op, ops.Weight)}
         node.tags = [Tag(_count(sum(weights.values(), 0)))] if weights else []
         count = len(box.calls) // box.period
-        node.detail = f"×{count}" + f", of {box.period} layers" * (box.period > 1) if node.repeats else ""
-        node.detail = node.detail if first.path else f"{len(edges):,} more edges"
+        if not first.path:
+            node.detail = f"{len(edges):,} more edges"
+        elif node.repeats:
+            node.detail = f"×{count}, of {box.period} layers" if box.period > 1 else f"×{count}"
         node.marked = subject.holds_mark(wires)
         node.random = any(map(is_random, wires))
         node.tip = f"{box.name()}: {len(wires):,} edges"
@@ -298,6 +299,10 @@ def _name_results_once(nodes: Sequence[Node]) -> None:
     for node in (n for outer in nodes for n in (outer, *outer.inner) if n.end != "first"):
         if named.issuperset(node.outs):
             node.labels = "none"
+
+
+def _counted(name: str, count: int) -> str:
+    return f"{clean(name, 24)} ×{count}" if count > 1 else clean(name, 24)
 
 
 def _type(x: Wire | Array) -> str:

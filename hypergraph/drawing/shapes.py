@@ -69,7 +69,7 @@ def shape_of(node: Node, arriving: Sequence[float] = ()) -> Shape:
 
 
 def _stacked(bundles: Sequence[Bundle], wanted: Sequence[float] = ()) -> list[float]:
-    heights: list[float] = [0] * bool(bundles)
+    heights: list[float] = [0] if bundles else []
     for k, bundle in enumerate(bundles[1:]):
         least = APART + rise(len(bundle.strands))
         step = wanted[k + 1] - wanted[k] if wanted else least
@@ -135,7 +135,7 @@ class _Drawing:
 
     def _name(self, y: float) -> None:
         if self.node.label:
-            svg.text(self.g, self.x + 5 * bool(self.node.ins), y, self.node.label)
+            svg.text(self.g, self.x + 5 if self.node.ins else self.x, y, self.node.label)
             self.x += svg.width_of(self.node.label) + 5
             self.top, self.bottom = min(self.top, y - 8), max(self.bottom, y + 8)
 
@@ -144,7 +144,7 @@ class _Drawing:
         notes = [route.note for _, route, _ in self.arriving if route.note is not None]
         if not notes:
             return
-        width = 10 + max(svg.width_of(words, "small") + 3 * bool(words) for words in notes)
+        width = 10 + max(svg.width_of(words, "small") + 3 if words else 0 for words in notes)
         for strand, route, y in self.arriving:
             if route.note is None:
                 svg.line(self.g, f"a{strand.colour}", (0, y), (width, y))
@@ -231,7 +231,7 @@ class _Drawing:
             self.bottom = max(self.bottom, y + 2)
 
     def _box(self) -> None:
-        """Tiled axes pass above the box. Target axes enter it, and the result's own axes leave it."""
+        """Batch axes pass above the box. Target axes enter it, and the result's own axes leave it."""
         node, g, lines = self.node, self.g, _lines(self.node)
         round_ = lines in (["+"], ["×"]) and not any(route.targets for _, route, _ in self.arriving)
         brought = {n for _, route, _ in self.arriving if not route.targets for n in route.passes}
@@ -262,13 +262,14 @@ class _Drawing:
             self.doors = [[(style, a - at, b - door) for style, a, b in own] for own, at, door in pairs]
             self.ins, self.top, self.bottom = doors, 0, 0
 
-        text_height = _LINE * len(lines) + 11 * bool(node.detail)
+        text_height = _LINE * len(lines) + (11 if node.detail else 0)
         top = -rise(inside) - 6 if inside else -_HALF
         bottom = max(_HALF, max([*doors, *self.outs, 0]) + 6, top + text_height + 5)
         words = max(*map(svg.width_of, lines), svg.width_of(node.detail, "small"))
         width = 2 * _HALF if round_ else max(words + (16 if node.kind in ("module", "carry") else 10), 20)
-        width += _DIE * node.random
-        whole = max(width + 4 * node.repeats, self._tags_width())
+        die, stack = _DIE if node.random else 0, 4 if node.repeats else 0
+        width += die
+        whole = max(width + stack, self._tags_width())
         left, end = self.x + (whole - width) / 2, self.x + whole
         for number, y in lanes.items():
             svg.line(g, f"a{leaving[number][0].colour}", (self.x, y), (end, y))
@@ -276,19 +277,20 @@ class _Drawing:
             bundle_line(g, Bundle(tuple(s for s, _ in strands), port.bundle.style), (self.x, door), (left, door))
         for bundle, y, strands_ in zip(node.outs, self.outs, born, strict=True):
             bundle_line(g, Bundle(tuple(strands_), bundle.style), (left + width, y), (end, y))
-        style = "marked" if node.marked else {"operator": "box"}.get(node.kind, node.kind) + " random" * node.random
+        style = "box" if node.kind == "operator" else node.kind
+        style = "marked" if node.marked else f"{style} random" if node.random else style
         corner = _HALF if round_ or node.kind == "carry" else 3
         for shift in (4, 2, 0) if node.repeats else (0,):
             svg.add(g, "rect", style, x=left + shift, y=top + shift, width=width, height=bottom - top, rx=corner)
-        middle, y = left + (width + _DIE * node.random) / 2, (top + bottom - text_height + _LINE) / 2
+        middle, y = left + (width + die) / 2, (top + bottom - text_height + _LINE) / 2
         for k, words_ in enumerate(lines):
             svg.centred(g, middle, y + _LINE * k, words_)
         svg.centred(g, middle, y + _LINE * len(lines) - 1, node.detail, "small", "faint")
         if node.random:
             _die(g, left + 4, (top + bottom) / 2 - 6)
         self.top = min(self.top, top - 2, min(lanes.values(), default=0) - 5)
-        self.bottom = max(self.bottom, bottom + 2 + 4 * node.repeats)
-        self._tags(left + width / 2, bottom + 4 * node.repeats, bottom + 4 * node.repeats)
+        self.bottom = max(self.bottom, bottom + 2 + stack)
+        self._tags(left + width / 2, bottom + stack, bottom + stack)
 
         self.x = end
         links = [(f"a{leaving[n][0].colour}", y, leaving[n][1]) for n, y in lanes.items()]
@@ -312,7 +314,7 @@ class _Drawing:
         room = max(svg.width_of(s.label, "small") for s in new)
         start, end = self.x, self.x + room + 10
         for bundle, at in zip(node.outs, self.outs, strict=True):
-            svg.line(self.g, bundle.style, (start + 6 * (node.kind == "cup" and node.marked), at), (end, at))
+            svg.line(self.g, bundle.style, (start + 6 if node.kind == "cup" and node.marked else start, at), (end, at))
             for strand, y in zip(bundle.strands, levels(len(bundle.strands), at), strict=True):
                 width, style = svg.width_of(strand.label, "small"), f"a{strand.colour}"
                 if width > room:

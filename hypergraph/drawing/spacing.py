@@ -1,4 +1,4 @@
-"""Whole-number positions that best meet some wishes about their differences."""
+"""Whole-number positions that best meet some soft constraints on their differences."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 
-class Wish(NamedTuple):
+class Constraint(NamedTuple):
     """`position[to] - position[start] <= most`. Each unit beyond that costs `price`."""
 
     start: Hashable
@@ -16,12 +16,12 @@ class Wish(NamedTuple):
     price: float = math.inf
 
 
-def positions(wishes: Sequence[Wish]) -> dict[Hashable, int]:
+def positions(constraints: Sequence[Constraint]) -> dict[Hashable, int]:
     """The cheapest positions. That linear program is the dual of a flow, whose distances solve it."""
     import networkx as nx  # It takes a fifth of a second, which most commands need not spend.
 
     number: dict[Hashable, int] = {}
-    arcs = [(number.setdefault(a, len(number)), number.setdefault(b, len(number)), d, c) for a, b, d, c in wishes]
+    arcs = [(number.setdefault(a, len(number)), number.setdefault(b, len(number)), d, c) for a, b, d, c in constraints]
     network: nx.MultiDiGraph[int] = nx.MultiDiGraph()
     for key, (u, v, most, price) in enumerate(arcs):
         network.add_edge(u, v, key, weight=most, capacity=price)

@@ -8,7 +8,7 @@ from hypergraph import ops
 from hypergraph.build import carry, value_of
 from hypergraph.drawing.axes import Axes, Colours
 from hypergraph.graph import Hypergraph
-from hypergraph.wire import Wire, walk
+from hypergraph.wire import Wire, ordered, walk
 
 SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
@@ -25,7 +25,7 @@ def carry_name(scan: Wire, slot: int) -> str:
     following = scan.inputs[scan.op.carries : 2 * scan.op.carries]
     names = [{"maximum": "m", "add": "s"}.get(w.op.label, "c") if scan.op.step > 1 else "h" for w in following]
     turn = str(names[: slot + 1].count(names[slot])).translate(SUBSCRIPTS)
-    return names[slot] + turn * (names.count(names[slot]) > 1)
+    return names[slot] + turn if names.count(names[slot]) > 1 else names[slot]
 
 
 class Subject:
@@ -105,20 +105,12 @@ class Subject:
 
     def edges(self, roots: Iterable[Wire], scan: Wire | None = None) -> list[Wire]:
         """The edges that the roots need, each after those that it reads. With a scan, only those of its body."""
-        order: list[Wire] = []
-        seen: set[Wire] = set()
-        stack = [(wire, False) for wire in reversed(list(roots))]
-        while stack:
-            wire, ready = stack.pop()
-            wire = self.edge(wire)
-            if ready:
-                order.append(wire)
-            elif wire not in seen and not self.is_side(wire):
-                if self.is_outside(scan, wire) if scan else wire in self.given:
-                    continue
-                seen.add(wire)
-                stack += [(wire, True), *((w, False) for w in reversed(self.reads(wire)))]
-        return order
+
+        def drawn(wires: Iterable[Wire]) -> list[Wire]:
+            found = (edge for edge in map(self.edge, wires) if not self.is_side(edge))
+            return [edge for edge in found if not (self.is_outside(scan, edge) if scan else edge in self.given)]
+
+        return list(ordered(drawn(roots), lambda edge: drawn(self.reads(edge))))
 
     def within(self, edges: Collection[Wire]) -> list[Wire]:
         """Every wire that some edges compute, the bodies of their loops included, inputs first."""

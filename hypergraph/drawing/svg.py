@@ -114,8 +114,10 @@ def line(parent: Element, style: str, *points: tuple[float, float]) -> None:
     (x, y), steps = points[0], []
     for to_x, to_y in points[1:]:
         middle = number((x + to_x) / 2)
-        bend = f"C{middle} {number(y)} {middle} {number(to_y)} {number(to_x)} {number(to_y)}"
-        steps += [bend] if abs(to_y - y) > 0.05 else [f"H{number(to_x)}"] * (to_x != x)
+        if abs(to_y - y) > 0.05:
+            steps.append(f"C{middle} {number(y)} {middle} {number(to_y)} {number(to_x)} {number(to_y)}")
+        elif to_x != x:
+            steps.append(f"H{number(to_x)}")
         x, y = to_x, to_y
     if steps:
         add(parent, "path", style, d=f"M{number(points[0][0])} {number(points[0][1])}{''.join(steps)}")
@@ -135,7 +137,7 @@ def document(body: Element, width: float, height: float, theme: Theme, descripti
     root.set("style", "max-width:100%;height:auto")
     sheet = _rules(theme, _FORM) + _painted(theme, "dark" if theme == "dark" else "light")
     dark = f"@media (prefers-color-scheme:dark){{{_painted(theme, 'dark')}}}"
-    SubElement(root, "style").text = sheet + dark * (theme == "auto")
+    SubElement(root, "style").text = sheet + dark if theme == "auto" else sheet
     add(root, "rect", "paper", width="100%", height="100%", rx=6)
     root.append(body)
     return tostring(root, encoding="unicode")

@@ -86,7 +86,8 @@ class Writer:
                 if id(item) not in self._seen:
                     row = self._row(item)
                     number = self._numbers.setdefault(repr(row), len(self.rows))
-                    self.rows += [row] * (number == len(self.rows))
+                    if number == len(self.rows):
+                        self.rows.append(row)
                     self._seen[id(item)] = (item, number)
         return {"@": self._seen[id(value)][1]}
 

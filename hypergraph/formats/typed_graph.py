@@ -54,7 +54,8 @@ def measure(graph: nx.Graph[Any]) -> Measures:
         kind, weight = _attributes(u, v, key, data)
         types.add(kind)
         adjacency[place[u], place[v]] += weight
-        adjacency[place[v], place[u]] += weight * (not graph.is_directed() and u != v)
+        if not graph.is_directed() and u != v:
+            adjacency[place[v], place[u]] += weight
     # networkx's own `pagerank` needs scipy.
     out = adjacency.sum(1, keepdims=True)
     walk = np.where(out > 0, adjacency / np.where(out > 0, out, 1), 1 / len(graph))

@@ -239,7 +239,7 @@ class Aligned:
         return steps[-1].outputs
 
     def _operator(self, term: t.Broadcasted, wires: list[Port], outer: Scope, name: str) -> Step:
-        owner = f"{term}" + f" in {name!r}" * bool(name)
+        owner = f"{term} in {name!r}" if name else str(term)
         scope, row = Scope(self.sizes, outer.given, outer.used), self._row()
         weaves = (*term.inputs, *term.outputs)
         # Of the labels in a group such as "(h d)", the one that is written first stays free.
@@ -373,7 +373,7 @@ class Aligned:
         a, b = source.datatype.best, target.datatype.best
 
         def fault() -> str:
-            gives, takes = (d.name + f" below {d.bound and self.sizes.show(d.bound)}" * bool(d.bound) for d in (a, b))
+            gives, takes = (f"{d.name} below {self.sizes.show(d.bound)}" if d.bound else d.name for d in (a, b))
             axes = [slot.name for slot in source.slots or target.slots]
             return (
                 f"cannot compose {a.owner} with {b.owner}: the wire with axes {axes} has the datatype {gives} "

@@ -34,8 +34,8 @@ def woven(dtype: str, signature: str, sizes: Mapping[str, Size]) -> Weave:
     if not shape.targets:
         raise AxisError(f"mark the axes to work on with brackets, as in '[a] b', in {signature!r}")
     every = shape.axes(bind([shape], sizes))
-    tiled = [axis for k, axis in enumerate(every) if k not in shape.targets]
-    return Weave(dtype, every, shape.targets, positions(shape_of(tiled)))
+    batch = [axis for k, axis in enumerate(every) if k not in shape.targets]
+    return Weave(dtype, every, shape.targets, positions(shape_of(batch)))
 
 
 def exact(value: float | Fraction | Irrational) -> Exact:
@@ -68,8 +68,8 @@ def einsum(signature: str, /, **sizes: Size) -> Term:
     text = f"einsum({signature!r})"
     if len(operands) == 1 and not summed:
         return _view(operands[0], result, bound, text)
-    degree = tuple(bound[name] for name in result.labels)
-    at = dict(zip(result.labels, positions(shape_of(degree)), strict=True))
+    batch_axes = tuple(bound[name] for name in result.labels)
+    at = dict(zip(result.labels, positions(shape_of(batch_axes)), strict=True))
     weaves = [
         Weave(
             "any",
@@ -80,7 +80,7 @@ def einsum(signature: str, /, **sizes: Size) -> Term:
         for p in operands
     ]
     labels = tuple(tuple(summed.index(name) for name in p.labels if name in summed) for p in operands)
-    product = leaf("einsum", weaves, [Weave("any", degree)], text, signature=labels)
+    product = leaf("einsum", weaves, [Weave("any", batch_axes)], text, signature=labels)
     if all(len(group) == 1 for p in (*operands, result) for group in p.groups):
         return product
     split = Parallel(tuple(_view(p, _ungrouped(p), bound, text) for p in operands))
@@ -132,7 +132,7 @@ def split(*lengths: Size, along: str = "[a]") -> Term:
     start: Ix = 0
     for part in parts:
         after = (*whole[:k], part, *whole[k + 1 :])
-        point = [x + start * (n == k) for n, x in enumerate(positions(shape_of(after)))]
+        point = [x + start if n == k else x for n, x in enumerate(positions(shape_of(after)))]
         pieces.append(leaf("view", [Weave("any", whole, (), tuple(point))], [Weave("any", after)], f"split{(*parts,)}"))
         start += part.size
     return Composed((Rearrangement((0,) * len(parts), 1), Parallel(tuple(pieces))))
@@ -183,7 +183,7 @@ def multiply(count: int = 2) -> Term:
 def constant(value: float | Fraction | Size, power: float = 1) -> Term:
     """`value ** power`, with whatever axes its user needs. `value` may be a size."""
     number = exact(value) if isinstance(value, numbers.Real | Irrational) else size_of(value)  # type: ignore[arg-type]
-    text = f"constant({value}{f', {power}' * (power != 1)})"
+    text = f"constant({value})" if power == 1 else f"constant({value}, {power})"
     return leaf("constant", [], [over("real")], text, value=number, power=exact(power))
 
 
@@ -201,7 +201,7 @@ def reduce(name: str, signature: str = "[a]", /, **sizes: Size) -> Term:
     if name not in ("sum", "mean", "max", "min", "prod"):
         raise AxisError(f"there is no reduction {name!r}; there are: sum, mean, max, min, prod")
     weave = woven("real" if name == "mean" else "any", signature, sizes)
-    ends = [weave], [Weave(weave.dtype, tuple(weave.axes[k] for k in weave.tiled))], f"reduce({name!r}, {signature!r})"
+    ends = [weave], [Weave(weave.dtype, tuple(weave.axes[k] for k in weave.batch))], f"reduce({name!r}, {signature!r})"
     return leaf("einsum", *ends, signature=(tuple(range(len(weave.targets))),)) if name == "sum" else leaf(name, *ends)
 
 

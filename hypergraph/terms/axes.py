@@ -127,7 +127,8 @@ def pattern(text: str) -> Pattern:
         if token in "[]":
             inside = token == "["
         else:
-            targets += [len(groups)] * inside
+            if inside:
+                targets.append(len(groups))
             groups.append(tuple(re.findall(_NAME, token)))
     return Pattern(tuple(groups), tuple(targets))
 

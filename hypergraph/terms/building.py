@@ -21,7 +21,7 @@ from hypergraph.terms.arrays import typed
 from hypergraph.terms.operators import OPERATORS, Complex, Initial, Sparse
 from hypergraph.terms.sizes import rebound, replace
 from hypergraph.terms.values import Value, read
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import Array, Wire, ordered, walk
 
 MAX_STEPS = 200_000
 
@@ -89,7 +89,7 @@ class _Model:
 
     def note_call(self, path: str, values: list[Value]) -> None:
         if path:
-            self.activations[path + f"@{self._calls[path]}" * bool(self._calls[path])] = values
+            self.activations[f"{path}@{self._calls[path]}" if self._calls[path] else path] = values
             self._calls[path] += 1
 
 
@@ -107,9 +107,9 @@ class _Place:
     def child(self, name: str, **changes: Any) -> _Place:
         return dataclasses.replace(self, path=f"{self.path}.{name}" if self.path else name, taken=set(), **changes)
 
-    def claim(self, name: str, numbered: str = "{}_{}", first: bool = True) -> str:
+    def claim(self, name: str) -> str:
         """A name that nothing else here has."""
-        names = itertools.chain([name] * first, (numbered.format(name, k) for k in itertools.count(int(first))))
+        names = itertools.chain([name], (f"{name}_{k}" for k in itertools.count(1)))
         found = next(n for n in names if n not in self.taken)
         self.taken.add(found)
         return found
@@ -180,8 +180,7 @@ class _Builder:
                 return [place.child(name, shared=True) for _ in range(self._repetitions(step))]
             case t.Repeated(name=name):
                 # Repetitions of one name continue each other's count, as layers of two kinds do in one list.
-                first = int(place.claim(name, "{}.{}", first=False).rpartition(".")[2])
-                place.taken.remove(f"{name}.{first}")
+                first = next(k for k in itertools.count() if f"{name}.{k}" not in place.taken)
                 return [place.child(place.claim(f"{name}.{first + k}")) for k in range(self._repetitions(step))]
         return [place]
 
@@ -206,7 +205,7 @@ class _Builder:
         (inputs, outputs), carries, lead = step.inner, term.carries, len(step.row.spelled()[1])
         given = [self.values[port].dense() for port in step.inputs]
         first = [x for parts in given[:carries] for x in parts]
-        loop = Scan("step" + str(self.folds) * bool(self.folds), (0,), (step.scope.final(term.count),), 1, len(first))
+        loop = Scan(f"step{self.folds or ''}", (0,), (step.scope.final(term.count),), 1, len(first))
         slots, effects = iter(b.carry(loop, k, x) for k, x in enumerate(first)), len(self.model.effects)
         state = [Value(tuple(next(slots) for _ in parts)) for parts in given[:carries]]
         slices = [Value(tuple(x.select(lead, loop.start.ix) for x in parts)) for parts in given[carries:]]
@@ -227,7 +226,7 @@ class _Builder:
         try:
             results = _Call(self, step, term, place).results_of([self.values[port] for port in step.inputs])
         except AxisError as error:
-            raise AxisError(f"{term}{f' in {place.path}' * bool(place.path)}: {error}") from None
+            raise AxisError(f"{Origin(str(term), place.path)}: {error}") from None
         except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, AssertionError) as error:
             # A file can pair any operator with any operands and parameters.
             raise AxisError(f"{term} does not fit its operands or parameters: {error}") from error
@@ -252,7 +251,7 @@ class _Call:
         self.builder, self.step, self.term, self.place = builder, step, term, place
         self.shapes = [builder.shape(port) for port in step.outputs]
         self.lead = len(self.shapes[0]) - len(term.outputs[0].axes)
-        self.tiled = (*self.shapes[0][: self.lead], *(self.shapes[0][self.lead + k] for k in term.outputs[0].tiled))
+        self.batch = (*self.shapes[0][: self.lead], *(self.shapes[0][self.lead + k] for k in term.outputs[0].batch))
         self.dtypes = [builder.aligned.dtype(port) for port in step.outputs]
         self.results: Sequence[Type] = [
             Type(tuple(shape[self.lead + k] for k in weave.targets), builder.aligned.real if d == "complex" else d)
@@ -260,20 +259,20 @@ class _Call:
         ]
 
     def results_of(self, inputs: Sequence[Value]) -> list[Value]:
-        term, operator, degree = self.term, OPERATORS[self.term.operator], len(self.tiled)
+        term, operator, batch_rank = self.term, OPERATORS[self.term.operator], len(self.batch)
         params = {name: self._sized(value) for name, value in term.params}
-        values = [read(v, w, self.tiled, self._sized(w.reindexing)) for v, w in zip(inputs, term.inputs, strict=True)]
+        values = [read(v, w, self.batch, self._sized(w.reindexing)) for v, w in zip(inputs, term.inputs, strict=True)]
         operands: list[tuple[Array, ...]] = []
         filled: list[Array] = []
         for value in values:
-            targets = range(degree, len(value.shape))
+            targets = range(batch_rank, len(value.shape))
             within = [m for m in value.filled if term.operator == "fill" or any(map(m.uses, targets))]
             empty = params["value"] if term.operator == "fill" else operator.empty
             if within and empty is None:
                 raise AxisError("its target axes have empty entries, which it cannot skip; put fill(...) before it")
             operands.append(value.dense(empty or 0, within))
             outside = (m for m in value.filled if m not in within)
-            filled += [m.reindex(self.tiled, (*positions(self.tiled), *(0 for _ in targets))) for m in outside]
+            filled += [m.reindex(self.batch, (*positions(self.batch), *(0 for _ in targets))) for m in outside]
         if operator.by_parts:
             made: Any = [tuple(operator.build(self, *xs, **params) for xs in zip(*operands, strict=True))]
         else:
@@ -281,16 +280,16 @@ class _Call:
         results = []
         for x, weave, result, dtype in zip(_listed(made), term.outputs, self.results, self.dtypes, strict=True):
             value = Value((x.values,), (x.filled,), True) if isinstance(x, Sparse) else Value(tuple(_listed(x, True)))
-            expected = Type((*self.tiled, *result.shape), result.dtype)
+            expected = Type((*self.batch, *result.shape), result.dtype)
             if [part.type for part in value.parts] != [expected] * (1 + (dtype == "complex")):
                 raise AxisError(
                     f"it gives {value.parts[0].dtype}{list(value.shape)}, not {dtype}{list(expected.shape)}"
                 )
-            masks = [m.reindex(value.shape, positions(value.shape)[:degree]) for m in filled]
+            masks = [m.reindex(value.shape, positions(value.shape)[:batch_rank]) for m in filled]
             masks = list(values[0].filled) if operator.keeps_empty else masks
             zeroed = values[0].zeroed if term.operator == "view" else value.zeroed and not masks
             value = Value(value.parts, tuple(dict.fromkeys([*value.filled, *masks])), zeroed)
-            order = [*range(self.lead), *(self.lead + k for k in (*weave.tiled, *weave.targets))]
+            order = [*range(self.lead), *(self.lead + k for k in (*weave.batch, *weave.targets))]
             if order != sorted(order):
                 value = value.viewed(lambda x: x.permute([order.index(k) for k in range(x.rank)]))  # noqa: B023
             results.append(value)
@@ -299,7 +298,7 @@ class _Call:
     def _sized(self, value: Any) -> Any:
         """A reindexing or a parameter, in the graph's sizes and this call's positions."""
         if isinstance(value, Index):
-            at = {f"i{k}": x for k, x in enumerate(positions(self.tiled)[self.lead :])}
+            at = {f"i{k}": x for k, x in enumerate(positions(self.batch)[self.lead :])}
             value = self.step.scope.final(value)
             return replace(value, {s: at[s.name] for s in symbols_of(value) if s.kind == "axis"})
         if isinstance(value, Symbol):
@@ -379,14 +378,5 @@ def _within(steps: Sequence[Step]) -> Iterator[Step]:
 def _in_flow(steps: Sequence[Step], outputs: Sequence[Port]) -> list[Step]:
     """Each step after those that feed it, going through the outputs and the operands in order."""
     source = {port: step for step in reversed(steps) for port in step.outputs if port not in step.inputs}
-    order: list[Step] = []
-    seen: set[Step] = set()
-    stack = [(step, False) for step in reversed([*(source[p] for p in outputs if p in source), *steps])]
-    while stack:
-        step, ready = stack.pop()
-        if ready:
-            order.append(step)
-        elif step not in seen:
-            seen.add(step)
-            stack += [(step, True), *((source[p], False) for p in reversed(step.inputs) if p in source)]
-    return order
+    roots = [*(source[port] for port in outputs if port in source), *steps]
+    return list(ordered(roots, lambda step: [source[port] for port in step.inputs if port in source]))

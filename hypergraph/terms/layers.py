@@ -88,7 +88,7 @@ def windows(window: Axes, *, stride: int = 1, padding: int = 0, dilation: int = 
     if min(stride, dilation) < 1 or padding < 0:
         raise AxisError("a stride and a dilation are positive, and a padding is not negative")
     taps, channel = axes(window), label("channel")
-    suffixes = [str(k + 1) * (len(taps) > 1) for k in range(len(taps))]
+    suffixes = [str(k + 1) if len(taps) > 1 else "" for k in range(len(taps))]
     space = [label(f"x{suffix}") for suffix in suffixes]
     slack = [x.size + 2 * padding - dilation * (w.size - 1) - 1 for x, w in zip(space, taps, strict=True)]
     after = (*(Axis(f"y{s}", n // stride + 1) for s, n in zip(suffixes, slack, strict=True)), channel, *taps)

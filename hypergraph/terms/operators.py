@@ -1,6 +1,6 @@
 """What each operator of the language computes, as wires.
 
-An operator gets arrays that have the tiled axes first and its targets last, and returns such arrays.
+An operator gets arrays that have the batch axes first and its targets last, and returns such arrays.
 A complex array is a `Complex` pair of real ones.
 """
 
@@ -43,7 +43,7 @@ class Sparse(NamedTuple):
 class Call(Protocol):
     """One use of an operator."""
 
-    tiled: Shape
+    batch: Shape
     results: Sequence[Type]
     """The target axes and the datatype of each result. That of a complex one is the datatype of its parts."""
 
@@ -76,15 +76,15 @@ def operator(**traits: Any) -> Callable[[Callable[..., Any]], None]:
 
 
 def _targets(call: Call, x: Array) -> range:
-    return range(len(call.tiled), x.rank)
+    return range(len(call.batch), x.rank)
 
 
 def _flat(call: Call, x: Array) -> Array:
-    return x.reshape((*call.tiled, product(x.shape[len(call.tiled) :])))
+    return x.reshape((*call.batch, product(x.shape[len(call.batch) :])))
 
 
 def _whole(call: Call) -> Shape:
-    return (*call.tiled, *call.results[0].shape)
+    return (*call.batch, *call.results[0].shape)
 
 
 def _bound(fan_in: Ix) -> Initial:
@@ -106,11 +106,11 @@ def _fill(call: Call, x: Array, *, value: Exact) -> Array:
 @operator(empty=0)
 def _einsum(call: Call, *xs: Array | Complex, signature: tuple[tuple[int, ...], ...]) -> Array | Complex:
     """`signature` numbers the target axes of each operand, and equal numbers are summed together."""
-    tiled = [("tiled", k) for k in range(len(call.tiled))]
+    batch = [("batch", k) for k in range(len(call.batch))]
     sums: tuple[list[Array], list[Array]] = ([], [])
     for choice in itertools.product(*(enumerate(x if isinstance(x, Complex) else [x]) for x in xs)):
         power = sum(imaginary for imaginary, _ in choice)
-        term = b.einsum([(x, [*tiled, *labels]) for (_, x), labels in zip(choice, signature, strict=True)], tiled)
+        term = b.einsum([(x, [*batch, *labels]) for (_, x), labels in zip(choice, signature, strict=True)], batch)
         sums[power % 2].append(b.neg(term) if power % 4 >= 2 else term)
     return Complex(b.add(*sums[0]), b.add(*sums[1])) if sums[1] else sums[0][0]
 
@@ -144,7 +144,7 @@ def _constant(call: Call, *, value: Exact | Ix, power: Exact = Fraction(1)) -> A
 @operator()
 def _position(call: Call, *, value: Ix) -> Array:
     """`value` is an expression in the result's positions. As a boolean, it is whether that is not negative."""
-    return (b.holds if call.results[0].dtype == "bool" else b.position)(call.tiled, value)
+    return (b.holds if call.results[0].dtype == "bool" else b.position)(call.batch, value)
 
 
 @operator()
@@ -154,7 +154,7 @@ def _arange(call: Call) -> Array:
 
 @operator(empty=-math.inf, keeps_empty=True)
 def _softmax(call: Call, x: Array, *, log: bool = False) -> Array:
-    return define("log_softmax" if log else "softmax", [_flat(call, x)], len(call.tiled)).reshape(x.shape)
+    return define("log_softmax" if log else "softmax", [_flat(call, x)], len(call.batch)).reshape(x.shape)
 
 
 @operator(empty=-math.inf)
@@ -191,11 +191,11 @@ def _l2_norm(call: Call, x: Array) -> Array:
 @operator(learned=True)
 def _norm(call: Call, x: Array, *explicit: Array, centred: bool, eps: Exact, gain: bool, bias: bool) -> Array:
     """`explicit` holds the gain and the bias, if they are wires."""
-    shape, degree = x.shape[len(call.tiled) :], len(call.tiled)
-    roles = [("weight", 1.0)] * gain + [("bias", 0.0)] * bias
+    shape, batch_rank = x.shape[len(call.batch) :], len(call.batch)
+    roles = [(role, start) for role, start, present in (("weight", 1.0, gain), ("bias", 0.0, bias)) if present]
     affine = list(explicit) or [call.weight(role, shape, ("constant", v)).expand(x.shape) for role, v in roles]
     inside = len(affine) if centred and gain else int(gain)
-    result = define("layer_norm" if centred else "rms_norm", [x, *affine[:inside]], degree, eps=eps)
+    result = define("layer_norm" if centred else "rms_norm", [x, *affine[:inside]], batch_rank, eps=eps)
     return b.add(result, *affine[inside:])
 
 
@@ -216,14 +216,14 @@ def _causal_weights(call: Call, x: Array) -> Array:
 @operator(empty=0, learned=True)
 def _linear(call: Call, x: Array, *, bias: bool, per: int = 0, flat: bool = True) -> Array:
     """The first `per` targets choose among matrices. The layout is torch's."""
-    degree = len(call.tiled)
-    own, ins, outs = x.shape[degree:][:per], x.shape[degree + per :], call.results[0].shape[per:]
+    batch_rank = len(call.batch)
+    own, ins, outs = x.shape[batch_rank:][:per], x.shape[batch_rank + per :], call.results[0].shape[per:]
     stored = (product(outs), product(ins)) if flat else (*outs, *ins)
     matrix = call.weight("weight", (*own, *stored), _bound(product(ins))).reshape((*own, *outs, *ins))
-    tiled, shared, inputs, outputs = (
-        [(part, k) for k in range(n)] for part, n in enumerate((degree, per, len(ins), len(outs)))
+    batch, shared, inputs, outputs = (
+        [(part, k) for k in range(n)] for part, n in enumerate((batch_rank, per, len(ins), len(outs)))
     )
-    result = b.einsum([(x, tiled + shared + inputs), (matrix, shared + outputs + inputs)], tiled + shared + outputs)
+    result = b.einsum([(x, batch + shared + inputs), (matrix, shared + outputs + inputs)], batch + shared + outputs)
     if not bias:
         return result
     return b.add(result, call.weight("bias", (*own, product(outs)), _bound(product(ins))).reshape((*own, *outs)))
@@ -332,14 +332,14 @@ def _primitive(call: Call, *xs: Array, op: ops.Op) -> list[Array]:
     if isinstance(op, ops.Input | ops.Weight | ops.Position):
         raise AxisError(f"{op.label} cannot be an operator of a term")
     if op.broadcasts:
-        return [apply(op, xs, len(call.tiled))]
+        return [apply(op, xs, len(call.batch))]
     if isinstance(op, ops.Draw):
         drawn = dataclasses.replace(op, type=Type(_whole(call), op.type.dtype))
         return [call.effect(lambda serial: Wire(dataclasses.replace(drawn, serial=serial))).array]
     if isinstance(op, ops.Constant | ops.Table):
         return [Wire(op).array.expand(_whole(call))]
-    if call.tiled:
-        raise AxisError(f"{op.label} cannot be broadcast over {list(call.tiled)}")
+    if call.batch:
+        raise AxisError(f"{op.label} cannot be broadcast over {list(call.batch)}")
     if isinstance(op, ops.Opaque) and op.serial is not None:
         wire = call.effect(lambda serial: Wire(dataclasses.replace(op, serial=serial), xs))
     else:

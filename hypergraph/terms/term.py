@@ -32,7 +32,7 @@ _CHECKED = 48
 class Weave:
     """An array as an operator meets it: which axes are its targets, and where the others are read.
 
-    `reindexing` has an entry for each tiled axis of an operand, in the positions of the result's tiled
+    `reindexing` has an entry for each batch axis of an operand, in the positions of the result's batch
     axes. With `padded` it may point outside the array, at an empty entry. Integers lie below `bound`.
     """
 
@@ -50,7 +50,7 @@ class Weave:
             raise AxisError(f"{list(self.targets)} are not distinct positions among at most 32 axes")
 
     @property
-    def tiled(self) -> tuple[int, ...]:
+    def batch(self) -> tuple[int, ...]:
         return tuple(k for k in range(len(self.axes)) if k not in self.targets)
 
     def __repr__(self) -> str:
@@ -208,7 +208,7 @@ def _checked(term: Term) -> Term:
 
 @dataclass(frozen=True, repr=False)
 class Broadcasted(Term):
-    """An operator of `operators.OPERATORS`, repeated along the tiled axes that its results share.
+    """An operator of `operators.OPERATORS`, repeated along the batch axes that its results share.
 
     Each of `requires` is an expression in the sizes that must not be negative.
     """
@@ -223,15 +223,15 @@ class Broadcasted(Term):
     def __post_init__(self) -> None:
         if self.operator not in OPERATORS:
             raise AxisError(f"there is no operator called {self.operator!r}")
-        if len({tuple(w.axes[k] for k in w.tiled) for w in self.outputs}) != 1:
-            raise AxisError(f"{self} needs results that share their tiled axes")
-        if any(len(w.reindexing) != len(w.tiled) for w in self.inputs):
-            raise AxisError(f"{self} needs a reindexing for each tiled axis of each operand")
+        if len({tuple(w.axes[k] for k in w.batch) for w in self.outputs}) != 1:
+            raise AxisError(f"{self} needs results that share their batch axes")
+        if any(len(w.reindexing) != len(w.batch) for w in self.inputs):
+            raise AxisError(f"{self} needs a reindexing for each batch axis of each operand")
         self._measure(len(self.inputs), len(self.outputs))
 
     @property
-    def degree(self) -> tuple[Axis, ...]:
-        return tuple(self.outputs[0].axes[k] for k in self.outputs[0].tiled)
+    def batch_axes(self) -> tuple[Axis, ...]:
+        return tuple(self.outputs[0].axes[k] for k in self.outputs[0].batch)
 
     def __str__(self) -> str:
         return self.text or self.operator
@@ -337,7 +337,7 @@ class Repeated(Wrapper):
         return self.body.arity[0] - self.sliced
 
     def __str__(self) -> str:
-        return f"{_bracketed(self.body)}.repeated({self.count}{', tied=True' * self.shared})"
+        return f"{_bracketed(self.body)}.repeated({self.count}{', tied=True' if self.shared else ''})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -378,7 +378,8 @@ class Configured(Wrapper):
 
     def __str__(self) -> str:
         given = ", ".join(f"{name}={size}" for name, size in self.given)
-        return _bracketed(self.body) + f".sized({given})" * bool(given) + f".astype({self.dtype!r})" * bool(self.dtype)
+        text = f"{_bracketed(self.body)}.sized({given})" if given else _bracketed(self.body)
+        return f"{text}.astype({self.dtype!r})" if self.dtype else text
 
 
 RECORDS = (

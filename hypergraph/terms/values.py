@@ -42,12 +42,12 @@ class Value:
         return tuple(b.where(mask, x, empty) for x in self.parts)
 
 
-def read(value: Value, weave: Weave, tiled: Shape, point: Sequence[Ix]) -> Value:
-    """An operand with the axes `tiled` and then its targets. `point` is where its own tiled axes are read."""
+def read(value: Value, weave: Weave, batch: Shape, point: Sequence[Ix]) -> Value:
+    """An operand with the axes `batch` and then its targets. `point` is where its own batch axes are read."""
     lead = len(value.shape) - len(weave.axes)
-    shape = (*tiled, *(value.shape[lead + k] for k in weave.targets))
+    shape = (*batch, *(value.shape[lead + k] for k in weave.targets))
     at = positions(shape)
-    places = dict(zip((*weave.tiled, *weave.targets), (*point, *at[len(tiled) :]), strict=True))
+    places = dict(zip((*weave.batch, *weave.targets), (*point, *at[len(batch) :]), strict=True))
     index = [*at[:lead], *(places[k] for k in range(len(weave.axes)))]
     inside: list[Array] = []
     for k, (x, extent) in enumerate(zip(index, value.shape, strict=True)):
@@ -55,7 +55,7 @@ def read(value: Value, weave: Weave, tiled: Shape, point: Sequence[Ix]) -> Value
         if beyond and not weave.padded:
             raise AxisError(f"position {x} may lie outside axis {weave.axes[k - lead].name!r} of size {extent}")
         if beyond:
-            before, after = (_most(over, tiled) if over in beyond else 0 for over in (-x, x + 1 - extent))
+            before, after = (_most(over, batch) if over in beyond else 0 for over in (-x, x + 1 - extent))
             inside += [b.holds(shape, -over) for over in beyond]
             value, index[k] = _padded(value, k, before, after), x + before
     value = value.viewed(lambda x: x.reindex(shape, index))

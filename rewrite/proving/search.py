@@ -11,6 +11,7 @@ from typing import Any
 from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, is_random
+from hypergraph.printing import formula
 from hypergraph.wire import walk
 from rewrite.proving import interfaces, results
 from rewrite.proving.distributions import refute_random
@@ -29,7 +30,6 @@ from rewrite.proving.verdict import Counterexample, Verdict
 from rewrite.proving.weights import Conversion, inferred, traced, unmatched
 from rules.checker import Checker, check
 from rules.equations import Equation
-from rules.formulas import formula
 from rules.proof import Fact, Proof
 
 _CHEAP = 2e7

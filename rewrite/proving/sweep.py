@@ -18,12 +18,12 @@ from hypergraph.broadcast import reapply
 from hypergraph.build import materialise
 from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.graph import Hypergraph
+from hypergraph.printing import formula
 from hypergraph.wire import Array, Wire, walk
 from rewrite.proving.locating import first_apart
 from rewrite.proving.naming import law_of
 from rewrite.proving.pairing import Pairing
 from rules.checker import Checker
-from rules.formulas import formula
 from rules.proof import Lemma, ProofError
 
 _LEFT, _RIGHT, _BOTH = 1, 2, 3

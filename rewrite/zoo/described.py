@@ -66,7 +66,7 @@ def _measured(a: Architecture, measures: Measures) -> tuple[Architecture, list[s
         groups = _groups(a)
         step = groups if isinstance(groups, int) else 1
         a = dataclasses.replace(a, H=math.ceil(measures.types / step) * step)
-        rounded = f", rounded up to a multiple of the {step} key-value heads" * (measures.types != a.H)
+        rounded = f", rounded up to a multiple of the {step} key-value heads" if measures.types != a.H else ""
         notes.append(f"H = {a.H}: the graph has {measures.types} edge types{rounded}")
     if isinstance(a.D, str):
         step = 2 * int(a.H)

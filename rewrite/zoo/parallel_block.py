@@ -3,19 +3,10 @@
 from __future__ import annotations
 
 from hypergraph import Term, identity, rearrange, split
+from rewrite.zoo import llama
 from rewrite.zoo.decoder import Cache, attention, gated, language_model, norm, parallel, past, stack
 
-SMALL = {
-    "batch": 2,
-    "tokens": 16,
-    "vocabulary": 96,
-    "width": 64,
-    "heads": 8,
-    "kv_heads": 2,
-    "head_width": 8,
-    "hidden": 160,
-    "layers": 2,
-}
+SMALL = llama.SMALL
 PUBLISHED = {
     "batch": 1,
     "tokens": 2048,

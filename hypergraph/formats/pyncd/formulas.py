@@ -34,9 +34,9 @@ _CONSTANTS = {"EULER": math.e, "PI": math.pi, "INFINITY": math.inf}
 def number(value: Exact | int) -> Formula:
     """There is no kind for floats, so a number is spelled with products and powers."""
     if isinstance(value, Irrational):
-        parts = [("Power", number(abs(value.ratio)), number(Fraction(1, value.root)))]
-        parts += [("Power", ("Constant", "PI"), number(value.pi))] * bool(value.pi)
-        parts += [("Power", ("Logarithm", E, number(2)), number(value.ln2))] * bool(value.ln2)
+        bases = number(abs(value.ratio)), ("Constant", "PI"), ("Logarithm", E, number(2))
+        powers = zip(bases, (Fraction(1, value.root), value.pi, value.ln2), strict=True)
+        parts = [("Power", base, number(power)) for base, power in powers if power]
         return ("Multiplication", number(1 if value.ratio > 0 else -1), *parts)
     if isinstance(value, float):
         if math.isnan(value):

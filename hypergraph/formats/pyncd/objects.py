@@ -173,16 +173,17 @@ class Objects:
         padded = "_cod_stride" not in record.fields
         cod, rows = [], []
         for row in record.get("_cod_stride_shift" if padded else "_cod_stride", list):
-            if not (isinstance(row, list) and len(row) == 2 + padded and isinstance(row[1], list)):
+            if not (isinstance(row, list) and len(row) == (3 if padded else 2) and isinstance(row[1], list)):
                 raise FormatError("a row of a StrideMorphism is not [axis, strides] or [axis, strides, shift]")
             if len(row[1]) != len(dom):
                 raise FormatError(f"a row of a StrideMorphism has {len(row[1])} strides for {len(dom)} axes")
             cod.append(self.axis(Record(record.document, row[0])))
-            *strides, shift = [self.size(Record(record.document, x)) for x in (*row[1], *row[2:])] + [0] * (not padded)
+            strides = [self.size(Record(record.document, x)) for x in row[1]]
+            shift = self.size(Record(record.document, row[2])) if padded else 0
             rows.append((strides, shift))
             if shift == 0 and all(map(nonnegative, strides)):
                 slack = cod[-1].size - 1 - sum((s * (a.size - 1) for s, a in zip(strides, dom, strict=True)), 0)
-                requires += [slack] * (not padded)
+                requires += [] if padded else [slack]
                 self._derive(slack, strides, dom, cod[-1])
         return Reindexing(
             dom,

@@ -93,7 +93,8 @@ class _Reader:
             records = [records[0].record(side) for side in ("left_hand_side", "right_hand_side")]
         if not records:
             raise FormatError("it holds no morphism")
-        self.notes += [f"the file's {len(records)} morphisms are put side by side"] * (len(records) > 1)
+        if len(records) > 1:
+            self.notes.append(f"the file's {len(records)} morphisms are put side by side")
         return _side_by_side([self.morphism(record) for record in records])
 
     def morphism(self, record: Record) -> Typed:
@@ -299,7 +300,7 @@ class _Reader:
 
 def _side_by_side(parts: Sequence[Typed]) -> Typed:
     dom, cod = tuple(w for p in parts for w in p.dom), tuple(w for p in parts for w in p.cod)
-    text = " * ".join(p.text for p in parts[:4]) + " * …" * (len(parts) > 4)
+    text = " * ".join(p.text for p in parts[:4]) + (" * …" if len(parts) > 4 else "")
     return Typed(Parallel(tuple(p.term for p in parts)), dom, cod, text or "an empty product")
 
 
@@ -310,7 +311,7 @@ def _check_joint(first: Typed, second: Typed) -> None:
         raise FormatError(f"{joint}: the first gives {len(first.cod)} wires, and the second takes {len(second.dom)}")
     for number, (gives, takes) in enumerate(zip(first.cod, second.dom, strict=True)):
         if gives != takes:
-            bounds = f", with the bounds {gives.bound} and {takes.bound}" * (gives.bound != takes.bound)
+            bounds = f", with the bounds {gives.bound} and {takes.bound}" if gives.bound != takes.bound else ""
             raise FormatError(f"{joint}: wire {number} is {gives} in the first and {takes} in the second{bounds}")
 
 
@@ -318,21 +319,16 @@ def _around(core: Term, inputs: Sequence[Weave], outputs: Sequence[Weave], requi
     """A term on the target axes, broadcast as the weaves say."""
     if core.arity != (len(inputs), len(outputs)):
         raise FormatError(f"a {kind} has {core.arity} inputs and outputs, not {len(inputs), len(outputs)}")
-    degree = tuple(outputs[0].axes[k] for k in outputs[0].tiled)
+    degree = tuple(outputs[0].axes[k] for k in outputs[0].batch)
     before, after = [], []
     for weave in inputs:
         axes = (*degree, *_targets(weave))
-        at = dict(
-            zip(
-                (*weave.tiled, *weave.targets),
-                (*weave.reindexing, *positions(shape_of(axes))[len(degree) :]),
-                strict=True,
-            )
-        )
+        point = (*weave.reindexing, *positions(shape_of(axes))[len(degree) :])
+        at = dict(zip((*weave.batch, *weave.targets), point, strict=True))
         source = dataclasses.replace(weave, targets=(), reindexing=tuple(at[k] for k in sorted(at)))
         before.append(_view(Weave(weave.dtype, axes, bound=weave.bound), source, requires))
     for weave in outputs:
-        order = (*weave.tiled, *weave.targets)
+        order = (*weave.batch, *weave.targets)
         point = tuple(positions(shape_of(weave.axes))[k] for k in order)
         source = Weave(weave.dtype, tuple(weave.axes[k] for k in order), (), point, bound=weave.bound)
         after.append(_view(_whole(weave), source))

@@ -95,7 +95,8 @@ class _Writer:
             if not all(isinstance(a, Symbol) for a in monomial):
                 raise _refusal(f"the division in {x}")
             factors = [self._stored(str(a), "FreeNumeric", str(a)) for a in monomial]
-            factors += [_record("Integer", _value=c)] * (c != 1 or not factors)
+            if c != 1 or not factors:
+                factors.append(_record("Integer", _value=c))
             summands.append(factors[0] if len(factors) == 1 else _record("Multiplication", content=factors))
         if len(summands) > 1:
             return _record("Addition", content=summands)
@@ -163,7 +164,7 @@ class _Writer:
             return self.causal_mask(*step.inputs)
         results = [self.weave(port, weave) for port, weave in zip(step.outputs, term.outputs, strict=True)]
         degree = results[0][1]
-        lead = len(degree) - len(term.degree)
+        lead = len(degree) - len(term.batch_axes)
         sources, maps = [], []
         for port, weave in zip(step.inputs, term.inputs, strict=True):
             record, tiled = self.weave(port, weave)
