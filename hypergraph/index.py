@@ -154,9 +154,15 @@ class Index:
         return text[2:] if text[0] == "+" else "-" + text[2:]
 
 
+# Unlike a cache alone, `setdefault` gives two threads that make one atom the same object.
+_symbols: dict[str, Symbol] = {}
+_floors: dict[str, Floor] = {}
+
+
 @cache
 def symbol(name: str, kind: Kind, lows: Shape, highs: Shape, /) -> Symbol:
-    return Symbol(name, kind, lows, highs)
+    made = Symbol(name, kind, lows, highs)
+    return _symbols.setdefault(made.key, made)
 
 
 def size(name: str, low: int = 1, high: int | None = None) -> Index:
@@ -351,7 +357,8 @@ def _long_division(top: Ix, bottom: Ix) -> tuple[Ix, Ix]:
 
 @cache
 def _floor(top: Index, bottom: Ix, /) -> Floor:
-    return Floor(top, bottom)
+    made = Floor(top, bottom)
+    return _floors.setdefault(made.key, made)
 
 
 @lru_cache(1 << 16)

@@ -12,7 +12,7 @@ class Budget:
     """One for a whole search, however many e-graphs and tilings it takes. The deadline is only a last resort."""
 
     deadline: Deadline = field(default_factory=Deadline)
-    work: int = 60_000
+    work: int = 30_000
     """A unit is one match of a law tried, or one step of a tiled or chunked form derived."""
     nodes: int = 4000
     """The most terms in one e-graph."""

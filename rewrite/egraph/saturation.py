@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hypergraph.build import materialise
@@ -40,7 +40,8 @@ class Search:
     rules: Sequence[Rule]
     context: Context
     price: Callable[[Wire], float]
-    banned: Collection[tuple[Wire, Wire]] = ()
+    vetoes: Callable[[Use], bool] = lambda _: False
+    """Whether a rewrite is not to be made, since the checker would refuse it."""
     floor: float = 0
     """No detour is made around edges that cost less than this, as there is nothing to gain there."""
     rounds: int = 0
@@ -118,7 +119,7 @@ class Search:
                 self.blocked[result.wire] = None
                 continue
             right = materialise(result)
-            if right is root or (root, right) in self.banned:
+            if right is root or self.vetoes(Use(rule.law, root, right)):
                 continue
             extra = 0 if rule.terminates or peers else self._detour(matched, root, result)
             if extra is not None and detours + extra <= budget.detours:

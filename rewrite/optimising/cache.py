@@ -16,7 +16,7 @@ from hypergraph.formats.table import Reader, Writer
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
 from rewrite.optimising import store
-from rewrite.optimising.exploring import Candidate
+from rewrite.optimising.candidates import Candidate
 from rules.proof import Induction, Lemma
 
 
@@ -37,36 +37,28 @@ class SearchResult:
     candidates: tuple[Candidate, ...] = ()
     lines: tuple[tuple[str | Wire, ...], ...] = ()
     for_gradients: tuple[tuple[Wire, Array], ...] = ()
-    trials: tuple[tuple[str, str], ...] = ()
-    """The digests of the graphs that ran as the original does, each with what was run."""
+    timed_out: bool = False
 
     def notes(self, graph: Hypergraph) -> list[str]:
         return ["".join(x if isinstance(x, str) else str(graph.origin(x)) for x in line) for line in self.lines]
 
 
-class SearchCache:
-    """The place of one entry. With no key, it lives in memory alone."""
+def load(key: str) -> SearchResult | None:
+    """None if the entry is missing or damaged."""
+    if (stored := store.read(_version() + key)) is None:
+        return None
+    root, rows = stored
+    try:
+        return Reader(rows, (SearchResult, Candidate, Lemma, Induction), trusted=True).get(root, SearchResult)
+    except RewriteError:
+        return None
 
-    def __init__(self, key: str | None) -> None:
-        self._key, self.result = key and _version() + key, SearchResult()
 
-    def load(self) -> bool:
-        if not self._key or (stored := store.read(self._key)) is None:
-            return False
-        try:
-            self.result = Reader(stored[1], (SearchResult, Candidate, Lemma, Induction), trusted=True).get(
-                stored[0], SearchResult
-            )
-        except RewriteError:
-            return False
-        return True
-
-    def save(self) -> list[str]:
-        """Returns a note if that fails."""
-        try:
-            if self._key:
-                writer = Writer()
-                store.write(self._key, [writer.add(self.result), writer.rows])
-        except RewriteError as error:
-            return [f"not cached: {error}. Set REWRITE_CACHE_DIR to a folder that can be written."]
-        return []
+def save(key: str, result: SearchResult) -> list[str]:
+    """Returns a note if that fails."""
+    try:
+        writer = Writer()
+        store.write(_version() + key, [writer.add(result), writer.rows])
+    except RewriteError as error:
+        return [f"not cached: {error}. Set REWRITE_CACHE_DIR to a folder that can be written."]
+    return []

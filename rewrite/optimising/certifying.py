@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import fnmatch
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from hypergraph import ops
 from hypergraph.build import materialise, through_copy
-from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.deadline import Deadline
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.saturation import merged_by
-from rewrite.optimising.exploring import Candidate
+from rewrite.optimising.candidates import Candidate
+from rewrite.optimising.exploring import DISTRUSTED
 from rules.checker import Checker
 from rules.congruence import Congruence
 from rules.conventions import read_masks
@@ -44,54 +46,64 @@ class Certifier:
 
     def __init__(self, graph: Hypergraph, keep: Sequence[str], deadline: Deadline) -> None:
         self._graph, self._keep, self._deadline = graph, keep, deadline
-        self.read, _ = read_masks(graph, exactly=True)
+        with deadline.share(0.5).enforced():
+            self.read, _ = read_masks(graph, exactly=True)
         if any(name not in self.read.activations for name in keep):
             self.read = graph
         arrays = [*self.read.results, *(x for name in keep for x in self.read.activations[name])]
         self.roots = [*map(materialise, arrays), *self.read.effects]
-        self.banned: set[tuple[Wire, Wire]] = set()
-        """The steps that the checker has refused, which later searches avoid."""
+        self.refused: Counter[str] = Counter()
+        """For each law, how many times the checker has refused a form because of it."""
         self.refusals: list[str] = []
 
-    def proofs(self, candidates: Iterable[Candidate]) -> list[Proof]:
-        found: list[Proof] = []
-        try:
-            for candidate in candidates:
-                found += filter(None, [self._proved(candidate.roots, candidate.steps)])
-        except OutOfTime:
-            if not found:
-                raise
-            self.refusals.append("some forms were left out, as the time ran out while their proofs were checked")
-        return found
+    def proofs(self, stages: Sequence[Candidate]) -> list[Proof]:
+        """A proof for each stage, whose steps go on from the one before, until one is refused. Raises `OutOfTime`."""
+        self._deadline.check()
+        proofs: list[Proof] = []
+        steps: list[Step] = []
+        with self._deadline.enforced():
+            shipped = self._graph_of(stages[-1].roots)[0]
+            checker = Checker(Proof(self._graph, shipped, masks=self.read is not self._graph))
+            for stage in stages:
+                # A copy of a whole wire is that wire.
+                ends = [materialise(through_copy(w)) for w in stage.roots]
+                copies = [(a, b) for a, b in zip(stage.roots, ends, strict=True) if a is not b]
+                last = [Lemma("symmetry: axis order", a, b, frozenset([b])) for a, b in copies]
+                if not self._accepts(checker, [*stage.steps, *last]):
+                    break
+                goals = list(zip(self.roots, ends, strict=True))
+                if not all(checker.same(a, b) for a, b in goals):
+                    self.refusals.append("a form was left out, as its steps do not join it to the original")
+                    break
+                steps += stage.steps
+                graph = self._named(*self._graph_of(stage.roots), steps)
+                proofs.append(dataclasses.replace(checker.proof, right=graph, steps=checker.explain(goals)))
+        return proofs
 
-    def _proved(self, roots: Sequence[Wire], steps: Sequence[Step]) -> Proof | None:
+    def _accepts(self, checker: Checker, steps: Sequence[Step]) -> bool:
+        laws: dict[str, ProofError] = {}
+        for step in steps:
+            self._deadline.check()
+            try:
+                checker.accept(step)
+            except ProofError as error:
+                self._deadline.check()
+                # Later lemmas stand on their own, so all the bad ones come out at once. Inductions build on others.
+                if not laws or isinstance(step, Lemma):
+                    laws.setdefault(step.law, error)
+        for law, why in laws.items():
+            self.refusals.append(f"a rewrite was left out, as the checker refused it ({law}): {why}"[:300])
+            self.refused[law] = min(self.refused[law] + 1, DISTRUSTED)
+        return not laws
+
+    def _graph_of(self, roots: Sequence[Wire]) -> tuple[Hypergraph, list[Array]]:
+        """The graph with these roots, and its kept activations."""
         read, count = self.read, len(self.roots) - len(self.read.effects)
         arrays = list(map(through_copy, roots[:count]))
         graph = dataclasses.replace(read.with_results(arrays[: len(read.results)]), effects=tuple(roots[count:]))
-        proof = Proof(self._graph, graph, masks=read is not self._graph)
-        checker = Checker(proof)
-        # A copy of a whole wire is that wire.
-        ends = [(w, materialise(x)) for w, x in zip(roots, arrays, strict=False)]
-        for step in [*steps, *(Lemma("symmetry: axis order", a, b, frozenset([b])) for a, b in ends if a is not b)]:
-            if self._deadline.passed:
-                raise OutOfTime
-            try:
-                with self._deadline.enforced():
-                    checker.accept(step)
-            except ProofError as error:
-                if self._deadline.passed:
-                    raise OutOfTime from None
-                self.refusals.append(f"a rewrite was left out, as the checker refused it ({step.law}): {error}"[:300])
-                self.banned.update([(step.left, step.right)] if isinstance(step, Lemma) else ())
-                return None
-        goals = [*checker.goals, *zip(self.roots[len(read.results) : count], roots[len(read.results) :], strict=False)]
-        if not all(checker.same(a, b) for a, b in goals):
-            self.refusals.append("a form was left out, as its steps do not join it to the original")
-            return None
-        named = self._named(graph, steps, arrays[len(read.results) :])
-        return dataclasses.replace(proof, right=named, steps=checker.explain(goals))
+        return graph, arrays[len(read.results) :]
 
-    def _named(self, graph: Hypergraph, steps: Sequence[Step], kept: Sequence[Array]) -> Hypergraph:
+    def _named(self, graph: Hypergraph, kept: Sequence[Array], steps: Sequence[Step]) -> Hypergraph:
         """Each new wire takes the origin and the names of an original one that it equals."""
         classes: Congruence[int] = Congruence()
         for a, b in (pair for step in steps for pair in merged_by(step)):

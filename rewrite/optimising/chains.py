@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hypergraph import ops
 from hypergraph.build import materialise
+from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
-from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, children, replace, walk
+from rewrite.egraph.saturation import as_step, refusal_of
 from rewrite.lowering import kernel_obstacle
-from rewrite.optimising.cost import HOST_SECONDS, CostModel, is_view, schedule
+from rewrite.optimising.candidates import Candidate, instances
+from rewrite.optimising.cost import CostModel, is_view, schedule
 from rewrite.optimising.tiling.loops import Plan, as_scan, tile
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.regions import Region, is_pointwise
+from rules.proof import Step
 from rules.signs import SignAnalysis
 
 _BLOCK, _LONGEST_ROW = 2048, 8192
@@ -41,39 +43,36 @@ class Chains:
 
     costs: CostModel
     always: bool
-    _known: dict[Wire, Wire | None] = field(default_factory=dict)
+    deadline: Deadline
+    _known: dict[Wire, Candidate | None] = field(default_factory=dict)
 
-    def fused(self, graph: Hypergraph) -> tuple[Hypergraph, dict[Wire, Array]]:
-        """The graph with its chains as scans, and for each kind of scan the plain edges that it stands for."""
-        roots = self.costs.roots(graph)
+    def fused(self, roots: Sequence[Wire]) -> tuple[Candidate | None, dict[Wire, Array]]:
+        """The roots with their chains as scans, if they have any, and the plain edges of each kind of scan."""
         kernels: dict[Wire, tuple[Wire, dict[Wire, Wire]]] = {}
         plain: dict[Wire, Array] = {}
+        steps: list[Step] = []
         for root, members in self._chains(roots):
             outside = [w for w in walk([root], lambda w: w not in members) if w not in members and w.shape]  # noqa: B023
             given = [w for w in outside if not isinstance(w.op, ops.Position)]
             blanks = {w: Wire(ops.Input(w.type, f"_{k}")) for k, w in enumerate(given)}
             image = replace([root], blanks)
-            if image[root] not in self._known:
+            if image[root] not in self._known and not self.deadline.passed:
                 self._known[image[root]] = self._tiled(image[root], frozenset(image[w] for w in members))
-            if (tiled := self._known[image[root]]) is not None:
-                kernels[root] = tiled, {blank: w for w, blank in blanks.items()}
-                plain |= as_scan(tiled, image[root])
+            if (tiled := self._known.get(image[root])) is not None:
+                real = {blank: w for w, blank in blanks.items()}
+                kernels[root] = tiled.roots[0], real
+                plain |= as_scan(tiled.roots[0], image[root])
+                steps += instances(tiled.steps, real)
+        if not kernels:
+            return None, {}
         image = {}
         for wire in walk(roots):
             if wire in kernels:
-                tiled, real = kernels[wire]
-                image[wire] = replace([tiled], {blank: image[w] for blank, w in real.items()})[tiled]
+                scan, real = kernels[wire]
+                image[wire] = replace([scan], {blank: image[w] for blank, w in real.items()})[scan]
             else:
                 image[wire] = wire.with_inputs(image[w] for w in wire.inputs)
-
-        def moved(x: Array) -> Array:
-            return Array(image[x.wire], x.index, x.shape)
-
-        named = {name: tuple(map(moved, graph.activations[name])) for name in self.costs.keep}
-        origins = {image[w]: origin for w, origin in graph.origins.items() if w in image}
-        result = graph.with_results([*map(moved, graph.results)])
-        effects = tuple(image[w] for w in graph.effects)
-        return dataclasses.replace(result, effects=effects, origins=origins, activations=named), plain
+        return Candidate(tuple(image[w] for w in roots), tuple(steps)), plain
 
     def _chains(self, roots: Sequence[Wire]) -> Iterator[tuple[Wire, set[Wire]]]:
         """Each last edge, with the edges that nothing else reads."""
@@ -90,7 +89,7 @@ class Chains:
             members[last[wire]].add(wire)
         return ((root, wires) for root, wires in members.items() if len(wires) > 1 or root.op.label in _BY_ROWS[:2])
 
-    def _tiled(self, root: Wire, members: frozenset[Wire]) -> Wire | None:
+    def _tiled(self, root: Wire, members: frozenset[Wire]) -> Candidate | None:
         costs = self.costs
         axes = [k for k in range(root.degree) if root.shape[k] != 1 and _follows(root, k, members)]
         block = max(costs.count(w.operands[0].shape) for w in members) // costs.count(root.shape[k] for k in axes) or 1
@@ -104,12 +103,14 @@ class Chains:
         if not tiles or block > 2 * _LONGEST_ROW:
             return None
         region = Region(root, members, root, frozenset())
-        (tiled,), _ = tile([root], region, Plan(tuple(tiles), None, name="chain"), costs, SignAnalysis())
+        (tiled,), derivation = tile([root], region, Plan(tuple(tiles), None, name="chain"), costs, SignAnalysis())
         scans = [w for w in schedule([tiled], set()) if isinstance(w.op, ops.Scan)]
         if len(scans) != 1 or kernel_obstacle(scans[0], costs.target):
             return None
-        pays = costs.total([tiled]).seconds + HOST_SECONDS < costs.total([root]).seconds
-        return tiled if self.always or pays else None
+        pays = costs.total([tiled]).seconds + costs.target.host_seconds < costs.total([root]).seconds
+        if not (self.always or pays) or refusal_of(derivation.steps, [(root, tiled)]):
+            return None
+        return Candidate((tiled,), tuple(map(as_step, derivation.steps)))
 
 
 def _follows(root: Wire, k: int, members: frozenset[Wire]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,17 +16,12 @@ from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
 from hypergraph.pointwise import POINTWISE
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
+from rewrite.optimising.library import is_written_out, scratch_bytes
 from rewrite.optimising.targets import Target
 from rules.laws.axes import axes_of, used
 
-_REUSED = 4 << 20
-"""The allocator often gives a larger tile's memory back to the system, so the next step pays for its pages again."""
 _USUAL_SIZE = 1024
 _SAMPLES = 4
-HOST_SECONDS = 30e-6
-"""About what launching a generated kernel from Python takes, beyond a call to torch."""
-_COMPILED_SECONDS = 100e-6
-"""About what entering a function under `torch.compile` takes, its guards included."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +169,7 @@ class CostModel:
             stored = [w.inputs[0].dtype for w in wire.inputs if isinstance(w.op, ops.Cast) and w.free and self.fused]
             rate = max(target.matmul_flops.get(dtype, target.vector_flops) for dtype in (wire.dtype, *stored))
             # Thin matrices leave the vector units or tensor cores partly idle.
-            share = math.prod(n / (n + half) for n, half in zip(sorted(sides), (6, 12, 12), strict=True))
+            share = math.prod(n / (n + half) for n, half in zip(sorted(sides), target.half_rate_sides, strict=True))
             return 2 * domain, 2 * domain / (rate * max(share, 0.1))
         if isinstance(op, ops.Defined):
             return self._library(wire, op)
@@ -218,6 +213,9 @@ class CostModel:
         op = wire.op
         if is_view(wire) or (not wire.operands and not isinstance(op, ops.Draw | ops.Opaque)):
             return Cost()
+        if is_written_out(wire, self):
+            steps = self.total([unfold(wire).wire], wire.inputs)
+            return replace(steps, peak_bytes=scratch_bytes(wire, self))
         if self.compiled and self._is_fusible(wire):
             flops, seconds = self.arithmetic(wire)
             return Cost(flops, 0, 0, seconds, 1)
@@ -242,8 +240,9 @@ class CostModel:
         transfer = moved / self.target.bandwidth(max(largest, moved / 2))
         # A CPU overlaps the two only in part.
         busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
-        if not self.target.gpu and self.size(wire) > _REUSED and wire.in_loop:
+        if not self.target.gpu and self.size(wire) > self.target.reused_bytes and wire.in_loop:
             busy += self.size(wire) / self.target.memory[-1][1] / 4
+        scratch += scratch_bytes(wire, self)
         return Cost(flops, moved, scratch, busy + calls * self.target.launch_seconds, 1 if calls < 3 else calls)
 
     def _is_fusible(self, wire: Wire) -> bool:
@@ -278,7 +277,7 @@ class CostModel:
             written = sum(step.read(x) for x in wire.operands[2 * op.carries :])
             # Slicing the tiles out and writing the results back cost the interpreter about as much as calls do.
             calls = (len(outside) + len(wire.operands) - op.carries) * self.target.launch_seconds
-            calls += compiled * _COMPILED_SECONDS
+            calls += self.target.compiled_seconds if compiled else 0
             overhead = Cost(0, 2 * written, 0, calls + 2 * written / self.target.bandwidth(self.size(wire)))
             total += (step.total(roots, outside) + overhead).repeated(weight)
         return total

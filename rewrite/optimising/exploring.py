@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hypergraph import ops
@@ -13,9 +14,10 @@ from hypergraph.definitions import DEFINITIONS
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.extraction import Extractor
-from rewrite.egraph.saturation import Search, Use
+from rewrite.egraph.saturation import Search, Use, refusal_of
+from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.chains import can_chain
-from rewrite.optimising.cost import HOST_SECONDS, CostModel, is_view, schedule
+from rewrite.optimising.cost import CostModel, is_view, schedule
 from rewrite.optimising.folds import faster_folds
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
@@ -31,14 +33,8 @@ _NOVELTY = 1.03
 _DOUBT = 1.25
 """Unless kernels were asked for, one must be predicted to beat the tuned library calls by this factor."""
 _NEVER = 1e6
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """Wires equal to some roots, and the steps that show it."""
-
-    roots: tuple[Wire, ...]
-    steps: tuple[Step, ...]
+DISTRUSTED = 2
+"""Once the checker has refused a law, each use is checked as it is made. After this many refusals it is not used."""
 
 
 @dataclass
@@ -78,27 +74,32 @@ class Explorer:
     costs: CostModel
     budget: Budget
     kernels: bool = False
-    banned: set[tuple[Wire, Wire]] = field(default_factory=set)
-    log: SearchLog = field(default_factory=SearchLog)
-    progress: Callable[[str], None] = lambda _: None
+    variety: bool = False
+    """Asks for the best candidates under some other prices too."""
     rank: int = 0
     """Asks for the tile sizes that are predicted to be this far down the list."""
     room: float | None = None
     """The bytes that a tiled loop may hold."""
     nodes: int = 0
     """Raises the budget's limit on the terms of an e-graph."""
+    refused: Counter[str] = field(default_factory=Counter)
+    """How often the checker has refused each law."""
+    log: SearchLog = field(default_factory=SearchLog)
+    progress: Callable[[str], None] = lambda _: None
 
-    def explore(
-        self, roots: Sequence[Wire], variety: bool = False, rules: Sequence[Rule] = RULES, tile: bool = True
-    ) -> list[Candidate]:
-        """The best candidate. With `variety`, it is followed by the best under each of some other prices."""
+    def anew(self) -> Explorer:
+        """A silent explorer with a log of its own, which spends the same budget."""
+        return dataclasses.replace(self, log=SearchLog(), progress=lambda _: None)
+
+    def explore(self, roots: Sequence[Wire], rules: Sequence[Rule] = RULES, tile: bool = True) -> list[Candidate]:
+        """The best candidate, then any others that `variety` asks for. Without `tile` there is just the first."""
         costs, signs = self.costs, SignAnalysis()
-        search = Search(rules, Context(signs, costs.value, costs.is_fixed, costs.freeze), costs.seconds, self.banned)
+        search = Search(rules, Context(signs, costs.value, costs.is_fixed, costs.freeze), costs.seconds, self._vetoes)
         with contextlib.closing(search.engine):
-            return self._candidates(search, roots, variety, tile)
+            return self._candidates(search, roots, tile)
 
-    def _candidates(self, search: Search, roots: Sequence[Wire], variety: bool, tile: bool) -> list[Candidate]:
-        costs, signs = self.costs, search.context.signs
+    def _candidates(self, search: Search, roots: Sequence[Wire], tile: bool) -> list[Candidate]:
+        costs, signs, variety = self.costs, search.context.signs, self.variety and tile
         search.add(roots)
         original = set(search.engine.terms)
         self.progress("applying the laws")
@@ -139,11 +140,21 @@ class Explorer:
             self.log.stops[reason] = None
         return reason is not None
 
+    def _trusts(self, steps: Iterable[Use | Step]) -> bool:
+        return all(self.refused[step.law] < DISTRUSTED for step in steps)
+
+    def _vetoes(self, use: Use) -> bool:
+        if use.law not in self.refused:
+            return False
+        return not self._trusts([use]) or refusal_of([use], [(use.left, use.right)]) is not None
+
     def _seconds(self, wire: Wire) -> float:
+        if self.room is not None and self.costs.edge(wire).peak_bytes > self.room:
+            return _NEVER
         # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.
         slow = self.costs.fused and (self.kernels or wire.dtype == "float32")
         if self.costs.fused and not self.kernels and _is_loop(wire):
-            return _DOUBT * self.costs.seconds(wire) + HOST_SECONDS
+            return _DOUBT * self.costs.seconds(wire) + self.costs.target.host_seconds
         return _NEVER if slow and wire.op.label == "attention" else self.costs.seconds(wire)
 
     def _streamed(self, wire: Wire, given: bool) -> float:
@@ -162,15 +173,15 @@ class Explorer:
         """Add faster forms of recurrences to the e-graph."""
 
         def improved(wires: Sequence[Wire]) -> tuple[Wire, ...]:
-            inner = dataclasses.replace(self, log=SearchLog(), progress=lambda _: None)
-            return inner.explore(wires, tile=False)[0].roots
+            return self.anew().explore(wires, tile=False)[0].roots
 
         for scan in folds_in(roots):
             self.progress("looking for a chunked form of a recurrence")
             found, obstacle = faster_folds(scan, self.costs, improved, self.budget)
             self.log.untiled |= {scan: obstacle} if obstacle else {}
             for rewritten in found:
-                search.include(rewritten.steps, rewritten.equal)
+                if self._trusts(rewritten.steps):
+                    search.include(rewritten.steps, rewritten.equal)
 
     def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> dict[Wire, bool]:
         """Add tiled forms to the e-graph. Returns the wires that need not be stored, each with whether it must not."""
@@ -189,7 +200,7 @@ class Explorer:
             outcome = planner.best(must or cramped, self.rank)
             if isinstance(outcome, str):
                 refused[region.root] = outcome
-            elif outcome is not None:
+            elif outcome is not None and self._trusts(outcome.steps):
                 search.include(outcome.steps, [(region.root, outcome.wire)])
                 parts = [(w, materialise(region.root.array.select(-1, k))) for k, w in enumerate(region.parts)]
                 search.include([Use("Yoneda sliding: select part", *pair) for pair in parts], parts)

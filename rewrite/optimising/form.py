@@ -136,10 +136,11 @@ def _loops(graph: Hypergraph) -> list[str]:
     ]
 
 
-def label_of(graph: Hypergraph, original: Hypergraph, cost: Cost, before: Cost) -> str:
+def label_of(fused: Hypergraph, graph: Hypergraph, original: Hypergraph, cost: Cost, before: Cost) -> str:
     """What a form has that its original lacks, and what it trades. Forms alike in substance get one label."""
+    chains = "" if fused.results == graph.results else ", chains fused"
     if graph.results == original.results:
-        return "the original"
+        return "the original" + chains
 
     def count(test: Callable[[Wire], bool]) -> int:
         return sum(map(test, graph.wires)) - sum(map(test, original.wires))
@@ -158,4 +159,4 @@ def label_of(graph: Hypergraph, original: Hypergraph, cost: Cost, before: Cost) 
         if 0 < 1.1 * min(now, then) < max(now, then):
             ratio = max(now, then) / min(now, then)
             trades.append(f"{ratio:,.{int(ratio < 10)}f}× {'less' if now < then else 'more'} {name}")
-    return ", ".join(made or ["rearranged"]) + (": " + ", ".join(trades) if trades else "")
+    return ", ".join(made or ["rearranged"]) + chains + (": " + ", ".join(trades) if trades else "")

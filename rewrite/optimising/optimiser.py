@@ -22,21 +22,22 @@ from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature, capture, state_of
 from rewrite.egraph.budget import Budget
 from rewrite.lowering import BACKENDS, Lowered, lower
+from rewrite.optimising import cache as disk
 from rewrite.optimising import segments
 from rewrite.optimising.breakdown import Breakdown
-from rewrite.optimising.cache import SearchCache, SearchResult
+from rewrite.optimising.cache import SearchResult
 from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
 from rewrite.optimising.cost import Cost, CostModel
-from rewrite.optimising.exploring import Explorer, SearchLog
+from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form, label_of
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
 from rules.proof import Proof
 
 Progress = Callable[[str], None]
-_SEARCH_SHARE = 0.7
-"""Of the time allowed. The rest is for extracting, checking and trying the result."""
+_SEARCH_SHARE, _EXTRACTION_SHARE = 0.7, 0.85
+"""By which shares of the time allowed the search stops, and has its result. The rest is for checking and trying it."""
 _WORTH = 0.98
 """A form must be predicted to take at most this share of the original's time, or the original stays."""
 
@@ -61,14 +62,18 @@ class Options:
 
 @dataclass(frozen=True)
 class Priced:
+    """A proved graph, before it is tried."""
+
     proof: Proof
     cost: Cost
     label: str
-    stored: SearchCache
+    unfused: Hypergraph
+    """The graph before its chains became kernels, for torch to run. The proof passes through it."""
+    for_gradients: Mapping[Wire, Array]
 
     @property
     def is_tiled(self) -> bool:
-        return any(isinstance(w.op, ops.Scan) for w in self.proof.right.wires)
+        return any(isinstance(w.op, ops.Scan) for w in self.unfused.wires)
 
 
 class Optimiser:
@@ -98,98 +103,100 @@ class Optimiser:
         self.costs = CostModel(target, sizes, fused, options.freeze, self.keep, compiled)
         self.kernels = options.backend == "triton"
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
-        self.trial = Trial(graph, self.costs, self.inputs, state_of(source))
+        self.trial = Trial(graph, self.costs, self.inputs, state_of(source), self.deadline)
         self._certifier = Certifier(graph, self.keep, self.deadline)
-        self._chains = Chains(self.costs, always=self.kernels)
+        self._chains = Chains(self.costs, self.kernels, self.deadline.share(_EXTRACTION_SHARE))
         self._before = self.costs.graph(graph)
 
     def candidates(self, variety: bool = False, rank: int = 0, room: float | None = None) -> list[Priced]:
         """Proved forms in order of preference, the original among them. `rank` and `room` are an `Explorer`'s."""
-        costs, options, certifier = self.costs, self.options, self._certifier
-        facts = (costs.target, sorted(costs.sizes.items()), self.backend, self.kernels, options.freeze, self.keep)
-        key = (*facts, variety, rank, room, options.timeout, self.graph.digest, [w.digest for w in certifier.roots])
-        stored = SearchCache(repr((key, sorted(d.type for d in self.devices))) if options.cache else None)
-        try:
-            proofs = certifier.proofs(stored.result.candidates) if stored.load() else []
-            if proofs and not certifier.refusals:
-                self.notes.append("the search's result came from the cache, and its proof was checked again")
-            else:
-                proofs = self._search(stored, variety, rank, room)
-        except OutOfTime:
-            proofs = []
-            self.notes.append("the form that was found is left out, as the time ran out while its proof was checked")
-        self.notes[:0] = [*stored.result.notes(certifier.read), *certifier.refusals]
-        priced = [Priced(Proof(self.graph, self.graph), self._before, "the original", stored)]
-        for proof in proofs:
-            cost = costs.graph(proof.right)
-            priced.append(Priced(proof, cost, label_of(proof.right, certifier.read, cost, self._before), stored))
-        required = priced[1] if self.kernels and len(priced) > 1 else None
-        return sorted(priced, key=lambda c: (c is not required, c.cost.seconds * (_WORTH if c is priced[0] else 1)))
+        certifier = self._certifier
+        key = self._cache_key(variety, rank, room)
+        result = disk.load(key) if self.options.cache else None
+        found = self._priced(result) if result else []
+        if result and found and not certifier.refusals:
+            self.notes.append("the search's result came from the cache, and its proof was checked again")
+        else:
+            result, found = self._search(Explorer(self.costs, Budget(), self.kernels, variety, rank, room))
+            # What the clock cut short depends on the machine's load, so a later run should search again.
+            if self.options.cache and found and not result.timed_out:
+                self.notes += disk.save(key, result)
+        self.notes[:0] = [*result.notes(certifier.read), *certifier.refusals]
+        original = Priced(Proof(self.graph, self.graph), self._before, "the original", self.graph, {})
+        required = found[:1] if self.kernels else []
+        rest = [original, *found[len(required) :]]
+        return required + sorted(rest, key=lambda c: c.cost.seconds * (_WORTH if c is original else 1))
 
-    def _search(self, stored: SearchCache, variety: bool, rank: int, room: float | None) -> list[Proof]:
-        certifier, proofs = self._certifier, []
-        budget = Budget(self.deadline.share(_SEARCH_SHARE))
-        explorer = Explorer(self.costs, budget, self.kernels, certifier.banned, progress=self.progress)
-        explorer.rank, explorer.room = rank, room
-        for _ in range(3):
-            explorer.log, banned = SearchLog(), len(certifier.banned)
-            with self.deadline.share((1 + _SEARCH_SHARE) / 2).enforced():
-                found = tuple(dict.fromkeys(segments.explore(explorer, certifier.roots, variety)))
-            log = explorer.log
-            stored.result = SearchResult(found, log.lines(), tuple(log.for_gradients.items()))
+    def _cache_key(self, *request: object) -> str:
+        machine = (self.costs.target, self.backend, self.kernels, sorted(d.type for d in self.devices))
+        model = (self.graph.digest, [w.digest for w in self._certifier.roots], sorted(self.costs.sizes.items()))
+        return repr((machine, model, self.options.freeze, self.keep, request))
+
+    def _search(self, explorer: Explorer) -> tuple[SearchResult, list[Priced]]:
+        """If the checker refuses a step, the search is run again, and then checks each use of that law at once."""
+        certifier = self._certifier
+        found: list[Priced] = []
+        while True:
+            refused = certifier.refused.copy()
+            budget = Budget(self.deadline.share(_SEARCH_SHARE))
+            attempt = dataclasses.replace(explorer.anew(), budget=budget, refused=refused, progress=self.progress)
+            with self.deadline.share(_EXTRACTION_SHARE).enforced():
+                candidates = tuple(dict.fromkeys(segments.explore(attempt, certifier.roots)))
+            log = attempt.log
+            result = SearchResult(candidates, log.lines(), tuple(log.for_gradients.items()), budget.deadline.passed)
             self.progress("checking the proof")
-            proofs = certifier.proofs(found)
-            if len(certifier.banned) == banned or budget.exhausted:
-                break
-        self.notes += stored.save()
-        return proofs
+            found = self._priced(result) or found
+            if certifier.refused == refused or self.deadline.passed:
+                return result, found
+
+    def _priced(self, result: SearchResult) -> list[Priced]:
+        """The candidates that the checker accepts, each with its chains fused if there are to be kernels."""
+        certifier, found = self._certifier, []
+        try:
+            for candidate in result.candidates:
+                chains, plain = self._chains.fused(candidate.roots) if self.costs.fused else (None, {})
+                proofs = certifier.proofs([candidate, chains] if chains else [candidate])
+                if not proofs:
+                    continue
+                unfused, proof = proofs[0].right, proofs[-1]
+                cost = self.costs.graph(proof.right)
+                label = label_of(proof.right, unfused, certifier.read, cost, self._before)
+                found.append(Priced(proof, cost, label, unfused, dict(result.for_gradients) | plain))
+        except OutOfTime:
+            self.notes.append("a form was left out, as the time ran out while its proof was checked")
+        return found
 
     def finished(self, candidates: Iterable[Priced]) -> Iterator[Form]:
         """The candidates that behave in floating point, as forms."""
         for candidate in candidates:
             try:
-                tried = [self._tried(candidate)] if candidate.proof.right.results != self.graph.results else []
+                yield self._form(candidate)
             except Unsafe as error:
                 self.notes.append(f"left out ({candidate.label}), as {error}")
-                continue
-            yield self._form(candidate, tried)
 
-    def _tried(self, candidate: Priced) -> str:
-        graph, stored = candidate.proof.right, candidate.stored
-        if (known := dict(stored.result.trials).get(graph.digest)) is not None:
-            return known
-        self.progress("trying the form against the original")
-        ran, outcome = self.trial.run(graph, self.deadline.left)
-        if ran:
-            stored.result = dataclasses.replace(stored.result, trials=(*stored.result.trials, (graph.digest, outcome)))
-            self.notes += stored.save()
-        return outcome
-
-    def _form(self, candidate: Priced, tried: list[str]) -> Form:
-        graph, costs, source, keep, chains = candidate.proof.right, self.costs, self.source, self.keep, self._chains
+    def _form(self, candidate: Priced) -> Form:
+        """Raises `Unsafe` if its code fails the trial."""
+        graph, costs, source, keep = candidate.proof.right, self.costs, self.source, self.keep
         no_gpu = any(d.type == "cpu" for d in self.devices) or not torch.cuda.is_available()
-        written, run = self.backend, "torch" if no_gpu and not self.options.backend else self.backend
-        if written != run and candidate.is_tiled:
-            tried.append("the source has Triton kernels; the module, being on the CPU, runs their tiles as torch loops")
-        for_gradients = dict(candidate.stored.result.for_gradients)
-
-        @cache
-        def fused(backend: str) -> tuple[Hypergraph, dict[Wire, Array]]:
-            return chains.fused(graph) if backend == "triton" else (graph, {})
+        written = self.backend
+        run = "torch" if written == "triton" and no_gpu and not self.options.backend else written
 
         @cache
         def lowered(backend: str) -> Lowered:
-            whole, plain = fused(backend)
             options = {"original": source, "freeze": costs.freeze, "target": costs.target, "keep": keep}
-            return lower(whole, backend=backend, for_gradients=for_gradients | plain, **options)
+            chosen = graph if backend == written else candidate.unfused
+            return lower(chosen, backend=backend, for_gradients=candidate.for_gradients, **options)
 
-        breakdown = Breakdown(fused(written)[0], costs)
+        tried = []
+        if graph.results != self.graph.results:
+            self.progress("trying the form against the original")
+            tried.append(self.trial.run(candidate.unfused, run, lambda backend: lowered(backend).source))
+        if written != run and candidate.is_tiled:
+            tried.append("the source has Triton kernels; the module, being on the CPU, runs their tiles as torch loops")
         lost = tuple(name for name in self.graph.activations if name not in graph.activations)
         opaque = [f"not looked into: the opaque call {name}" for name in graph.opaque]
         notes = tuple(dict.fromkeys([*self.notes, *opaque, *tried]))
-        what, colon, trade = candidate.label.partition(":")
-        label = what + ", chains fused" * bool(fused(written)[1]) + colon + trade
-        facts = (self._before, breakdown, costs.target.name, written, label, lost, notes)
+        facts = (self._before, Breakdown(graph, costs), costs.target.name, written, candidate.label, lost, notes)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written))
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from hypergraph import ops
 from hypergraph.dtypes import is_float
-from hypergraph.wire import Array, Wire, children, replace, walk
+from hypergraph.wire import Wire, children, replace, walk
+from rewrite.optimising.candidates import Candidate, instances
 from rewrite.optimising.cost import CostModel, schedule
-from rewrite.optimising.exploring import Candidate, Explorer, SearchLog
+from rewrite.optimising.exploring import Explorer, SearchLog
 from rules.laws import sliding, symmetry
-from rules.proof import Induction, Lemma, Step
 
 _LARGE = 60
 """Graphs with more edges than this are cut into pieces."""
@@ -21,7 +21,7 @@ _SMALLEST_PIECE = 8
 _SLIDING = (sliding.slide_slice, sliding.select_part, symmetry.compose_reindexings)
 
 
-def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Candidate]:
+def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
     """As `Explorer.explore`.
 
     Slices are slid first, through the whole graph: they can cross any number of pieces, and what they
@@ -33,15 +33,10 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
         roomy = dataclasses.replace(explorer, nodes=8 * edges + explorer.budget.nodes)
         (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
     if edges <= _LARGE:
-        return [Candidate(c.roots, slid.steps + c.steps) for c in explorer.explore(slid.roots, variety)]
+        return [Candidate(c.roots, slid.steps + c.steps) for c in explorer.explore(slid.roots)]
     pieces = [(ends, _blanks(ends, given)) for ends, given in _pieces(slid.roots)]
     keys = [tuple(map(replace(ends, blanks).__getitem__, ends)) for ends, blanks in pieces]
-    # A step that the checker refused is known by its real wires, and the search meets it on blank ones.
-    for _, blanks in dict(zip(reversed(keys), reversed(pieces), strict=True)).values() if explorer.banned else ():
-        image = replace([w for pair in explorer.banned for w in pair], blanks)
-        blank = {(image[a], image[b]) for a, b in explorer.banned}
-        explorer = dataclasses.replace(explorer, banned=explorer.banned | blank)
-    known = _explore_each(explorer, Counter(keys), variety)
+    known = _explore_each(explorer, Counter(keys))
     count = max((len(candidates) for candidates, _ in known.values()), default=1)
     changes: list[dict[Wire, Wire]] = [{} for _ in range(count)]
     steps = [list(slid.steps) for _ in range(count)]
@@ -51,7 +46,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
         for candidate, change, so_far in zip(candidates, changes, steps, strict=True):
             image = replace(candidate.roots, {p: change.get(w, w) for p, w in real.items()})
             change |= {old: image[new] for old, new in zip(ends, candidate.roots, strict=True)}
-            so_far += _instances(candidate.steps, real)
+            so_far += instances(candidate.steps, real)
         image = replace([*log.blocked, *log.untiled], real)
         explorer.log.blocked |= dict.fromkeys(image[w] for w in log.blocked)
         like = f" (and in {keys.count(key) - 1} like layers)" * (keys.count(key) > 1)
@@ -62,7 +57,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire], variety: bool) -> list[Ca
 
 
 def _explore_each(
-    explorer: Explorer, counts: Counter[tuple[Wire, ...]], variety: bool
+    explorer: Explorer, counts: Counter[tuple[Wire, ...]]
 ) -> dict[tuple[Wire, ...], tuple[list[Candidate], SearchLog]]:
     """The pieces that take longest in all go first, in case the time runs out."""
     known = {}
@@ -70,8 +65,8 @@ def _explore_each(
         if explorer.is_late():
             break
         explorer.progress(f"searching piece {number} of {len(counts)}")
-        own = dataclasses.replace(explorer, log=SearchLog(), progress=lambda _: None)
-        known[key] = own.explore(key, variety), own.log
+        own = explorer.anew()
+        known[key] = own.explore(key), own.log
         explorer.log.include(own.log)
     return known
 
@@ -136,25 +131,3 @@ def _blanks(ends: Sequence[Wire], given: set[Wire]) -> dict[Wire, Wire]:
         elif isinstance(wire.op, ops.Draw):
             blanks[wire] = Wire(dataclasses.replace(wire.op, serial=len(blanks)))
     return blanks
-
-
-def _instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Step]:
-    mentioned: list[Wire] = []
-    for step in steps:
-        if isinstance(step, Lemma):
-            mentioned += [step.left, step.right, *step.cuts]
-        elif isinstance(step, Induction):
-            mentioned += [step.scan, *(x.wire for x in step.invariants if x), *step.cuts]
-            mentioned += filter(None, (*step.claims, step.beside))
-    image = replace(mentioned, real)
-    inputs = frozenset(w for w in real.values() if w.operands)
-    for step in steps:
-        assert isinstance(step, Lemma | Induction)
-        cuts = inputs | {image[w] for w in step.cuts}
-        if isinstance(step, Lemma):
-            yield dataclasses.replace(step, left=image[step.left], right=image[step.right], cuts=cuts)
-        else:
-            invariants = tuple(x and Array(image[x.wire], x.index, x.shape) for x in step.invariants)
-            claims = tuple(w and image[w] for w in step.claims)
-            scan, beside = image[step.scan], step.beside and image[step.beside]
-            yield dataclasses.replace(step, scan=scan, invariants=invariants, claims=claims, cuts=cuts, beside=beside)

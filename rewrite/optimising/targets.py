@@ -29,6 +29,16 @@ class Target:
     launch_seconds: float
     units: int
     gpu: bool = True
+    host_seconds: float = 30e-6
+    """What launching a generated kernel from Python takes, beyond a call to torch."""
+    compiled_seconds: float = 100e-6
+    """What entering a function under `torch.compile` takes, its guards included."""
+    half_rate_sides: tuple[int, int, int] = (6, 12, 12)
+    """The lengths of a matrix product's three sides, shortest first, at each of which its rate is halved."""
+    reused_bytes: int = 4 * MIB
+    """A CPU's allocator often gives larger blocks back to the system, so each step of a loop pays for fresh pages."""
+    register_entries: int = 128 * 128
+    """The most entries of one tile that a block of GPU threads can hold without spilling."""
 
     def __post_init__(self) -> None:
         rates = [*self.matmul_flops.values(), self.vector_flops, *(x for level in self.memory for x in level)]

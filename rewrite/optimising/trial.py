@@ -1,21 +1,22 @@
-"""Running a form against its original. Equal over the reals is not yet safe in floats."""
+"""Running a form's code against its original. Equal over the reals is not yet safe in floats."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import math
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hypergraph import ops
 from hypergraph.build import materialise
+from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
-from hypergraph.graph import Hypergraph
+from hypergraph.graph import Hypergraph, is_random
 from hypergraph.wire import Array
 from rewrite.egraph.budget import Budget
 from rewrite.lowering import lower
@@ -30,8 +31,16 @@ _LARGE = 30.0
 _MAX_SECONDS, _MAX_BYTES = 3.0, 2 << 30
 _WRITING = 1e-3
 """About the seconds that writing the code for one wire takes."""
+_INTERPRETING = 1000
+"""About how many times slower than torch's calls Triton's interpreter is."""
 _ROWS = 24
 _TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+_NEAR_TIES = 0.1
+"""The share of an integer result, such as an argmax, that rounding may change."""
+_FAILURES = (RuntimeError, IndexError)
+"""What torch raises when a call fails."""
+_seeding = threading.Lock()
+"""torch has one default generator for all threads."""
 
 
 class Unsafe(Exception):
@@ -46,33 +55,71 @@ class Trial:
     costs: CostModel
     inputs: Sequence[Tensor] | None
     state: Mapping[str, Tensor]
-    _code: dict[Hypergraph, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    deadline: Deadline
 
-    def run(self, graph: Hypergraph, seconds: float) -> tuple[bool, str]:
-        """Whether the form was run, and what was or why nothing was. Raises `Unsafe` if the form fails."""
-        if seconds <= 0:
-            return False, "not run against the original, as the time ran out"
-        given = [*(self.inputs or ()), *self.state.values()]
-        if any(x.is_meta for x in given):
-            return False, "not run against the original, as the model is on the meta device"
-        if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.effects):
-            return False, "not run against the original, as it makes calls with side effects"
-        host = CostModel(resolve(None, given[0].device if given else None), self.costs.sizes)
-        drawn = sum(host.size(w) for name, w in self.original.weights.items() if name not in self.state)
+    def run(self, graph: Hypergraph, backend: str, source: Callable[[str], str]) -> str:
+        """Run the `source` that a backend writes for a form. Says what was run, or why nothing was.
+
+        Raises `Unsafe` if the form fails.
+        """
+        if obstacle := self._obstacle(graph):
+            return f"not run against the original, as {obstacle}"
+        stand_in = self._stand_in(graph, backend)
+        code = source("torch" if stand_in else backend)
+        for scale, expected in self._expected.items():
+            try:
+                results = self._results(code, len(self.original.outputs), scale)
+            except _FAILURES as error:
+                raise Unsafe(f"it raises an error where the original does not: {error}") from None
+            for want, got, x in zip(expected, results, self.original.results, strict=True):
+                k, rows = self._rows(x)
+                _compare(want, got if k is None else got.movedim(k, 0)[rows].movedim(0, k), scale)
+        part = "the original" if self._sampled is self.original else "some rows of the original"
+        outcome = f"agrees with {part} on ordinary inputs, and is as finite on large ones"
+        return f"{outcome} (run as plain torch calls, as {stand_in})" if stand_in else outcome
+
+    def _obstacle(self, graph: Hypergraph) -> str | None:
+        if self.deadline.passed:
+            return "the time ran out"
+        if any(x.is_meta for x in self._given):
+            return "the model is on the meta device"
+        if not all(map(is_random, graph.effects)):
+            return "it makes calls with side effects"
+        drawn = sum(self._host.size(w) for name, w in self.original.weights.items() if name not in self.state)
 
         def too_much(*graphs: Hypergraph) -> bool:
-            each = list(map(host.graph, graphs))
-            slow = sum(c.seconds for c in each) + _WRITING * len(graph.wires) > min(_MAX_SECONDS, seconds / 3 + 0.3)
-            return slow or max(drawn, *(c.peak_bytes for c in each)) > _MAX_BYTES
+            costs = list(map(self._host.graph, graphs))
+            slow = sum(c.seconds for c in costs) + _WRITING * len(graph.wires) > self._allowed_seconds
+            return slow or max(drawn, *(c.peak_bytes for c in costs)) > _MAX_BYTES
 
+        # Finding the sampled original is itself work, which the first test may save.
         if too_much(graph) or too_much(graph, self._sampled):
-            return False, "not run against the original, as that would take too long or too much memory"
-        for scale, expected in self._expected.items():
-            for want, got, x in zip(expected, self._call(graph, scale), self.original.results, strict=True):
-                k, rows = self._rows(x)
-                _compare(want, got if k is None else got[(slice(None),) * k + (rows,)], scale)
-        part = "some rows of " * (self._sampled.results != self.original.results)
-        return True, f"agrees with {part}the original on ordinary inputs, and is as finite on large ones"
+            return "that would take too long or too much memory"
+        return None if 1 in self._expected else "the original itself fails on the example"
+
+    def _stand_in(self, graph: Hypergraph, backend: str) -> str | None:
+        """Why torch's calls have to stand in for a backend's code, if they do."""
+        if backend == "inductor":
+            return "compiling is left to the first call"
+        if backend != "triton" or any(x.is_cuda for x in self._given):
+            return None
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            return "its kernels need a GPU"
+        slow = _INTERPRETING * self._host.graph(graph).seconds > self._allowed_seconds
+        return "interpreting its kernels would take too long" if slow else None
+
+    @property
+    def _allowed_seconds(self) -> float:
+        return min(_MAX_SECONDS, self.deadline.left / 3)
+
+    @property
+    def _given(self) -> list[Tensor]:
+        return [*(self.inputs or ()), *self.state.values()]
+
+    @cached_property
+    def _host(self) -> CostModel:
+        """The costs where the trial runs, which need not be the target."""
+        return CostModel(resolve(None, self._given[0].device if self._given else None), self.costs.sizes)
 
     def _rows(self, x: Array) -> tuple[int | None, slice]:
         """Evenly spaced positions along the longest axis but the last, the final one included."""
@@ -85,7 +132,7 @@ class Trial:
 
     @cached_property
     def _is_quick(self) -> bool:
-        return CostModel(resolve("cpu"), self.costs.sizes).graph(self.original).seconds < 0.1
+        return self._host.graph(self.original).seconds < 0.1
 
     @cached_property
     def _sampled(self) -> Hypergraph:
@@ -94,14 +141,21 @@ class Trial:
         if all(k is None for _, k, _ in parts):
             return self.original
         roots = [materialise(x if k is None else x.narrow(k, rows.start, _ROWS, rows.step)) for x, k, rows in parts]
-        explorer = Explorer(CostModel(resolve("cpu"), self.costs.sizes), Budget(work=5000, nodes=20_000))
+        explorer = Explorer(self._host, Budget(self.deadline.share(0.3), work=5000, nodes=20_000))
         (found,) = explorer.explore(roots, rules=[sliding.slide_slice], tile=False)
         return dataclasses.replace(self.original, outputs=tuple(w.array for w in found.roots), updates=())
 
     @cached_property
     def _expected(self) -> dict[float, list[Tensor]]:
         scales = [1.0, _LARGE] if any(is_float(w.dtype) for w in self.original.inputs) else [1.0]
-        return {scale: self._call(self._sampled, scale) for scale in scales}
+        pure = dataclasses.replace(self._sampled, outputs=self._sampled.results, updates=())
+        code, count = lower(pure).source, len(pure.outputs)
+        found = {}
+        for scale in scales:
+            # Inputs that were scaled or drawn may be ones that the model rejects, such as an index out of range.
+            with contextlib.suppress(*_FAILURES):
+                found[scale] = self._results(code, count, scale)[:count]
+        return found
 
     @cached_property
     def _leaves(self) -> tuple[list[Tensor], dict[str, Tensor]]:
@@ -121,22 +175,29 @@ class Trial:
                 weights[name] = drawn(shape, w.dtype, max(shape) ** -0.5 if len(shape) > 1 else 1)
         return list(inputs), weights
 
-    def _call(self, graph: Hypergraph, scale: float) -> list[Tensor]:
-        pure = dataclasses.replace(graph, outputs=graph.results, updates=())
-        if graph not in self._code:
-            self._code[graph] = load(lower(pure).source).forward
+    def _arguments(self, scale: float = 1) -> tuple[list[Tensor], dict[str, Tensor], list[Tensor]]:
+        """The inputs and the weights, with copies of those that the model writes to, and then those copies."""
         inputs, weights = self._leaves
+        if scale != 1:
+            inputs = [x * scale if x.is_floating_point() else x for x in inputs]
+        values = dict(zip(self.original.inputs, inputs, strict=True))
+        values |= {wire: weights[name] for name, wire in self.original.weights.items()}
+        copies = {target: values[target].detach().clone() for target, _ in self.original.updates}
+        values |= copies
+        weights = weights | {name: values[wire] for name, wire in self.original.weights.items()}
+        return [values[wire] for wire in self.original.inputs], weights, list(copies.values())
+
+    def _results(self, source: str, outputs: int, scale: float) -> list[Tensor]:
+        """The first results of some code, and then the values that it has written."""
         with self._quietly():
-            inputs = [x * scale if x.is_floating_point() and scale != 1 else x for x in inputs]
-            results = self._code[graph](weights, *inputs)
-        return list(results) if isinstance(results, tuple) else [results]
+            inputs, weights, written = self._arguments(scale)
+            results = load(source).forward(weights, *inputs)
+        return [*(results if isinstance(results, tuple) else [results])][:outputs] + written
 
     def runner(self, source: str) -> Callable[[], object]:
         """A call of a form's code on the example. What the code writes to is a copy."""
-        inputs, weights = self._leaves
-        code, written = load(source), {target for target, _ in self.original.updates}
-        inputs = [x.clone() if w in written else x for w, x in zip(self.original.inputs, inputs, strict=True)]
-        weights = weights | {name: weights[name].clone() for name, w in self.original.weights.items() if w in written}
+        inputs, weights, _ = self._arguments()
+        code = load(source)
         with torch.no_grad():
             options = {"folded": code.fold(weights)} if hasattr(code, "fold") else {}
 
@@ -149,22 +210,32 @@ class Trial:
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
         """With one seed, and with no trace in the caller's random state or autograd."""
-        devices = {x.device for x in self._leaves[0] if x.is_cuda}
-        with torch.no_grad(), torch.random.fork_rng(devices=list(devices)):
-            torch.default_generator.manual_seed(0)
-            for device in devices:
-                torch.cuda.default_generators[device.index].manual_seed(0)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self.original.effects:
+                devices = {x.device for x in self._given if x.is_cuda}
+                stack.enter_context(_seeding)
+                stack.enter_context(torch.random.fork_rng(devices=list(devices)))
+                torch.default_generator.manual_seed(0)
+                for device in devices:
+                    torch.cuda.default_generators[device.index].manual_seed(0)
             yield
 
 
 def _compare(want: Tensor, got: Tensor, scale: float) -> None:
-    if not want.is_floating_point():
-        return
     finite = want.isfinite()
     if not got[finite].isfinite().all():
         raise Unsafe(f"it is not finite on {'ordinary' if scale == 1 else 'large'} inputs where the original is")
     # Large inputs make most models chaotic, so there the rounding of the original says nothing.
-    if scale == 1 and finite.any():
-        error, size = (float(x.double().norm()) for x in (got[finite].double() - want[finite].double(), want[finite]))
-        if error > _TOLERANCE.get(want.dtype, 0.3) * size and math.isfinite(size):
-            raise Unsafe(f"it is off by {error / (size or 1):.1e} of the original's size on ordinary inputs")
+    if scale != 1 or want.is_complex():
+        return
+    if not want.is_floating_point():
+        if (wrong := int((got != want).sum())) > _NEAR_TIES * want.numel():
+            raise Unsafe(f"{wrong:,} of its {want.numel():,} {want.dtype} results differ from the original's")
+        return
+    if not torch.allclose(got[~finite].double(), want[~finite].double(), equal_nan=True):
+        raise Unsafe("it does not have the original's infinities and NaNs on the example")
+    want, got, tolerance = want[finite].double(), got[finite].double(), _TOLERANCE.get(want.dtype, 0.3)
+    error, size = float((got - want).norm()), float(want.norm())
+    if error > tolerance * size and math.isfinite(size):
+        raise Unsafe(f"it is off by {error / (size or 1):.1e} of the original's size on ordinary inputs")

@@ -7,6 +7,7 @@ negative, wherever the guard of its term holds.
 from __future__ import annotations
 
 import hashlib
+import threading
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
@@ -28,6 +29,7 @@ MAX_TERMS = 20_000
 
 _T = TypeVar("_T")
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
 
 
 class TooHard(Exception):
@@ -48,7 +50,9 @@ def tick(terms: int = 0) -> None:
 def _intern(kind: type[_T], *fields: Any) -> _T:
     found: _T | None = _interned.get((kind, *fields))
     if found is None:
-        found = _interned[kind, *fields] = kind(*fields)
+        made = kind(*fields)
+        with _interning:  # Another thread may have made the same one meanwhile.
+            found = _interned.setdefault((kind, *fields), made)
     return found
 
 

@@ -23,10 +23,6 @@ from rewrite.optimising.tiling.split_k import SplitK, split_k
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
-_REGISTERS = 128 * 128
-"""The most entries of one tile that a block of GPU threads can hold without spilling."""
-_STREAMED = 128 * 64
-"""The most entries of a step's tile. A larger one leaves no registers for a second block to hide its waits behind."""
 Choice = Sequence[int | None]
 
 
@@ -159,7 +155,7 @@ class Planner:
         if not costs.fused:
             return None
         inner = [w for w in made if w.in_loop and not isinstance(w.op, ops.Scan)]
-        room = min(_REGISTERS, costs.target.fast_bytes // 8)
+        room = min(costs.target.register_entries, costs.target.fast_bytes // 8)
         if any(costs.count(w.shape) > room for w in inner if w.operands and not isinstance(w.op, ops.Cast)):
             return "its tiles do not fit in registers"
         nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop]
@@ -173,11 +169,13 @@ class Planner:
     def _kernel(self, root: Wire, shares: list[int], axes: list[int], wide: list[int], online: bool) -> _Space:
         """A program has some rows of the longest axis, and one position of the others."""
         row, batch = self._row(root, axes)
+        # A larger tile in a step leaves no registers for a second block to hide its waits behind.
+        streamed = self.costs.target.register_entries // 2
 
         def plan(choice: Choice) -> Plan:
             rows = [(row, min(choice[0] or 1, self._bound(root, row)))] if row is not None else []
             tiles = (*((k, 1) for k in shares + batch), *((k, WIDEST // 2) for k in wide), *rows)
-            return Plan(tiles, min(choice[1] or 1, _STREAMED // (rows[0][1] if rows else 1)), online)
+            return Plan(tiles, min(choice[1] or 1, streamed // (rows[0][1] if rows else 1)), online)
 
         return _Space([(1, 4, 16, 32, 64, 128), (16, 32, 64, 128, 256)], (5, 2), plan)
 

@@ -75,17 +75,22 @@ def test_sliding_is_blocked_at_a_random_edge_and_a_seed_gives_the_same_result():
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
-def test_a_wrong_rule_cannot_make_a_wrong_form():
+def test_a_wrong_rule_costs_only_its_own_rewrites():
     @rule("algebra", Pattern("tanh"), lambda *_: None, terminates=True)
     def drop(m):
         """`tanh(x) = x`."""
         yield m.root.operands[0]
 
-    x = torch.randn(300, 300)
-    with mock.patch.object(exploring.Explorer.explore, "__defaults__", (False, (*RULES, drop), True)):
-        form = rewrite.optimize(lambda x: x.tanh() + 1, (x,), cache=False)
+    def model(x, *chain):
+        for w in chain:
+            x = (x @ w).tanh()
+        return (x @ x.T).sigmoid().sum(-1)[::2]
+
+    args = torch.randn(4000, 30), *(torch.randn(30, 30) for _ in range(5))
+    with mock.patch.object(exploring.Explorer.explore, "__defaults__", ((*RULES, drop), True)):
+        form = rewrite.optimize(model, args, cache=False)
     assert any("the checker refused it (algebra: drop)" in note for note in form.notes)
-    torch.testing.assert_close(form.module(x), x.tanh() + 1)
+    assert form.source == rewrite.optimize(model, args).source and form.label.startswith("tiled")
 
 
 def test_no_engine_waits_for_the_garbage_collector():

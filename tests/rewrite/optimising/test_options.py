@@ -1,5 +1,9 @@
 import copy
+import os
 import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -9,7 +13,7 @@ from workloads import WORKLOADS
 
 import rewrite
 from rewrite import RewriteError
-from rewrite.optimising import calibration, segments
+from rewrite.optimising import calibration, segments, trial
 
 
 @pytest.fixture
@@ -71,6 +75,59 @@ def test_a_memory_limit_gives_a_form_that_fits():
     limit = free.cost.peak_bytes / 3
     bounded = rewrite.optimize(workload.model, workload.args, memory_limit=limit)
     assert bounded.cost.peak_bytes <= limit
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_memory_limit_counts_what_the_library_holds(transposed):
+    """torch stores all the scores if the widths differ, or if the keys' rows are strided."""
+
+    def attention(q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k.mT if transposed else k, v)
+
+    shapes = [(700, 8), (8, 700), (700, 8)] if transposed else [(700, 8), (700, 8), (700, 4)]
+    args = tuple(torch.randn(1, 2, *shape) for shape in shapes)
+    module = rewrite.optimize(attention, args, memory_limit=1 << 20, backend="torch").module
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        module(*args)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) <= 1 << 20
+
+
+def test_fused_chains_are_in_the_proof():
+    def block(x, gain):
+        return nn.functional.silu(nn.functional.rms_norm(x, (24,), gain)) * x
+
+    args = torch.randn(50, 24), torch.randn(24)
+    form = rewrite.optimize(block, args, backend="triton")
+    assert form.source.count("@triton.jit") == len({w.op for w in form.graph.wires if w.op.label == "chain"}) == 1
+    assert any(note.startswith("agrees with the original") for note in form.notes)
+    rewrite.check(form.proof, block, form.graph, args)
+
+
+def test_threads_get_the_forms_that_one_would_and_leave_the_seed_alone():
+    examples = [(torch.ones(n, 8), torch.ones(8, 900)) for n in (901, 902)]
+    graphs = [rewrite.capture(lambda x, y: (x @ y).softmax(-1) @ y.T, args) for args in examples]
+
+    def source(k):
+        return rewrite.optimize(graphs[k], examples[k], cache=False).source
+
+    seed = torch.get_rng_state()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(source, [0, 0, 1, 1])) == [source(0)] * 2 + [source(1)] * 2
+    assert torch.equal(seed, torch.get_rng_state())
+
+
+def test_the_source_does_not_depend_on_hashing():
+    code = """if True:
+        import rewrite, torch
+        def model(q, k, v, w):
+            scores = (q @ w @ k.mT).tanh().tril() + q.sum(-1, keepdim=True)
+            return scores.softmax(-1) @ v, scores.logsumexp(-1)
+        args = [torch.empty(n, 16, device="meta") for n in (3000, 3000, 3000, 16)]
+        print(rewrite.optimize(model, tuple(args), cache=False).source)
+    """
+    environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
+    first, second = (subprocess.check_output([sys.executable, "-c", code], env=env) for env in environments)
+    assert first == second
 
 
 def test_measuring_has_the_last_word_and_leaves_the_model_alone():
@@ -138,6 +195,18 @@ class TestCache:
             second = rewrite.optimize(*stack)
         assert not self.is_cached(first) and self.is_cached(second) and second.source == first.source
         rewrite.check(second.proof, stack[0], second.graph, stack[1])
+
+    def test_a_cached_form_is_tried_on_each_example(self, stack):
+        model, (x,) = stack
+        rewrite.optimize(model, (x,))
+        with mock.patch.object(trial, "_compare", side_effect=trial.Unsafe("it overflows")):
+            form = rewrite.optimize(model, (x * 1000,))
+        assert self.is_cached(form) and form.label == "the original"
+
+    def test_a_search_that_the_clock_stopped_is_not_kept(self, stack):
+        with mock.patch("rewrite.optimising.optimiser._SEARCH_SHARE", 0):
+            rewrite.optimize(*stack)
+        assert not self.is_cached(rewrite.optimize(*stack))
 
     @pytest.mark.parametrize("options", [{"target": "a100"}, {"freeze": True}, {"keep": ["0"]}, {"cache": False}])
     def test_other_options_are_searched_anew(self, stack, options):

@@ -1,0 +1,70 @@
+"""What torch's own calls do behind their names: which path they take, and the scratch memory that it needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hypergraph import ops
+from hypergraph.dtypes import BITS
+from hypergraph.wire import Array, Wire
+from rules.laws.axes import axes_of, used
+
+if TYPE_CHECKING:
+    from rewrite.optimising.cost import CostModel
+
+_ALONG_ROWS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
+
+
+def is_written_out(wire: Wire, costs: CostModel) -> bool:
+    """Whether torch has no fused kernel for an attention, and so stores all its scores."""
+    if wire.op.label != "attention":
+        return False
+    q, _, v = wire.operands[:3]
+    strided = not all(map(_has_dense_rows, wire.operands[:3]))
+    return strided or (wire.dtype == "float64" if costs.target.gpu else q.shape[-1] != v.shape[-1])
+
+
+def scratch_bytes(wire: Wire, costs: CostModel) -> int:
+    """About the most that a call holds while it runs, beside its operands and its result."""
+    positions = sum(costs.read(x) for x in wire.operands if isinstance(x.wire.op, ops.Position))
+    return positions + (_workspace(wire, costs) if isinstance(wire.op, ops.Defined | ops.TopK) else 0)
+
+
+def _workspace(wire: Wire, costs: CostModel) -> int:
+    name, x = wire.op.label, wire.operands[0]
+    width = BITS[x.dtype] // 8
+    wide = max(width, 4)  # 16-bit floats are worked on as float32.
+    entries = costs.count(x.shape)
+    if name == "attention":
+        masks = [m for m in wire.operands[3:] if m.dtype == "bool"]
+        added = width * sum(costs.count(m.shape[k] for k in used(m)) for m in masks)
+        if not is_written_out(wire, costs):
+            return added + min(costs.size(wire), costs.target.fast_bytes * costs.target.units)
+        # The scores, their softmax, and two masks, beside scaled copies of the operands.
+        scores = costs.count((*x.shape[:-1], wire.operands[1].shape[-2]))
+        return added + (2 * wide + 2) * scores + 2 * wide * sum(costs.count(y.shape) for y in wire.operands[:3])
+    if name == "convolution":
+        if wire.dtype == "float64":  # Each window is copied out.
+            kernel = wire.operands[1].shape[wire.degree :]
+            windows = costs.count(wire.shape) // costs.value(kernel[0])
+            return width * windows * costs.count((x.shape[wire.degree], *kernel[2:]))
+        return sum(map(costs.read, wire.operands)) + costs.size(wire)  # Copies in the library's own layout.
+    if name == "dispatch":
+        return width * entries + 2 * costs.size(wire)
+    if name == "cummax":
+        return 8 * entries  # The positions of the maxima.
+    if name == "logsumexp":
+        return wide * entries
+    if isinstance(wire.op, ops.TopK):
+        # A stable ranking of more than one entry is a whole sort.
+        whole = wire.op.stable and wire.op.k != 1
+        return (width + 8) * entries - costs.size(wire) if whole else width * costs.count(wire.shape)
+    if name == "rms_norm" and width < wide:
+        return 2 * wide * entries
+    return width * entries if name in _ALONG_ROWS and not _has_dense_rows(x) else 0
+
+
+def _has_dense_rows(x: Array) -> bool:
+    """Whether the last axis is the one that runs fastest in memory, as far as the reindexing shows."""
+    is_stored = not x.wire.operands
+    return not is_stored or x.shape[-1] == 1 or axes_of(x.index, x.shape)[-1:] == [x.rank - 1]
