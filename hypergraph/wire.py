@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from hypergraph.index import (
 from hypergraph.ops import Carry, Op, Position, Scan, Type
 
 T = TypeVar("T")
+
+_interning = threading.RLock()
 
 
 class Wire:
@@ -64,7 +67,8 @@ class Wire:
             self.op, self.operands, self.degree, self.port = key
             self.inputs = tuple(x.wire for x in self.operands)
             self._derive()
-            cls._interned[key] = self
+            with _interning:  # Another thread may have made the same wire meanwhile.
+                self = cls._interned.setdefault(key, self)
         return self
 
     def _derive(self) -> None:
