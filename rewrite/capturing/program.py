@@ -21,6 +21,7 @@ from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
 from rewrite.capturing.exporting import Traced
 from rewrite.capturing.interpreter import Interpreter
+from rewrite.capturing.loops.rolling import rolled
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import joined
 from rewrite.capturing.selections import is_open, widen_selections
@@ -124,7 +125,7 @@ class _Translation:
         graph = dataclasses.replace(graph, activations=activations, transcript=transcript)
         if selections := [x for x in interpreter.selections.values() if is_open(x)]:
             graph = followed(graph, lambda narrow: widen_selections(narrow, selections))
-        return graph
+        return followed(graph, lambda unrolled: rolled(unrolled, interpreter.origins))
 
     def _activations(self) -> dict[str, tuple[Array, ...]]:
         interpreter = self.interpreter

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hypergraph import build as b
-from hypergraph import ops
 from hypergraph.index import Index, Ix, feasible, nonnegative, positions, product
 from hypergraph.wire import Array, unflatten
+from rewrite.capturing.loops.buffers import MAX_PIECES, pieces, read_back
 from rewrite.capturing.operators.registry import Call, axes_of, handles, require
 from rewrite.capturing.positional import join, select, wrapped
 from rewrite.capturing.sizes import SizeError
@@ -44,25 +44,11 @@ def replace_slice(base: Array, value: Array, number: int, start: Ix, step: Ix = 
 
 def _pieces(x: Array, k: int, start: Ix, stop: Ix) -> list[Array]:
     """A slice, cut where `x` was joined along that axis, so that tile-by-tile writes make one flat concatenation."""
-    whole = [x.narrow(k, start, stop - start)] if stop != start else []
-    if not whole or not isinstance(x.wire.op, ops.Concat) or x.index[-1] != positions(x.shape)[k]:
-        return whole
-    pieces: list[Array] = []
-    offset: Ix = 0
-    for part in x.wire.operands:
-        end = offset + part.shape[-1]
-        if not nonnegative(start - end) and not nonnegative(offset - stop):
-            low, high = _ordered(start, offset), _ordered(stop, end)
-            if low is None or high is None:
-                return whole
-            cut = x.narrow(k, low[1], high[0] - low[1])
-            pieces.append(part.reindex(cut.shape, (*cut.index[:-1], cut.index[-1] - offset)))
-        offset = end
-    return pieces
-
-
-def _ordered(x: Ix, y: Ix) -> tuple[Ix, Ix] | None:
-    return (x, y) if nonnegative(y - x) else (y, x) if nonnegative(x - y) else None
+    if stop == start:
+        return []
+    whole = x.narrow(k, start, stop - start)
+    cut = pieces(whole, k % x.rank)
+    return cut if len(cut) <= MAX_PIECES else [whole]
 
 
 @handles("alias clone contiguous lift_fresh positive resolve_neg resolve_conj conj real", "linear")
@@ -132,12 +118,12 @@ def _move(call: Call, x: Array, source: int, destination: int) -> Array:
 def _select(call: Call, x: Array, dim: int, position: Any) -> Array:
     if isinstance(position, Array):
         return b.gather(x.move(dim, -1), [wrapped(position, x.shape[dim])])
-    return x.select(dim, from_front(position, x.shape[dim]))
+    return read_back(x.select(dim, from_front(position, x.shape[dim])))
 
 
 @handles("slice", "linear")
 def _slice(call: Call, x: Array, dim: int, start: Any, stop: Any, step: Ix) -> Array:
-    return x.narrow(dim, slice_start(start, x.shape[dim]), call.shape[dim], step)
+    return read_back(x.narrow(dim, slice_start(start, x.shape[dim]), call.shape[dim], step))
 
 
 @handles("narrow.default", "linear")

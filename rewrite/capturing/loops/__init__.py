@@ -1,0 +1,1 @@
+"""Python loops: tracing them quickly, and rolling them back into scans."""
