@@ -49,10 +49,12 @@ class Counting(NamedTuple):
     inverted: bool
 
     def at(self, t: Ix) -> Array | None:
-        if self.inverted and self.first + self.slope * t == 0:
-            return None
-        number = b.constant(self.first + self.slope * t, self.view.dtype)
-        return (b.div(1, number) if self.inverted else number).expand(self.view.shape)
+        number, (shape, dtype) = self.first + self.slope * t, self.view.type
+        if not self.inverted:
+            return b.constant(number, dtype).expand(shape)
+        if isinstance(number, int):
+            return b.constant(Fraction(1, number), dtype, shape) if number else None
+        return b.pointwise("recip", b.constant(number, dtype)).expand(shape)
 
 
 Read = Earlier | Moving | Counting
