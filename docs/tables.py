@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hypergraph import ops
 from hypergraph.definitions import DEFINITIONS
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from rules.laws import RULES
 
 PAGE = Path(__file__).with_name("laws.md")
@@ -23,7 +23,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def tables() -> dict[str, str]:
     families = list(dict.fromkeys(rule.family for rule in RULES))
     rules = sorted(RULES, key=lambda rule: families.index(rule.family))
-    kinds = [c for c in vars(ops).values() if isinstance(c, type) and issubclass(c, ops.Op) and not c.__subclasses__()]
+    kinds = [c for c in vars(ops).values() if isinstance(c, type) and issubclass(c, ops.Op) and hasattr(c, "kind")]
     on = dict.fromkeys(function.on for function in POINTWISE.values())
     return {
         "rules": table(["Family", "Rule", "Says"], [(r.family, r.name, r.statement) for r in rules]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hypergraph.index import Floor, Ix, atoms_of, axis, exact_quotient, linear_in, symbols_of
-from hypergraph.ops import Contract, Op, Position, Reduce
+from hypergraph.ops import Op, Position
 from hypergraph.wire import Array, Wire
 
 
@@ -18,7 +18,7 @@ def apply(op: Op, operands: Sequence[Array], degree: int) -> Array:
     tiled = operands[0].shape[:degree]
     if any(x.shape[:degree] != tiled or 0 in x.shape for x in operands):
         return Wire(op, operands, degree).array
-    reduces = isinstance(op, Contract | Reduce) and all(x.shape == operands[0].shape for x in operands)
+    reduces = op.reduces and all(x.shape == operands[0].shape for x in operands)
     k = 0
     while k < (operands[0].rank if reduces else degree):
         extent = operands[0].shape[k]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import TypeAlias
 
@@ -10,9 +11,10 @@ from hypergraph import ops
 from hypergraph.broadcast import apply
 from hypergraph.dtypes import is_float, is_integer
 from hypergraph.errors import AxisError
-from hypergraph.exact import Exact, Irrational, snap
+from hypergraph.exact import Exact, Irrational, reciprocal, snap
 from hypergraph.index import Index, Ix, Shape, interval, nonnegative, positions, product, symbols_of
 from hypergraph.ops import Type
+from hypergraph.ops.formula import OPERANDS, Formula
 from hypergraph.wire import Array, Wire
 
 Operand: TypeAlias = Array | Index | int | float | Fraction | Irrational
@@ -103,11 +105,37 @@ def sub(a: Operand, b: Operand) -> Array:
 
 
 def div(a: Operand, b: Operand) -> Array:
+    """Division by a constant becomes a product with its reciprocal."""
     a, b = broadcast(a, b)
-    value = value_of(b)
-    if isinstance(value, Irrational):
-        return mul(a, Irrational(1 / value.ratio, value.root, -value.pi, -value.ln2))
-    return mul(a, 1 / value if isinstance(value, Fraction) and value else pointwise("recip", b))
+    return mul(a, reciprocal(value_of(b)) or pointwise("recip", b))
+
+
+def divide(a: Operand, b: Operand) -> Array:
+    """As `div`, but generated code still divides wherever a product with the reciprocal would round otherwise."""
+    a, b = broadcast(a, b)
+    inverse = reciprocal(value_of(b))
+    if inverse is None or abs(math.frexp(float(inverse))[0]) == 0.5:
+        return div(a, b)
+    return mul(a, Array(Wire(ops.Divisor(Type((), a.dtype), inverse)), (), a.shape))
+
+
+def computed(formula: Formula, variables: Mapping[Formula, Array]) -> Array:
+    """A formula from an operator's record, as wires. Its numbers take the datatype of the last variable."""
+    like = list(variables.values())[-1]
+    return formula.compute(
+        variables,
+        lambda number: constant(number, like.dtype, like.shape),
+        lambda name, *operands: mul(*operands) if name == "mul" else pointwise(name, *operands),
+    )
+
+
+def in_simpler_functions(wire: Wire) -> Array | None:
+    """A map of floats as other functions, for a kernel whose language lacks it."""
+    function = ops.POINTWISE[wire.op.label]
+    formula = function.recipe or function.definition
+    if formula is None or not is_float(wire.dtype):
+        return None
+    return computed(formula, dict(zip(OPERANDS, wire.operands, strict=False)))
 
 
 def where(condition: Array, a: Operand, b: Operand) -> Array:

@@ -31,3 +31,10 @@ def is_float(dtype: str) -> bool:
 
 def is_integer(dtype: str) -> bool:
     return "int" in dtype
+
+
+def numpy_dtype(dtype: str) -> str:
+    """What the reference evaluator computes in."""
+    if is_float(dtype):
+        return "float64"
+    return "complex128" if "complex" in dtype else dtype

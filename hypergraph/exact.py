@@ -30,8 +30,11 @@ class Irrational:
 
     def __str__(self) -> str:
         parts = [f"({abs(self.ratio)})^(1/{self.root})" if self.root > 1 else str(abs(self.ratio))]
-        parts += [f"π^({self.pi})"] * bool(self.pi) + [f"ln(2)^({self.ln2})"] * bool(self.ln2)
-        return "-" * (self.ratio < 0) + "·".join(parts)
+        if self.pi:
+            parts.append(f"π^({self.pi})")
+        if self.ln2:
+            parts.append(f"ln(2)^({self.ln2})")
+        return ("-" if self.ratio < 0 else "") + "·".join(parts)
 
 
 Exact: TypeAlias = Fraction | Irrational | float
@@ -80,3 +83,10 @@ def times(a: Fraction | Irrational, b: Fraction | Irrational) -> Fraction | Irra
     root = math.lcm(x.root, y.root)
     size = abs(x.ratio) ** (root // x.root) * abs(y.ratio) ** (root // y.root)
     return Irrational(size if x.ratio * y.ratio > 0 else -size, root, x.pi + y.pi, x.ln2 + y.ln2)
+
+
+def reciprocal(value: Exact | None) -> Fraction | Irrational | None:
+    """Of a finite number other than zero."""
+    if isinstance(value, Irrational):
+        return Irrational(1 / value.ratio, value.root, -value.pi, -value.ln2)
+    return 1 / value if isinstance(value, Fraction) and value else None

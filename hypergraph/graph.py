@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, singledispatch
 from typing import Any
 
 from hypergraph import ops
-from hypergraph.broadcast import reapply
 from hypergraph.index import Symbol, key_of
+from hypergraph.passes.transform import Change, moved, transform
 from hypergraph.wire import Array, Wire, walk
 
 
@@ -24,7 +24,8 @@ class Origin:
     source: str = ""
 
     def __str__(self) -> str:
-        return self.label + f" in {self.module}" * bool(self.module) + f" ({self.source})" * bool(self.source)
+        text = f"{self.label} in {self.module}" if self.module else self.label
+        return f"{text} ({self.source})" if self.source else text
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,24 +97,17 @@ class Hypergraph:
         updates = tuple(zip((target for target, _ in self.updates), results[count:], strict=True))
         return dataclasses.replace(self, outputs=tuple(results[:count]), updates=updates)
 
-    def rebuild(self, change: Callable[[Wire, list[Array]], Array | None]) -> Hypergraph:
+    def rebuild(self, change: Change) -> Hypergraph:
         """Remake the graph from its leaves up. `change` sees each wire with its new operands, and may replace it."""
-        image: dict[Wire, Array] = {}
+        image = transform(self.wires, change)
         origins: dict[Wire, Origin] = {}
-
-        def moved(x: Array) -> Array:
-            return x if image[x.wire].wire is x.wire and image[x.wire].is_whole else x.over(image[x.wire])
-
         for wire in self.wires:
-            operands = [moved(x) for x in wire.operands]
-            same = tuple(operands) == wire.operands
-            image[wire] = change(wire, operands) or (wire.array if same else reapply(wire, operands))
             if wire in self.origins:
                 origins.setdefault(image[wire].wire, self.origins[wire])
         effects = tuple(image[w].wire for w in self.effects if is_effect(image[w].wire))
-        graph = self.with_results([moved(x) for x in self.results])
+        graph = self.with_results([moved(x, image) for x in self.results])
         named = {path: xs for path, xs in self.activations.items() if all(x.wire in image for x in xs)}
-        activations = {path: tuple(map(moved, xs)) for path, xs in named.items()}
+        activations = {path: tuple(moved(x, image) for x in xs) for path, xs in named.items()}
         return dataclasses.replace(graph, effects=effects, origins=origins, activations=activations)
 
     def _repr_svg_(self) -> str | None:
@@ -134,8 +128,8 @@ def display(model: object) -> str | None:
 
 
 def is_effect(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Draw) or (isinstance(wire.op, ops.Opaque) and wire.op.serial is not None)
+    return wire.op.is_effect
 
 
 def is_random(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Draw) or (isinstance(wire.op, ops.Opaque) and wire.op.random)
+    return wire.op.is_random

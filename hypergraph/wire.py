@@ -36,7 +36,7 @@ _interning = threading.RLock()
 class Wire:
     """Result `port` of a hyperedge. Wires are interned: two with the same structure are one object.
 
-    The first `degree` axes of the edge are *tiled*: every operand and result starts with them, and the
+    The first `degree` axes of the edge are its *batch* axes: every operand and result starts with them, and the
     operator is repeated along them. The other axes are its *targets*. So `out[p] = op(a[p], b[p], ...)`,
     and as each operand is an `Array`, each is read through a reindexing of its own.
     """
@@ -75,7 +75,7 @@ class Wire:
         op, operands, degree = self.op, self.operands, self.degree
         tiled = operands[0].shape[:degree] if operands else ()
         if len(tiled) != degree or (degree and not op.broadcasts) or any(x.shape[:degree] != tiled for x in operands):
-            raise AxisError(f"the operands of {op.label} do not share {degree} tiled axes")
+            raise AxisError(f"the operands of {op.label} do not share {degree} batch axes")
         results = op.infer([Type(x.shape[degree:], x.dtype) for x in operands])
         if not 0 <= self.port < len(results):
             raise AxisError(f"{op.label} has no result number {self.port}")
@@ -83,8 +83,7 @@ class Wire:
         self.depth = max((x.wire.depth + 1 for x in operands), default=0)
         free = [x.free for x in operands]
         if isinstance(op, Scan):
-            own = {op.start, *symbols_of(op.length)}
-            free[op.carries :] = [symbols - own for symbols in free[op.carries :]]
+            free[op.carries :] = [symbols - op.symbols for symbols in free[op.carries :]]
             free.append(free_in((*op.lows, *op.highs)))
         elif isinstance(op, Carry):
             free.append(free_in((op.loop.ix,)))
@@ -97,6 +96,16 @@ class Wire:
     @property
     def type(self) -> Type:
         return Type(self.shape, self.dtype)
+
+    @property
+    def targets(self) -> Shape:
+        """The target axes of the first operand."""
+        return self.operands[0].shape[self.degree :] if self.operands else ()
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each entry is arithmetic on one entry of each operand: a map, a cast or a plain product."""
+        return self.op.entrywise and not self.targets
 
     @property
     def in_loop(self) -> bool:

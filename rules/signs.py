@@ -1,78 +1,33 @@
-"""Which signs and infinities the entries of a wire can have, under the normal form's total reading."""
+"""The domain of ranges: which signs and infinities a wire's entries can have, under the normal form's total reading."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from collections.abc import Mapping
 
 from hypergraph import ops
 from hypergraph.build import value_of
-from hypergraph.definitions import unfold
 from hypergraph.dtypes import BITS, LOWEST, is_float, is_integer
 from hypergraph.exact import Irrational
 from hypergraph.index import interval, nonnegative, positions
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.passes.interpret import Interpreter
+from hypergraph.passes.loop import Loop
+from hypergraph.signs import (
+    ANY,
+    FINITE,
+    NAMED,
+    NONNEGATIVE,
+    NONZERO,
+    POSITIVE,
+    Signs,
+    product_signs,
+    signs_between,
+    sum_signs,
+)
+from hypergraph.wire import Array, Wire
 
-Signs: TypeAlias = frozenset[int]
-"""Out of −2 for −∞, −1, 0, 1, and 2 for +∞."""
-
-POSITIVE: Signs = frozenset([1])
-NONNEGATIVE: Signs = frozenset([0, 1])
-NONZERO: Signs = frozenset([-1, 1])
-FINITE: Signs = frozenset([-1, 0, 1])
-ANY: Signs = FINITE | {-2, 2}
-NAMED: dict[str, Signs] = {
-    "positive": POSITIVE,
-    "nonnegative": NONNEGATIVE,
-    "negative": frozenset([-1]),
-    "nonpositive": frozenset([-1, 0]),
-    "nonzero": NONZERO,
-}
-
-# The signs of a function's value at −∞, below zero, at zero, above zero and at +∞.
-_UNARY: dict[str, tuple[set[int], ...]] = {
-    **dict.fromkeys(("copy", "detach"), ({-2}, {-1}, {0}, {1}, {2})),
-    **dict.fromkeys(("tanh", "erf", "sign"), ({-1}, {-1}, {0}, {1}, {1})),
-    **dict.fromkeys(("silu", "gelu", "gelu_tanh"), ({0}, {-1}, {0}, {1}, {2})),
-    **dict.fromkeys(("elu", "expm1"), ({-1}, {-1}, {0}, {1}, {2})),
-    **dict.fromkeys(("exp", "softplus"), ({0}, {1}, {1}, {1}, {2})),
-    **dict.fromkeys(("sin", "cos"), ({-1, 0, 1},) * 5),
-    **dict.fromkeys(("floor", "round"), ({-2}, {-1, 0}, {0}, {0, 1}, {2})),
-    "sigmoid": ({0}, {1}, {1}, {1}, {1}),
-    "abs": ({2}, {1}, {0}, {1}, {2}),
-    "relu": ({0}, {0}, {0}, {1}, {2}),
-    "recip": ({0}, {-1}, {0}, {1}, {0}),
-    "sqrt": ({0}, {0}, {0}, {1}, {2}),
-    "rsqrt": ({0}, {0}, {0}, {1}, {0}),
-    "log": ({0}, {0}, {-2}, {-1, 0, 1}, {2}),
-    "log1p": ({0}, {-2, -1, 0}, {0}, {1}, {2}),
-}
-
-
-def sum_signs(a: Signs, b: Signs) -> Signs:
-    def of(x: int, y: int) -> Signs:
-        if abs(x) == 2 or abs(y) == 2:
-            return frozenset([-2 if -2 in (x, y) else 2])
-        return FINITE if x * y < 0 else frozenset([x or y])
-
-    return frozenset[int]().union(*(of(x, y) for x in a for y in b))
-
-
-def _product(a: Signs, b: Signs) -> Signs:
-    return frozenset(max(-2, min(2, x * y)) for x in a for y in b)
-
-
-def _pairwise(choose: Callable[[int, int], int]) -> Callable[[Signs, Signs], Signs]:
-    return lambda a, b: frozenset(choose(x, y) for x in a for y in b)
-
-
-_FOLDS = {
-    "add": sum_signs,
-    **dict.fromkeys(("maximum", "clamp_min"), _pairwise(max)),
-    **dict.fromkeys(("minimum", "clamp_max"), _pairwise(min)),
-}
+__all__ = ["ANY", "FINITE", "NAMED", "NONNEGATIVE", "NONZERO", "POSITIVE", "SignAnalysis", "Signs", "sum_signs"]
 
 
 def wraps(dtype: str) -> bool:
@@ -88,122 +43,131 @@ def keeps_value(source: str, target: str) -> bool:
     return is_integer(target) and (source == "bool" or widens)
 
 
-class SignAnalysis:
+class SignAnalysis(Interpreter[Signs]):
     """Inputs, weights and the results of opaque calls are finite. `facts` may say more about any leaf."""
 
     def __init__(self, facts: Mapping[Wire, Signs] | None = None) -> None:
+        super().__init__(facts)
         self._facts = dict(facts or {})
-        self._known = dict(self._facts)
 
     def given(self, more: Mapping[Wire, Signs]) -> SignAnalysis:
         """An analysis that also knows about some leaves that this one has not met, or about carries."""
         child = SignAnalysis({**self._facts, **more})
-        child._known = {
-            w: s for w, s in self._known.items() if not w.in_loop
-        } | child._known
+        child.values = {w: s for w, s in self.values.items() if not w.in_loop} | child.values
         return child
 
     def read(self, x: Array) -> Signs:
         if isinstance(x.wire.op, ops.Position) and x.dtype != "bool":
-            low, high = interval(x.index[0])
-            return frozenset(s for s, fits in ((-1, low < 0), (0, low <= 0 <= high), (1, high > 0)) if fits)
-        return self.of(x.wire)
+            return signs_between(*interval(x.index[0]))
+        return self.value(x.wire)
 
-    def of(self, root: Wire) -> Signs:
-        if root not in self._known:
-            for wire in walk([root], lambda w: w in self._known or isinstance(w.op, ops.Scan)):
-                if wire not in self._known:
-                    found = self._derive(wire)
-                    self._known[wire] = found if is_float(wire.dtype) else found & FINITE or FINITE
-        return self._known[root]
+    def of(self, wire: Wire) -> Signs:
+        return self.value(wire)
 
     def carries(self, scan: Wire) -> dict[Wire, Signs]:
         """The signs that each carry keeps through all steps."""
-        op = scan.op
-        assert isinstance(op, ops.Scan)
-        first, following = scan.operands[: op.carries], scan.operands[op.carries : 2 * op.carries]
-        state = {Wire(ops.Carry(x.type, op.start, k)): self.read(x) for k, x in enumerate(first)}
+        loop = Loop.of(scan)
+        state = {slot.wire: self.read(x) for slot, x in zip(loop.carries, loop.first, strict=True)}
         while True:
             body = self.given(state)
-            grown = {slot: state[slot] | body.read(x) for slot, x in zip(state, following, strict=True)}
+            grown = {slot: state[slot] | body.read(x) for slot, x in zip(state, loop.following, strict=True)}
             if grown == state:
                 return state
             state = grown
 
-    def _derive(self, wire: Wire) -> Signs:
-        op = wire.op
+    def edge(self, wire: Wire) -> Signs:
         if wire.dtype == "bool":
             return NONNEGATIVE
-        if isinstance(op, ops.Scan):
-            state = self.carries(wire)
-            if wire.port < op.carries:
-                return list(state.values())[wire.port]
-            return self.given(state).read(wire.operands[op.carries + wire.port])
-        inner = [self.read(x) for x in wire.operands]
-        if wraps(wire.dtype) and inner:
-            return ANY
-        match op:
-            case ops.Constant(value=value):
-                size = value.ratio if isinstance(value, Irrational) else value
-                return ANY if size != size else frozenset([((size > 0) - (size < 0)) * (1 + (abs(size) == math.inf))])
-            case ops.Table(data=data):
-                if data is None:
-                    return FINITE
-                tests = [data == -math.inf, data < 0, data == 0, data > 0, data == math.inf]
-                return frozenset(s for s, test in zip(range(-2, 3), tests, strict=True) if test.any()) or FINITE
-            case ops.Draw(name=name):
-                return FINITE if name == "normal" else NONNEGATIVE
-            case ops.Carry():
-                return ANY
-            case ops.Map(name="add") if _is_below_peak(wire):
-                # This keeps a masked softmax finite, and with it every later layer.
-                return _map("add", inner) - {1, 2}
-            case ops.Map(name="pow") if not is_float(wire.dtype):
-                return FINITE
-            case ops.Map(name=name):
-                return _map(name, inner)
-            case ops.Cast():
-                return inner[0] if keeps_value(wire.operands[0].dtype, wire.dtype) else FINITE
-            case ops.Contract():
-                return self._contract(wire)
-            case ops.Reduce(name=name):
-                empty = not all(nonnegative(n - 1) for n in wire.operands[0].shape[wire.degree :])
-                if name == "prod":
-                    return inner[0] | {1} if inner[0] <= NONNEGATIVE else FINITE if inner[0] <= FINITE else ANY
-                return inner[0] | {-2 if name == "max" else 2} if empty else inner[0]
-            case ops.Concat():
-                return frozenset[int]().union(*inner)
-            case ops.Gather():
-                return inner[0]
-            case ops.Scatter(add=add):
-                return inner[0] | (sum_signs(inner[0], sum_signs(inner[2], inner[2])) if add else inner[2])
-            case ops.TopK():
-                return NONNEGATIVE
-            case ops.Defined():
-                return self.read(unfold(wire))
-        return FINITE
+        found = ANY if wraps(wire.dtype) and wire.operands else super().edge(wire)
+        return found if is_float(wire.dtype) else found & FINITE or FINITE
 
-    def _contract(self, wire: Wire) -> Signs:
+    def on_other(self, wire: Wire, op: ops.Op) -> Signs:
+        if op.selects is None:
+            return FINITE
+        return frozenset[int]().union(*map(self.read, wire.operands[op.selects]))
+
+    def on_constant(self, wire: Wire, op: ops.Constant) -> Signs:
+        size = op.value.ratio if isinstance(op.value, Irrational) else op.value
+        if size != size:
+            return ANY
+        sign = (size > 0) - (size < 0)
+        return frozenset([2 * sign if abs(size) == math.inf else sign])
+
+    def on_table(self, wire: Wire, op: ops.Table) -> Signs:
+        if (data := op.data) is None:
+            return FINITE
+        tests = [data == -math.inf, data < 0, data == 0, data > 0, data == math.inf]
+        return frozenset(s for s, test in zip(range(-2, 3), tests, strict=True) if test.any()) or FINITE
+
+    def on_draw(self, wire: Wire, op: ops.Draw) -> Signs:
+        return FINITE if op.name == "normal" else NONNEGATIVE
+
+    def on_carry(self, wire: Wire, op: ops.Carry) -> Signs:
+        return ANY
+
+    def on_map(self, wire: Wire, op: ops.Map) -> Signs:
+        operands = [self.read(x) for x in wire.operands]
+        if table := op.function.signs:
+            return frozenset[int]().union(*(table[sign + 2] for sign in operands[0]))
+        if op.extreme:
+            choose = max if op.extreme > 0 else min
+            return functools.reduce(lambda a, b: frozenset(choose(x, y) for x in a for y in b), operands)
+        if op.name == "add":
+            total = functools.reduce(sum_signs, operands)
+            # This keeps a masked softmax finite, and with it every later layer.
+            return total - {1, 2} if _is_below_peak(wire) else total
+        if op.selects is not None:
+            return self.on_other(wire, op)
+        if not all(signs <= FINITE for signs in operands):
+            return ANY
+        return POSITIVE if op.name == "pow" and operands[0] == POSITIVE and is_float(wire.dtype) else FINITE
+
+    def on_cast(self, wire: Wire, op: ops.Cast) -> Signs:
+        (x,) = wire.operands
+        return self.read(x) if keeps_value(x.dtype, op.dtype) else FINITE
+
+    def on_contract(self, wire: Wire, op: ops.Contract) -> Signs:
         found = POSITIVE
         for x in dict.fromkeys(wire.operands):
-            own = self.read(x)
-            found = _product(found, own if wire.operands.count(x) % 2 else frozenset(map(abs, own)))
-        targets = wire.operands[0].shape[wire.degree :]
-        found = sum_signs(found, found) if targets else found
-        return found if all(nonnegative(n - 1) for n in targets) else found | {0}
+            is_even_power = wire.operands.count(x) % 2 == 0
+            found = product_signs(found, frozenset(map(abs, self.read(x))) if is_even_power else self.read(x))
+        found = sum_signs(found, found) if wire.targets else found
+        return found | {0} if _may_be_empty(wire) else found
+
+    def on_reduce(self, wire: Wire, op: ops.Reduce) -> Signs:
+        entries = self.read(wire.operands[0])
+        if op.extreme:
+            return entries | {-2 * op.extreme} if _may_be_empty(wire) else entries
+        if entries <= NONNEGATIVE:
+            return entries | {1}
+        return FINITE if entries <= FINITE else ANY
+
+    def on_scatter(self, wire: Wire, op: ops.Scatter) -> Signs:
+        base, _, source = map(self.read, wire.operands)
+        return base | (sum_signs(base, sum_signs(source, source)) if op.add else source)
+
+    def on_topk(self, wire: Wire, op: ops.TopK) -> Signs:
+        return NONNEGATIVE
+
+    def on_scan(self, wire: Wire, op: ops.Scan) -> Signs:
+        state = self.carries(wire)
+        if wire.port < op.carries:
+            return list(state.values())[wire.port]
+        return self.given(state).read(wire.operands[op.carries + wire.port])
+
+
+def _may_be_empty(reduction: Wire) -> bool:
+    return not all(nonnegative(n - 1) for n in reduction.targets)
 
 
 def _is_below_peak(total: Wire) -> bool:
     """Whether a sum is `x − m`, where `m` is a maximum that `x` takes part in."""
     x, negated = total.operands[0], total.operands[-1]
     product = negated.wire
-    if (
-        len(total.operands) != 2
-        or product.op != ops.Contract()
-        or [y.rank for y in product.operands] != [product.degree] * 2
-    ):
+    is_product = product.op == ops.Contract() and product.is_pointwise and len(product.operands) == 2
+    if len(total.operands) != 2 or not is_product or value_of(product.operands[0]) != -1:
         return False
-    pending = [negated.over(product.operands[1])] * (value_of(product.operands[0]) == -1)
+    pending = [negated.over(product.operands[1])]
     for _ in range(16):
         if not pending:
             break
@@ -218,15 +182,3 @@ def _is_below_peak(total: Wire) -> bool:
             if any(row.at((*peak.index, p)) == x.index for p in along):
                 return True
     return False
-
-
-def _map(name: str, inner: list[Signs]) -> Signs:
-    if name in _UNARY:
-        return frozenset[int]().union(*(_UNARY[name][s + 2] for s in inner[0]))
-    if name in _FOLDS:
-        return functools.reduce(_FOLDS[name], inner)
-    if name == "where":
-        return inner[1] | inner[2]
-    if not all(s <= FINITE for s in inner):
-        return ANY
-    return POSITIVE if name == "pow" and inner[0] == POSITIVE else FINITE

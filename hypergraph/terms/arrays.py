@@ -11,7 +11,7 @@ from typing import Any
 from hypergraph.errors import AxisError
 from hypergraph.exact import Exact, Irrational, snap
 from hypergraph.index import Ix, Shape, positions
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.terms.axes import Axes, Axis, Pattern, Size, axes, axis_of, bind, label, pattern, shape_of, size_of
 from hypergraph.terms.term import Broadcasted, Composed, Parallel, Rearrangement, Term, Weave
 from hypergraph.wire import unflatten

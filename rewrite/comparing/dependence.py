@@ -16,7 +16,7 @@ from hypergraph import ops
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import LOWEST
 from hypergraph.evaluate import Values
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire, walk
 from rewrite.comparing.graphs import Spelling, dims, grid
 from rewrite.comparing.spans import TooLarge

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from rewrite.comparing.spans import Budget, Row
 
 INJECTIVE = {

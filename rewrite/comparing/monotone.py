@@ -12,7 +12,7 @@ import numpy as np
 
 from hypergraph import ops
 from hypergraph.evaluate import Values
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire
 
 Signs: TypeAlias = frozenset[int]

@@ -12,6 +12,7 @@ import opt_einsum
 from hypergraph import build, ops
 from hypergraph.build import value_of
 from hypergraph.dtypes import is_float
+from hypergraph.exact import reciprocal
 from hypergraph.index import positions, product
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import Line, float_text, grouped, names_in, tupled
@@ -116,6 +117,8 @@ def _contract(w: Writer, wire: Wire, extras: _Extras) -> Array:
     for x in wire.operands:
         if w.is_waiting(x.wire) and x.wire.op == ops.Map("recip") and not any(map(x.uses, summed)):
             divisors.append(w.read(x.over(x.wire.operands[0])))
+        elif isinstance(x.wire.op, ops.Divisor) and wire.is_pointwise and (divisor := reciprocal(value_of(x))):
+            divisors.append(build.constant(divisor, x.dtype, x.shape))
         elif (value := value_of(x := w.read(x))) is not None:
             extras.scale *= value if isinstance(value, Fraction) else float(value)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from hypergraph import ops
 from hypergraph.build import constant, value_of
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import Line, listed, names_in, tupled
 from rewrite.lowering.positional import Predicate, axis_symbols, literal
@@ -16,16 +16,6 @@ from rewrite.lowering.views import is_plain, view
 from rewrite.lowering.writer import Writer
 
 _LOG2_E = math.log2(math.e)
-_METHODS = "abs sign floor round sqrt rsqrt exp expm1 log log1p sin cos erf tanh sigmoid relu"
-_IN_PLACE = {name: f"{{0}}.{name}_()" for name in _METHODS.split()} | {
-    "recip": "{0}.reciprocal_()",
-    "silu": "F.silu({0}, inplace=True)",
-    "elu": "F.elu({0}, inplace=True)",
-    "pow": "{0}.pow_({1})",
-    "clamp_min": "{0}.clamp_min_({1})",
-    "clamp_max": "{0}.clamp_max_({1})",
-}
-_TAKE_A_NUMBER = {"pow", "clamp_min", "clamp_max", "lt", "le", "eq", "floordiv", "mod"}
 _ARITHMETIC = {
     "+": {0: "{0}.add_({1})", 1: "{1}.add_({0})"},
     "-": {0: "{0}.sub_({1})"},
@@ -122,9 +112,8 @@ def pointwise(w: Writer, wire: Wire, name: str) -> Array:
         return elementwise(w, f"({{0}} * {_LOG2_E}).exp2_()", xs, in_place={0: f"{{0}}.mul_({_LOG2_E}).exp2_()"})
     function = POINTWISE[name]
     if function.arity:
-        numbers = (0, 1) if name in ("lt", "le", "eq") else (1,) if name in _TAKE_A_NUMBER else ()
-        in_place = {0: _IN_PLACE[name]} if name in _IN_PLACE else None
-        return elementwise(w, function.torch, xs, dtype=wire.dtype, numbers=numbers, in_place=in_place)
+        in_place = {0: function.in_place} if function.in_place else None
+        return elementwise(w, function.torch, xs, dtype=wire.dtype, numbers=function.numbers, in_place=in_place)
     result = xs[0]
     for x in xs[1:]:
         result = elementwise(w, function.torch, [result, x])

@@ -16,6 +16,7 @@ from hypergraph.definitions import RUNNING, unfold
 from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Floor, Ix, Symbol, symbols_of, terms_of
+from hypergraph.passes.axes import used
 from hypergraph.wire import Array, Wire, children
 from rewrite.optimising.cost import (
     Cost,
@@ -28,7 +29,6 @@ from rewrite.optimising.cost import (
     schedule,
     tiles_loaded,
 )
-from rules.laws.axes import used
 
 Quantity: TypeAlias = Any
 """A float, or a sympy expression in the graph's symbolic sizes."""

@@ -14,11 +14,11 @@ from hypergraph.definitions import RUNNING, unfold
 from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
+from hypergraph.passes.axes import axes_of, used
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
 from rewrite.optimising.library import is_written_out, scratch_bytes
 from rewrite.optimising.targets import Target
-from rules.laws.axes import axes_of, used
 
 _USUAL_SIZE = 1024
 _SAMPLES = 4

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from hypergraph import ops
 from hypergraph.dtypes import BITS
+from hypergraph.passes.axes import axes_of, used
 from hypergraph.wire import Array, Wire
-from rules.laws.axes import axes_of, used
 
 if TYPE_CHECKING:
     from rewrite.optimising.cost import CostModel

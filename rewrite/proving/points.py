@@ -18,7 +18,7 @@ from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Evaluator, Values
 from hypergraph.index import Shape, Symbol, compute
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import call_opaque
 

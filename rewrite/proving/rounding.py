@@ -19,7 +19,7 @@ from hypergraph import ops
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.evaluate import Values
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire
 from rewrite.proving.points import Point, Run, Undefined, is_defined, is_real
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import positions
+from hypergraph.passes.axes import inlined, keep, plain_axis, spread, used
 from hypergraph.wire import Array
 from rules.declare import Match, Pattern, rule
 from rules.equations import equation
 from rules.laws.associativity import subtracts
-from rules.laws.axes import inlined, keep, plain_axis, spread, used
 
 
 @rule(

@@ -11,9 +11,9 @@ from hypergraph import exact, ops
 from hypergraph.broadcast import apply
 from hypergraph.definitions import along
 from hypergraph.index import Ix, positions
+from hypergraph.passes.axes import inlined, keep, plain_axis, spread, used
 from hypergraph.wire import Array
 from rules.declare import Context, Match, Pattern, rule
-from rules.laws.axes import inlined, keep, plain_axis, spread, used
 
 _MAX_OPERANDS = 5
 _BLOCK = 64

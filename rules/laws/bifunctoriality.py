@@ -8,10 +8,10 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import apply
 from hypergraph.index import Ix, positions, product
+from hypergraph.passes.axes import axes_of, keep, plain_axis, spread, used
 from hypergraph.wire import Array, Wire, walk
 from rules.declare import Match, Pattern, rule
 from rules.laws.associativity import pieces
-from rules.laws.axes import axes_of, keep, plain_axis, spread, used
 
 _LONG = 128
 """Along a shorter concatenation, such as a rotary embedding's, two calls cost more than the copy that they save."""

@@ -10,9 +10,9 @@ from hypergraph import ops
 from hypergraph.broadcast import reapply
 from hypergraph.definitions import along
 from hypergraph.index import axis, nonnegative, positions, substitute
+from hypergraph.passes.axes import inlined
 from hypergraph.wire import Array, Wire, replace, walk
 from rules.induction import Loop
-from rules.laws.axes import inlined
 from rules.proof import REACHED, Induction, Lemma, Step
 
 

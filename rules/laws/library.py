@@ -12,9 +12,9 @@ from hypergraph.broadcast import reapply
 from hypergraph.definitions import DEFINITIONS, along, define, unfold
 from hypergraph.dtypes import LOWEST
 from hypergraph.index import positions, product
+from hypergraph.passes.axes import inlined, keep, plain_axis, spread, used
 from hypergraph.wire import Array
 from rules.declare import Match, Pattern, rule
-from rules.laws.axes import inlined, keep, plain_axis, spread, used
 
 
 @rule("definition", Pattern("defined"), lambda i, j, k, n: along("softmax", b.argument(0, (i, j)), 0), terminates=True)

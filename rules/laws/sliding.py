@@ -9,17 +9,10 @@ from hypergraph import ops
 from hypergraph.broadcast import apply, reapply
 from hypergraph.graph import is_random
 from hypergraph.index import Ix, nonnegative, positions
+from hypergraph.ops import POINTWISE
+from hypergraph.passes.axes import axes_of, inlined, keep, plain_axis, slid, spread, used
 from hypergraph.wire import Array, Wire
 from rules.declare import Blocked, Context, Match, Pattern, rule
-from rules.laws.axes import axes_of, inlined, keep, plain_axis, spread, used
-
-
-def slid(x: Array) -> Array:
-    """The same array, from an edge that computes only the tiled positions that `x` reads."""
-    wire, degree = x.wire, x.wire.degree
-    axes = axes_of(x.index[:degree], x.shape)
-    result = apply(wire.op, inlined(keep(Array(wire, x.index[:degree], x.shape), axes)), len(axes))
-    return result.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
 
 
 def is_narrowed(x: Array, context: Context) -> bool:
@@ -56,11 +49,7 @@ def slide_window(m: Match) -> Iterator[Array]:
     x, *rest = m.root.operands
     repeats = m.context.count(x.shape) > m.context.count(x.wire.shape) and not isinstance(x.wire.op, ops.Position)
     # The entries that the windows skip must not bring an infinity or a NaN into the gradient.
-    if (
-        repeats
-        and not rest
-        and m.root.op.label not in ("copy", "recip", "log", "log1p", "sqrt", "rsqrt", "exp", "expm1")
-    ):
+    if repeats and not rest and m.root.op.label != "copy" and not POINTWISE[m.root.op.label].partial:
         yield x.over(reapply(m.root, [x.wire.array]))
 
 

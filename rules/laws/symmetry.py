@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import reapply
+from hypergraph.passes.axes import axes_of
 from hypergraph.wire import Array, Wire
 from rules.declare import Match, Pattern, rule
 from rules.equations import commutes
-from rules.laws.axes import axes_of
 
 
 def _twice(i: int, j: int, k: int, n: int) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from fractions import Fraction
@@ -15,11 +16,16 @@ from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal import functions as fn
 from rules.normal.guards import subtract, tidy
-from rules.normal.meaning import FORMULAS, Meaning, extreme
+from rules.normal.meaning import Meaning, extreme, function_value, is_spelled_out
 from rules.normal.terms import ONE, Guard, Poly, free_symbols, number, poly
 from rules.signs import FINITE, NONNEGATIVE
 
-_INCREASING = {"exp", "expm1", "sigmoid", "tanh", "softplus", "elu", "relu", "copy"}
+_INCREASING = {"relu"} | {
+    name
+    for name, function in ops.POINTWISE.items()
+    if function.slope > 0 and is_spelled_out(name) and (not function.partial or function.signs[1] in ({1}, {-1}))
+}
+"""The functions that never fall, over all the extended reals."""
 
 
 def same_sets(meaning: Meaning, sides: list[tuple[Array, bool]], point: Shape, context: Guard) -> bool:
@@ -71,7 +77,7 @@ def _increasing(meaning: Meaning, wire: Wire, point: Shape) -> tuple[Array, Call
     if wire in meaning.cuts or wire.dtype not in LOWEST or any(x.rank > wire.degree for x in operands):
         return None
     if isinstance(op, ops.Map) and op.name in _INCREASING:
-        return operands[0], FORMULAS[op.name]
+        return operands[0], functools.partial(function_value, op.name)
     if (turn := extreme(wire)) and len(operands) == 2 and isinstance(edge := value_of(operands[1]), Fraction):
         return operands[0], lambda y: al.add(
             number(edge), al.scale(fn.relu(al.scale(al.sub(y, number(edge)), turn)), turn)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,11 +11,11 @@ from fractions import Fraction
 from typing import Any
 
 from hypergraph import ops
-from hypergraph.build import value_of
+from hypergraph.build import computed, value_of
 from hypergraph.definitions import unfold
 from hypergraph.dtypes import BITS, is_float
-from hypergraph.exact import Irrational
 from hypergraph.index import Ix, Shape, Symbol, axis, interval, nonnegative, symbols_of
+from hypergraph.ops.formula import OPERANDS
 from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
 from rules.normal import binding, products
@@ -41,52 +42,48 @@ _MAX_UNROLLED = 4096
 _FEW_WRITES = 4
 
 
-def _sigmoid(x: Poly) -> Poly:
-    return fn.power(al.add(ONE, fn.exp(al.scale(x, -1))), -1, POSITIVE)
-
-
-def _tanh(x: Poly) -> Poly:
-    return al.sub(al.scale(_sigmoid(al.scale(x, 2)), 2), ONE)
-
-
-def _gelu(x: Poly, gate: Poly) -> Poly:
-    return al.mul(al.scale(x, _HALF), al.add(ONE, gate))
-
-
-def _gelu_tanh(x: Poly) -> Poly:
-    inner = al.add(x, al.scale(al.mul(x, x, x), Fraction("0.044715")))
-    return _gelu(x, _tanh(al.mul(fn.constant(Irrational(Fraction(2), 2, -_HALF)), inner)))
-
-
-FORMULAS: dict[str, Callable[..., Poly]] = {
-    "copy": lambda x: x,
-    "detach": lambda x: x,
+_PRIMITIVES: dict[str, Callable[..., Poly]] = {
     "add": al.add,
+    "mul": al.mul,
     "and": al.mul,
-    "or": lambda *xs: al.complement(al.mul(*map(al.complement, xs))),
+    "or": lambda *xs: al.complement(al.mul(*(al.complement(x) for x in xs))),
     "not": al.complement,
     "exp": fn.exp,
-    "expm1": lambda x: al.sub(fn.exp(x), ONE),
-    "log1p": lambda x: fn.log(al.add(ONE, x)),
     "relu": fn.relu,
-    "abs": lambda x: al.add(fn.relu(x), fn.relu(al.scale(x, -1))),
     "sign": lambda x: al.sub(fn.positive(x), fn.positive(al.scale(x, -1))),
-    "sigmoid": _sigmoid,
-    "tanh": _tanh,
-    "silu": lambda x: al.mul(x, _sigmoid(x)),
-    "elu": lambda x: fn.select(fn.positive(x), x, al.sub(fn.exp(x), ONE)),
-    "softplus": lambda x: fn.log(al.add(ONE, fn.exp(x)), POSITIVE),
-    "gelu": lambda x: _gelu(x, fn.unknown("erf", al.mul(x, fn.constant(Irrational(_HALF, 2))))),
-    "gelu_tanh": _gelu_tanh,
 }
 _POWERS = {"recip": Fraction(-1), "sqrt": _HALF, "rsqrt": -_HALF}
-_EXTREMES = {"maximum": 1, "clamp_min": 1, "max": 1, "minimum": -1, "clamp_max": -1, "min": -1}
+
+
+def is_spelled_out(name: str) -> bool:
+    """Whether `function_value` can say more of a pointwise function than that it is one."""
+    return name in _PRIMITIVES or ops.POINTWISE[name].definition is not None
+
+
+def function_value(name: str, *args: Poly, inside: bool = False) -> Poly:
+    """A pointwise function of normal forms, by the definition in its record.
+
+    `inside` says that the arguments lie in its domain, as all do within a definition of a function that is total.
+    """
+    if name in _PRIMITIVES:
+        return _PRIMITIVES[name](*args)
+    function = ops.POINTWISE[name]
+    if function.definition is not None:
+        operands = dict(zip(OPERANDS, args, strict=False))
+        within = functools.partial(function_value, inside=not function.partial)
+        return function.definition.compute(operands, fn.constant, within)
+    if name in _POWERS:
+        return fn.power(args[0], _POWERS[name], function.domain & FINITE if inside else FINITE)
+    if name == "log":
+        return fn.log(args[0], POSITIVE if inside else FINITE)
+    if name == "where":
+        return fn.select(*args)
+    return _compare(name, *args) if name in ("lt", "le", "eq") else fn.unknown(name, *args)
 
 
 def extreme(wire: Wire) -> int:
     """1 for a maximum of numbers, −1 for a minimum, and 0 for anything else."""
-    is_number = isinstance(wire.op, ops.Map | ops.Reduce) and wire.dtype != "bool"
-    return _EXTREMES.get(wire.op.label, 0) if is_number else 0
+    return 0 if wire.dtype == "bool" else wire.op.extreme
 
 
 @dataclass
@@ -291,10 +288,15 @@ class Meaning:
             return self._where(operands, point, defined)
         if name in ("lt", "le", "eq"):
             return _compare(name, *(self.read(x, point, False) for x in operands))
-        strict = defined and (name in FORMULAS or name in _POWERS or name == "log")
+        strict = defined and (is_spelled_out(name) or name in _POWERS or name == "log")
         args = [self.read(x, point, strict) for x in operands]
-        if name in FORMULAS:
-            return FORMULAS[name](*args)
+        function = ops.POINTWISE[name]
+        if is_spelled_out(name) and function.domain == ANY:
+            return function_value(name, *args)
+        if function.definition is not None:
+            # As wires, the parts that may be undefined get the benefit of what is known of their operands.
+            spelled = computed(function.definition, dict(zip(OPERANDS, operands, strict=False)))
+            return self.read(spelled, point, defined)
         known = self.signs.read(operands[0]) & self._fact(operands[0].wire) & FINITE
         if name == "log":
             return fn.log(args[0], known & NONNEGATIVE if defined else known)

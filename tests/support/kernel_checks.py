@@ -27,7 +27,7 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.definitions import along, define
 from hypergraph.index import positions, size
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
 

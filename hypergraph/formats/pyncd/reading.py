@@ -16,7 +16,7 @@ from hypergraph.formats.pyncd.document import Document, Record
 from hypergraph.formats.pyncd.formulas import function_of, value_of
 from hypergraph.formats.pyncd.objects import Objects, Reindexing, mapping_of
 from hypergraph.index import Ix, Symbol, positions
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.terms import arrays, layers
 from hypergraph.terms.arrays import exact, leaf, over
 from hypergraph.terms.axes import Axis, shape_of

@@ -12,8 +12,8 @@ from hypergraph import ops
 from hypergraph.broadcast import reapply
 from hypergraph.graph import is_effect
 from hypergraph.index import Ix, Shape, positions
+from hypergraph.passes.axes import inlined, plain_axis
 from hypergraph.wire import Array, Wire
-from rules.laws.axes import inlined, plain_axis
 
 MAX_LAG = 3
 """How many steps back a step may read."""

@@ -11,7 +11,7 @@ from hypergraph import build, ops
 from hypergraph.build import value_of
 from hypergraph.dtypes import is_float
 from hypergraph.index import axis, positions, product
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import grouped, listed, tupled
 from rewrite.lowering.kernels.reading import HALVES, Obstacle, resolve

@@ -10,11 +10,11 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.dtypes import LOWEST
 from hypergraph.index import Ix, symbols_of
+from hypergraph.passes.axes import keep
 from hypergraph.wire import Array, Wire, walk
 from rewrite.optimising.cost import CostModel
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.shifts import Dependence, is_maximum, separate
-from rules.laws.axes import keep
 from rules.signs import FINITE, SignAnalysis
 
 WIDEST = 256

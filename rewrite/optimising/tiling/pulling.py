@@ -10,9 +10,9 @@ from hypergraph.broadcast import apply
 from hypergraph.build import materialise
 from hypergraph.graph import is_random
 from hypergraph.index import Symbol, positions, symbols_of
+from hypergraph.passes.axes import axes_of, inlined, keep
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.saturation import Use
-from rules.laws.axes import axes_of, inlined, keep
 from rules.proof import Step
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
+from hypergraph.passes.axes import inlined
 from hypergraph.wire import Array, Wire
 from rewrite.optimising.tiling.regions import is_pointwise
-from rules.laws.axes import inlined
 
 
 class Dependence(NamedTuple):

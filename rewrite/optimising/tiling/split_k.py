@@ -10,11 +10,11 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import apply
 from hypergraph.index import positions
+from hypergraph.passes.axes import inlined
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.optimising.tiling.grouping import Pass, Passes, accumulator
 from rewrite.optimising.tiling.loops import parallel_axes
 from rewrite.optimising.tiling.regions import Region
-from rules.laws.axes import inlined
 from rules.proof import Lemma
 
 

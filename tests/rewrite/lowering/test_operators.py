@@ -9,7 +9,7 @@ from lowering_cases import agrees, graph_of
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.definitions import along, define
-from hypergraph.pointwise import POINTWISE
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Wire
 from rewrite.lowering import lower
 from rewrite.lowering.module import load

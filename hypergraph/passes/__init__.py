@@ -1,0 +1,1 @@
+"""What every analysis and transformation of a graph is built from."""
