@@ -1,11 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
-.PHONY: test demo lint setup notebooks images
+.PHONY: test test-newest demo lint setup notebooks images
 
 test: $(READY)
-	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(ONE_THREAD) $(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+# What a new user gets: the newest release of every dependency, and the package as it is installed, not as it lies here.
+test-newest:
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install -q '.[dev,triton,transformers]'
+	$(ONE_THREAD) .venv-newest/bin/pytest -q -n 2 $(ARGS)
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, singledispatch
+from pathlib import PureWindowsPath
 from typing import Any
 
 from hypergraph import ops
@@ -22,6 +23,11 @@ class Origin:
     label: str
     module: str = ""
     source: str = ""
+
+    @property
+    def shareable(self) -> Origin:
+        """Without the folders of the source file, which belong to one machine."""
+        return dataclasses.replace(self, source=PureWindowsPath(self.source).name)
 
     def __str__(self) -> str:
         text = f"{self.label} in {self.module}" if self.module else self.label

@@ -117,7 +117,7 @@ class Writer:
                 content = base64.b64encode(data.astype(data.dtype.newbyteorder("<")).tobytes()).decode()
                 return ["table", self.add(x.type), data.dtype.name, content]
             case Hypergraph():
-                origins = [(w, x.origins[w]) for w in x.wires if w in x.origins]
+                origins = [(w, x.origins[w].shareable) for w in x.wires if w in x.origins]
                 parts = self.add((x.inputs, x.outputs, x.effects, x.updates, origins, x.assumptions))
                 return ["graph", *parts, json.dumps(dict(x.meta)), self.add(list(x.activations.items()))]
         if not dataclasses.is_dataclass(x):

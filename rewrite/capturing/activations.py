@@ -14,10 +14,8 @@ from torch.fx.traceback import annotate, preserve_node_meta
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
+from rewrite.capturing.private import NO_OP
 from rewrite.capturing.signature import Layout, put_together, take_apart
-
-_MARK = torch.ops.aten._assert_tensor_metadata.default
-"""A call that reads a tensor, does nothing, and is never dropped as dead."""
 
 
 @contextlib.contextmanager
@@ -36,7 +34,7 @@ def marking(model: Any) -> Iterator[dict[str, Layout]]:
             trees[name] = take_apart(result, tensors)
             with annotate({"returned": name}), preserve_node_meta():
                 for tensor in tensors:
-                    _MARK(tensor)
+                    NO_OP(tensor)
 
     with contextlib.ExitStack() as hooks:
         for module in paths:
@@ -47,7 +45,7 @@ def marking(model: Any) -> Iterator[dict[str, Layout]]:
 
 def returned_by(node: Node) -> str | None:
     """The call whose result a node marks."""
-    return (node.meta.get("custom") or {}).get("returned") if node.target is _MARK else None
+    return (node.meta.get("custom") or {}).get("returned") if node.target is NO_OP else None
 
 
 def nest_activation(graph: Hypergraph, path: str, tensors: Sequence[Tensor]) -> Any:

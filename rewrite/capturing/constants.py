@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.dtypes import LOWEST, is_float, is_integer
 from hypergraph.exact import Exact
 from hypergraph.wire import Array, Wire
+from rewrite.capturing import private
 from rewrite.capturing.fitting import fit_integers, fit_mask
 from rewrite.capturing.operators import operator_name, unbind
 from rewrite.capturing.operators.complex import Complex
 from rewrite.capturing.positional import is_predicate
+from rewrite.capturing.private import OpOverload, tree_leaves, tree_map, tree_map_only
 from rewrite.capturing.sizes import dtype_name
 
 MAX_FOLDED_ENTRIES = 1 << 25
@@ -58,7 +58,7 @@ class Recipe:
 
         def run(values: dict[str, Any]) -> Any:
             values = tree_map(lambda x: torch.device("cpu") if isinstance(x, torch.device) else x, values)
-            if op._schema.is_mutable:
+            if private.schema(op).is_mutable:
                 values = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, values)
             args, kwargs = unbind(op, values)
             return op(*args, **kwargs)

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves, tree_map
 
+from rewrite.capturing import private
 from rewrite.capturing.operators import operator_name, unbind
+from rewrite.capturing.private import OpOverload, tree_leaves, tree_map
+from rewrite.capturing.sizes import Sizes
 
 _SAME_GRADIENTS = frozenset(
     """addcmul addcdiv lerp smooth_l1_loss huber_loss soft_margin_loss logit xlogy glu pixel_shuffle pixel_unshuffle
@@ -24,18 +25,13 @@ _SAME_GRADIENTS = frozenset(
 """Operators with kernels of their own, whose Python decompositions have the same values and gradients."""
 
 
-def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]) -> GraphModule | None:
+def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any], sizes: Sizes) -> GraphModule | None:
     """A graph that takes the `slots` among the arguments. A composite operator *is* its decomposition."""
-    from torch._decomp import decomposition_table
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._guards import detect_fake_mode
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     if op.namespace != "aten":
         return None
-    if operator_name(op) in _SAME_GRADIENTS and op in decomposition_table:
-        body = decomposition_table[op]
-    elif op._can_decompose():
+    if operator_name(op) in _SAME_GRADIENTS and private.python_decomposition(op):
+        body = private.python_decomposition(op)
+    elif private.is_composite(op):
         body = op.decompose
     else:
         return None
@@ -45,20 +41,23 @@ def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]
         args, kwargs = unbind(op, tree_map(lambda x: next(supply) if hasattr(x, "example") else x, dict(arguments)))
         return body(*args, **kwargs)
 
-    mode = detect_fake_mode([slot.example for slot in slots])
+    mode = private.fake_mode_of([slot.example for slot in slots])
     guards = mode.shape_env.guards if mode and mode.shape_env else []
     before = len(guards)
     try:
         # With oneDNN, a float32 LSTM would be spelled as one fused call.
         plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad(), plain:
+        with mode or contextlib.nullcontext(), private.python_dispatcher(), torch.no_grad(), plain:
             # Each argument is an object of its own, as the tracer tells them apart by identity.
             examples = [s.example.detach() if isinstance(s.example, Tensor) else s.example for s in slots]
-            module: GraphModule = make_fx(run, tracing_mode="real" if mode else "fake")(*examples)
+            with private.size_tests() as tests:
+                module: GraphModule = private.make_fx(run, "real" if mode else "fake")(*examples)
     except Exception:
         # The call then stays opaque, which the graph reports.
         return None
-    return module if len(guards) == before else None
+    # `torch.cross`, for one, is spelled by which axis has size 3. Tests against 0 and 1 only choose strides.
+    unequal = [test for test in tests if getattr(test, "rel_op", "") == "!=" and {0, 1}.isdisjoint(test.args)]
+    return module if len(guards) == before and all(map(sizes.certain, unequal)) else None
 
 
 def shares_memory(op: OpOverload, examples: Mapping[str, Any], result: Any, trusts_storage: bool) -> bool:
@@ -74,10 +73,10 @@ def shares_memory(op: OpOverload, examples: Mapping[str, Any], result: Any, trus
         with first.fake_mode:
             result = op(*args, **kwargs)
     views = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.layout == torch.strided]
-    return bool(views) and views[0].untyped_storage()._cdata == first.untyped_storage()._cdata
+    return bool(views) and private.share_storage(views[0], first)
 
 
 @functools.cache
 def _may_alias(op: OpOverload) -> bool:
-    declared = any(r.alias_info for r in op._schema.returns)
+    declared = any(r.alias_info for r in private.schema(op).returns)
     return declared or operator_name(op) in ("type_as", "einsum")

@@ -7,10 +7,11 @@ import dataclasses
 import functools
 import io
 import logging
+import os
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,11 +21,14 @@ from torch.export import ExportedProgram
 
 from hypergraph.errors import RewriteError
 from hypergraph.index import size
+from rewrite.capturing import private
 from rewrite.capturing.activations import marking
 from rewrite.capturing.arguments import fixed_at_one, flat_specs, positional_names, size_names
+from rewrite.capturing.functions import Application, intercepting
+from rewrite.capturing.python_state import PythonState
 from rewrite.capturing.signature import Layout, Signature, take_apart
 from rewrite.capturing.sizes import Range, Sizes, read_symbols
-from rewrite.capturing.watching import Watcher, is_users, vet_backward
+from rewrite.capturing.watching import Watcher, is_users
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class Traced:
     at_one: Callable[[Collection[str]], Traced] | None = None
     """Traces the model again, with the sizes of these names fixed at 1."""
     activation_trees: Mapping[str, Layout] = field(default_factory=dict)
+    unkept: tuple[tuple[str, str], ...] = ()
+    """What the model does and a module made from the graph would not, each with a remedy."""
+    for_export: Callable[[], Traced] | None = None
+    """If the model asked whether it is being compiled or exported: traces it again, and answers that it is."""
 
     @functools.cached_property
     def ranges(self) -> dict[Any, Range]:
@@ -79,64 +87,135 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
     return _trace(model, signature, tensors, flat_specs(model, args, kwargs, dynamic_shapes))
 
 
-def _trace(model: Any, signature: Signature, tensors: Sequence[Tensor], specs: Sequence[dict[int, Any]]) -> Traced:
-    owner = getattr(model, "__self__", model)
-    signatures: list[Signature] = []
-    rebound: list[str] = []
+def _trace(
+    model: Any,
+    signature: Signature,
+    tensors: Sequence[Tensor],
+    specs: Sequence[dict[int, Any]],
+    asked_at: str | None = None,
+) -> Traced:
+    """The path that the model takes when it runs, or else, given the line at which it asks, its path for export."""
     notes: list[str] = []
-    trees: dict[str, Layout] = {}
-
-    def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        call = signature.call(inputs)
-        before = _attributes(owner)
-        branches = watcher.branches() if any(specs) else contextlib.nullcontext()
-        with marking(owner) as marked, watcher, watcher.seeds(), branches:
-            result = model(*call[0], **call[1])
-        trees.update(marked)
-        replaced = _replaced_buffers(owner, before, notes)
-        rebound[:] = replaced
-        outputs: list[Tensor] = []
-        returning = dataclasses.replace(signature, result=take_apart(result, outputs))
-        signatures.append(_with_stores(returning, [*call[0], *call[1].values()], inputs, outputs))
-        return (*outputs, *replaced.values())
-
-    watcher = Watcher(owner, run.__code__)
-    flat = _Flat(owner if isinstance(owner, nn.Module) else None, run)
+    unkept: list[tuple[str, str]] = []
+    if asked_at:
+        notes.append(
+            "the model computes the same whether or not it is being compiled or exported, which it asks at "
+            f"{os.path.basename(asked_at)}; its path for export is the one captured"
+        )
+    attempt = functools.partial(_Attempt, model, signature, tensors, specs, eager=not asked_at)
     with _isolated():
-        try:
-            # Each input is an object of its own, or export would take `f(x, x)` for a function of one tensor.
-            examples = tuple(x.clone() if x.is_inference() else x.detach() for x in tensors)
-            shapes = (tuple(spec or None for spec in specs),) if any(specs) else None
-            program = _export(flat, examples, shapes)
-        except RewriteError:
-            raise
-        except Exception as error:
-            raise RewriteError(_explain(error, model, signature.paths)) from error
-        notes += [vet_backward(function, *call) for function, call in watcher.functions.items()]
-    # Sizes that torch found to be equal are replaced by one of them.
-    conditions = tuple(node.shape_env.replace(test) for node, test in watcher.conditions)
+        done = attempt(entrywise=())
+        for_export = functools.partial(_trace, model, signature, tensors, specs, done.watcher.asked_at)
+        if done.error and done.watcher.asked_at:
+            return for_export()
+        done.require_success()
+        backwards = [(call, call.backward()) for call in done.applications.values()]
+        if entrywise := {call.identity for call, kind in backwards if kind == "entrywise"}:
+            done = attempt(entrywise=entrywise)
+            done.require_success()
+    for call, kind in backwards:
+        name = call.function.__qualname__
+        if kind == "other":
+            remedy = "Write it with detach(), or register it with torch.library.custom_op, which keeps it as a call."
+            unkept.append((f"the custom backward of {name} ({os.path.basename(call.source)}) is left out", remedy))
+        elif call.identity in entrywise:
+            notes.append(f"the backward of {name} scales the gradient entry by entry (tested, not proved)")
+        else:
+            notes.append(f"the backward of {name} is the derivative of its forward (tested, not proved)")
+    for path, module in _modules(done.owner):
+        if private.has_backward_hooks(module):
+            remedy = "Remove them, or write their effect with detach()."
+            unkept.append((f"the backward hooks of {path or 'the model'} are left out", remedy))
+    for generator in done.drawn_from:
+        remedy = "Draw with torch.rand instead, and choose with torch.where."
+        unkept.append((f"the model's random numbers from {generator} are fixed at one draw", remedy))
+    for name in done.changed:
+        notes.append(f"the model sets its attribute {name}; the graph describes one call, and does not set it")
     return Traced(
-        program,
-        signatures[-1],
+        done.program,
+        done.signature,
         "model.",
         size_names(specs),
-        tuple(notes),
-        conditions,
-        tuple(rebound),
-        lambda names: _trace(model, signature, *fixed_at_one(tensors, specs, names)),
-        trees,
+        (*notes, *(line for line, _ in unkept)),
+        # Sizes that torch found to be equal are replaced by one of them.
+        tuple(environment.replace(test) for environment, test in done.watcher.conditions),
+        done.rebound,
+        lambda names: _trace(model, signature, *fixed_at_one(tensors, specs, names), asked_at),
+        done.activation_trees,
+        tuple(unkept),
+        for_export if done.watcher.asked_at else None,
     )
 
 
-def _export(module: nn.Module, examples: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
-    export = functools.partial(torch.export.export, module, examples, dynamic_shapes=shapes, strict=False)
-    try:
-        return export()
-    except Exception as error:
-        if "satisfy the generated guard" not in str(error):
-            raise
-    # torch cannot show even `min(n, 2 * n) == n`. Such conditions are left in the program, and `Sizes` decides them.
-    return export(prefer_deferred_runtime_asserts_over_guards=True)
+class _Attempt:
+    """One run of the model under `torch.export`, and what was seen of it.
+
+    If `eager`, the model is told that it is not being traced. `entrywise` is as for `intercepting`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        signature: Signature,
+        tensors: Sequence[Tensor],
+        specs: Sequence[dict[int, Any]],
+        eager: bool,
+        entrywise: Collection[Hashable],
+    ) -> None:
+        self.model, self.owner = model, getattr(model, "__self__", model)
+        self.eager, self.entrywise, self.has_free_sizes = eager, entrywise, any(specs)
+        self.given = self.signature = signature
+        self.watcher = Watcher(self.owner, _Attempt._run.__code__)
+        self.applications: dict[Hashable, Application] = {}
+        self.error: Exception | None = None
+        self.state = PythonState(model)
+        # Each input is an object of its own, or export would take `f(x, x)` for a function of one tensor.
+        examples = tuple(x.clone() if x.is_inference() else x.detach() for x in tensors)
+        shapes = (tuple(spec or None for spec in specs),) if self.has_free_sizes else None
+        flat = _Flat(self.owner if isinstance(self.owner, nn.Module) else None, self._run)
+        try:
+            self.program = self._export(flat, examples, shapes)
+        except Exception as error:
+            self.error = error
+        finally:
+            self.state.restore()
+
+    def require_success(self) -> None:
+        if isinstance(self.error, RewriteError):
+            raise self.error
+        if self.error:
+            raise RewriteError(_explain(self.error, self.model, self.given.paths)) from self.error
+
+    def _export(self, module: nn.Module, examples: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
+        export = functools.partial(torch.export.export, module, examples, dynamic_shapes=shapes, strict=False)
+        try:
+            return export()
+        except Exception as error:
+            if "satisfy the generated guard" not in str(error):
+                raise
+        self.state.restore()
+        # torch cannot show even `min(n, 2 * n) == n`. Such conditions are left in the program for `Sizes` to decide.
+        return export(prefer_deferred_runtime_asserts_over_guards=True)
+
+    def _run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        args, kwargs = self.given.call(inputs)
+        before, watcher = _buffers(self.owner), self.watcher
+        with (
+            marking(self.owner) as self.activation_trees,
+            intercepting(self.entrywise, watcher.source) as self.applications,
+            watcher.as_if_eager() if self.eager else contextlib.nullcontext(),
+            watcher.branches() if self.has_free_sizes else contextlib.nullcontext(),
+            watcher.seeds(),
+            watcher,
+        ):
+            result = self.model(*args, **kwargs)
+        self.changed, self.drawn_from = self.state.changed(), self.state.drawn_from()
+        replaced = _replaced_buffers(self.owner, before, self.changed)
+        self.rebound = tuple(replaced)
+        outputs: list[Tensor] = []
+        returning = dataclasses.replace(self.given, result=take_apart(result, outputs))
+        self.signature = _with_stores(returning, [*args, *kwargs.values()], inputs, outputs)
+        return (*outputs, *replaced.values())
 
 
 def _with_stores(
@@ -155,29 +234,27 @@ def _with_stores(
     return dataclasses.replace(signature, afterwards=layouts, stored=[places[id(x)] for x in held])
 
 
-def _attributes(model: Any) -> dict[tuple[str, nn.Module, str], Any]:
-    """The buffers, plain tensors and numbers that the modules hold."""
-    return {
-        (path, module, name): value
-        for path, module in (model.named_modules() if isinstance(model, nn.Module) else ())
-        for name, value in (*module._buffers.items(), *vars(module).items())
-        if isinstance(value, Tensor | int | float)
-    }
+def _modules(model: Any) -> list[tuple[str, nn.Module]]:
+    return list(model.named_modules()) if isinstance(model, nn.Module) else []
 
 
-def _replaced_buffers(model: Any, before: Mapping[Any, Any], notes: list[str]) -> dict[str, Tensor]:
-    """export forgets `self.name = value`. For a buffer that is an update; any other is noted, and undone."""
+def _buffers(model: Any) -> dict[tuple[str, nn.Module, str], Tensor | None]:
+    return {(path, module, name): x for path, module in _modules(model) for name, x in private.buffers(module).items()}
+
+
+def _replaced_buffers(model: Any, before: Mapping[Any, Any], changed: list[str]) -> dict[str, Tensor]:
+    """export forgets `self.name = value`. That is an update if the buffer keeps its type, and else joins `changed`."""
     replaced = {}
-    for (path, module, name), new in _attributes(model).items():
+    for (path, module, name), new in _buffers(model).items():
         old, full = before.get((path, module, name)), f"{path}.{name}".removeprefix(".")
-        if new is old or (type(new) in (int, float) and type(old) is type(new) and old == new):
+        if new is old:
             continue
-        if name in module._buffers and isinstance(old, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype):
+        if old is not None and new is not None and (old.shape, old.dtype) == (new.shape, new.dtype):
             replaced[full] = new
-        elif name in module._buffers and name not in module._non_persistent_buffers_set:
+        elif name not in private.transient_buffers(module):
             raise RewriteError(f"the model changes the shape or datatype of its buffer {full}. Write into it instead.")
         else:
-            notes.append(f"the model sets its attribute {full}; the graph describes one call, and does not set it")
+            changed.append(full)
     return replaced
 
 
@@ -224,12 +301,10 @@ def _explain(error: BaseException, model: Any, inputs: Sequence[str]) -> str:
     name = getattr(model, "__name__", type(model).__name__)
     kind, lines = type(error).__name__, [line.strip() for line in str(error).splitlines() if line.strip()]
     if "DataDependent" in kind or "data-dependent" in str(error):
-        return (
-            f"cannot capture {name}: its control flow depends on the values in a tensor{where}\n"
-            "Compute both branches and choose with torch.where, or move the decision out of the model."
-            + ' A transformers mixture of experts takes experts_implementation="batched_mm".'
-            * ("expert" in where)
-        )
+        remedy = "Compute both branches and choose with torch.where, or move the decision out of the model."
+        if "expert" in where:
+            remedy += ' A transformers mixture of experts takes experts_implementation="batched_mm".'
+        return f"cannot capture {name}: its control flow depends on the values in a tensor{where}\n{remedy}"
     if "Constraints violated" in str(error) or "dynamic_shapes" in str(error):
         details = "\n  ".join(line[:400] for line in lines[:8] if "draft_export" not in line)
         details = re.sub(r"L\['tensors'\]\[(\d+)\]", lambda match: inputs[int(match[1])], details)

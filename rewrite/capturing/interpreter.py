@@ -12,10 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hypergraph import build as b
 from hypergraph import ops
@@ -25,6 +23,7 @@ from hypergraph.exact import Exact, snap
 from hypergraph.graph import Origin
 from hypergraph.ops import Type
 from hypergraph.wire import Array, Wire, free_in, walk
+from rewrite.capturing import private
 from rewrite.capturing.activations import returned_by
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
 from rewrite.capturing.decomposing import decompose, shares_memory
@@ -33,6 +32,7 @@ from rewrite.capturing.operators import Call, Unsupported, bind, functional, ope
 from rewrite.capturing.operators.complex import Complex, joined, parts
 from rewrite.capturing.operators.scalars import scalar_call
 from rewrite.capturing.positional import convert
+from rewrite.capturing.private import OpOverload, tree_leaves, tree_map_only
 from rewrite.capturing.selections import selected
 from rewrite.capturing.sizes import SizeError, Sizes
 from rewrite.capturing.slots import Slot, Step, example_of, may_be_shared, recipe_of
@@ -176,11 +176,11 @@ class Interpreter:
 
     def _check(self, condition: Any, origin: Origin) -> None:
         example: Any = getattr(condition, "example", True)
-        symbols = example.node.expr.free_symbols if isinstance(example, torch.SymBool) else None
+        symbols = private.expression(example).free_symbols if isinstance(example, torch.SymBool) else None
         if symbols is not None and symbols <= self._given_sizes:
-            self.conditions.append(example.node.expr)
+            self.conditions.append(private.expression(example))
         elif example is not True and (symbols is None or not symbols <= self.sizes.symbols.keys()):
-            self.note(f"the model's own check passes: {origin}")
+            self.note(f"the model's own check passes: {origin.shareable}")
 
     @contextlib.contextmanager
     def _setting(self, name: str, value: Any) -> Iterator[None]:
@@ -192,7 +192,7 @@ class Interpreter:
             setattr(self, name, before)
 
     def _step(self, step: Step) -> Any:
-        schema = step.op._schema
+        schema = private.schema(step.op)
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
         first: Any = next(iter(step.arguments.values()), None)
         changes_only_the_view = torch.Tag.inplace_view in step.op.tags
@@ -250,7 +250,9 @@ class Interpreter:
     def _bind_count(self, step: Step, values: dict[str, Any]) -> None:
         """Tell the sizes how many entries a mask selects, if that is one of the sizes of the call's result."""
         shapes: Any = (x.shape for x in tree_leaves(step.example) if isinstance(x, Tensor))
-        free = {s for shape in shapes for n in shape if not isinstance(n, int) for s in n.node.expr.free_symbols}
+        free = {
+            s for shape in shapes for n in shape if not isinstance(n, int) for s in private.expression(n).free_symbols
+        }
         new, name = free - self.sizes.symbols.keys(), operator_name(step.op)
         if len(new) != 1 or name not in _SELECTS:
             return
@@ -334,7 +336,7 @@ class Interpreter:
     def _decomposed(self, step: Step) -> Any:
         """The call as torch itself spells it in other operators, if all of those are understood."""
         slots = [x for x in tree_leaves(step.arguments) if isinstance(x, Slot)]
-        module = None if self._autocasts else decompose(step.op, step.arguments, slots)
+        module = None if self._autocasts else decompose(step.op, step.arguments, slots, self.sizes)
         if module is None:
             raise Unsupported
         with self._setting("_within", step.origin), self._setting("trusts_storage", True):
@@ -349,7 +351,7 @@ class Interpreter:
         return results if isinstance(step.example, tuple | list) else results[0]
 
     def _opaque(self, step: Step, written: list[str]) -> Any:
-        op, schema = step.op, step.op._schema
+        op, schema = step.op, private.schema(step.op)
         if "strided" in operator_name(op) or operator_name(op) in ("_reshape_alias", "set_"):
             raise RewriteError("it depends on how a tensor lies in memory. Apply it to a contiguous tensor.")
         if self._autocasts:

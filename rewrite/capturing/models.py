@@ -45,6 +45,12 @@ def capture(
     return widest_graph(trace(model, args, kwargs or {}, dynamic_shapes))
 
 
+def require_drop_in(graph: Hypergraph) -> None:
+    """Refuse a graph that cannot stand in for its model, though it has the values of one call."""
+    for reason in graph.meta.get("unkept", ()):
+        raise RewriteError(f"cannot replace this model: {reason}")
+
+
 def state_of(model: Any) -> dict[str, Tensor]:
     """The model's own parameters and persistent buffers, by `state_dict` name. Graphs and functions have none."""
     owner = getattr(model, "__self__", model)

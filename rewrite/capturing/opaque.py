@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from hypergraph import build as b
 from hypergraph.errors import RewriteError
 from hypergraph.index import Index
 from hypergraph.ops import Opaque, Type
 from hypergraph.wire import Array, Wire
+from rewrite.capturing import private
+from rewrite.capturing.private import tree_leaves
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _READS_FILES = ("aten.from_file", "aten.save")
@@ -152,7 +153,7 @@ def opaque_source(op: Opaque, operand_texts: Sequence[str]) -> str:
 def _gives_one_tensor(op: Opaque) -> bool:
     space, name, overload = _path(op)
     function = getattr(getattr(getattr(torch.ops, space), name, None), overload, None)
-    return function is not None and [str(r.type) for r in function._schema.returns] == ["Tensor"]
+    return function is not None and [str(r.type) for r in private.schema(function).returns] == ["Tensor"]
 
 
 def _is_name(text: str) -> bool:

@@ -24,6 +24,7 @@ from rewrite.capturing.interpreter import Interpreter
 from rewrite.capturing.loops.rolling import rolled
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import joined
+from rewrite.capturing.private import shape_environment
 from rewrite.capturing.selections import is_open, widen_selections
 from rewrite.capturing.sizes import dtype_name
 from rewrite.capturing.slots import Slot
@@ -112,6 +113,7 @@ class _Translation:
             "activation_trees": {path: tree for path, tree in trees.items() if tree != ["tensor"]},
             **({"autocast": autocast} if (autocast := ambient_autocast()) else {}),
             **({"transient": self.transient} if self.transient else {}),
+            **({"unkept": [f"{line}. {remedy}" for line, remedy in unkept]} if (unkept := self.traced.unkept) else {}),
         }
         effects = tuple(interpreter.effects)
         roots = [*self.inputs, *effects, *(x.wire for x in outputs), *(w for t, x in updates for w in (t, x.wire))]
@@ -136,11 +138,12 @@ class _Translation:
         """What the trace took for granted about the sizes, beyond their ranges."""
         values = (node.meta.get("val") for node in self.program.graph.find_nodes(op="placeholder"))
         symbolic: list[Any] = [n for x in values if isinstance(x, Tensor) for n in x.shape if not isinstance(n, int)]
-        environment = symbolic[0].node.shape_env if symbolic else None
+        environment = shape_environment(symbolic[0]) if symbolic else None
         guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
         guards += self.interpreter.conditions
         if self.traced.prefix:
-            # torch's own tests for inequality only choose strides, which a graph does not have.
+            # torch's own tests for inequality choose strides, which a graph does not have, or else one spelling of
+            # a composite call. `decompose` uses a spelling only if it holds at all sizes.
             guards = [guard for guard in guards if getattr(guard, "rel_op", "") != "!="]
         usual = self.traced.sizes()
         for branch in self.traced.conditions:

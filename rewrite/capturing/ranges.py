@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -17,6 +18,24 @@ _MAX_TESTED = 2
 
 
 def widest_graph(traced: Traced) -> Hypergraph:
+    """The graph of the path on which the model runs, unless only its path for export covers the sizes asked for."""
+    if traced.for_export is None:
+        return _widest(traced)
+    try:
+        graph = _widest(traced)
+    except RewriteError:
+        return _widest(traced.for_export())
+    if _ones(graph) < sum(r.low == 1 for r in traced.ranges.values()):
+        with contextlib.suppress(RewriteError):
+            return max(graph, _widest(traced.for_export()), key=_ones)
+    return graph
+
+
+def _ones(graph: Hypergraph) -> int:
+    return sum(size.least == 1 for size in graph.sizes)
+
+
+def _widest(traced: Traced) -> Hypergraph:
     """The graph, with 1 in the range of each size at which it still holds."""
     candidates = [r.name for r in traced.ranges.values() if r.low == 1]
     widening = _Widening(traced)

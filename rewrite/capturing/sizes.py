@@ -13,6 +13,7 @@ from hypergraph import index
 from hypergraph.errors import RewriteError
 from hypergraph.index import Ix, nonnegative
 from hypergraph.ops import Type
+from rewrite.capturing import private
 
 _TRIALS = (0, 1, 2, 3, 5, 62, 1021)
 
@@ -41,7 +42,7 @@ class Sizes:
         return Type(tuple(self.of(n) for n in tensor.shape), dtype_name(tensor.dtype))
 
     def of(self, size: int | torch.SymInt) -> Ix:
-        return size if isinstance(size, int) else self.expression(size.node.expr)
+        return size if isinstance(size, int) else self.expression(private.expression(size))
 
     def expression(self, x: Any) -> Ix:
         if x.is_Integer:
@@ -131,9 +132,9 @@ def read_symbols(
     found: dict[Any, Range] = {}
     for number, tensor in enumerate(inputs):
         for k, extent in enumerate(tensor.shape):
-            free = set() if isinstance(extent, int) else extent.node.expr.free_symbols - found.keys()
+            free = set() if isinstance(extent, int) else private.expression(extent).free_symbols - found.keys()
             for s in sorted(free, key=str):
-                known = ranges.get(s) or extent.node.shape_env.var_to_range[s]
+                known = ranges.get(s) or private.shape_environment(extent).var_to_range[s]
                 name = names.get((number, k), f"n{number}_{k}")
                 while any(other.name == name for other in found.values()):
                     name += "_"

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch._ops import OpOverload
-
 from hypergraph.graph import Origin
 from hypergraph.index import Index
 from hypergraph.wire import Array
 from rewrite.capturing.constants import Recipe
+from rewrite.capturing.private import OpOverload
 
 
 @dataclass(eq=False)

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Index, Symbol
 from hypergraph.wire import Array, Wire
+from rewrite.capturing import private
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import Complex, joined
+from rewrite.capturing.private import OpOverload
 from rewrite.capturing.slots import Slot
 
 Autocast: TypeAlias = Mapping[str, str | None]
@@ -189,11 +190,11 @@ class Recorder:
     def _was_written(self, slot: Slot, before: Any, target: Any, returned: Sequence[Slot]) -> bool:
         if not isinstance(before, Value) or not isinstance(target, OpOverload):
             return False
-        if target._schema.is_mutable and slot in returned:
+        if private.schema(target).is_mutable and slot in returned:
             return True
         # A constant also changes when it is classified. An operand may change only because it views a written one.
         is_classified = slot.seen is not None and slot.seen == slot.value
-        in_place = target._schema.is_mutable and bool(returned)
+        in_place = private.schema(target).is_mutable and bool(returned)
         return not in_place and not is_classified and self._array(slot) != before.array
 
     def _as_seen(self, slot: Slot, value: Any, written: bool, tracks_gradients: bool) -> Any:
@@ -241,7 +242,7 @@ def followed(graph: Hypergraph, change: Callable[[Hypergraph], Hypergraph]) -> H
 
 
 def _is_fresh(op: OpOverload, call: TorchCall, returned: Sequence[Slot]) -> bool:
-    if call.writes or op.namespace != "aten" or any(result.alias_info for result in op._schema.returns):
+    if call.writes or op.namespace != "aten" or any(result.alias_info for result in private.schema(op).returns):
         return False
     # Idle dropout and `type_as` may return their argument, though their schemas do not say so.
     read = {x.array.wire for x in call.operands if x.array}

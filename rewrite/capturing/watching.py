@@ -1,11 +1,11 @@
-"""What `torch.export` does not record: the user's line, the module whose hook runs, custom autograd functions."""
+"""What `torch.export` does not record: the user's line, the module whose hook runs, tests on sizes and on tracing."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
@@ -15,15 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from hypergraph.errors import RewriteError
+from rewrite.capturing import private
 
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
-_MODULE_CALL = nn.Module._call_impl.__code__
-_FUNCTION_CALL = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _NUMBER_TESTS = (torch.SymInt.__bool__.__code__, torch.SymFloat.__bool__.__code__)
-_MAX_TRIAL_ENTRIES = 1 << 20
 
 MAX_CALLS = 100_000
 """The most operator calls that a captured model may make."""
@@ -51,8 +48,10 @@ class Watcher(TorchFunctionMode):
         check_size(len(self.paths))
         self.root, self.calls = root, 0
         self.conditions: list[Any] = []
-        self.functions: dict[Any, tuple[list[Any], str]] = {}
-        """Each custom autograd function that ran, with the arguments and source line of its first call."""
+        self.asked_at: str | None = None
+        """The first line at which the model asked whether it is being compiled or exported."""
+        self._thread, self._seed = threading.get_ident(), torch.initial_seed()
+        self._in_operator = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -66,15 +65,28 @@ class Watcher(TorchFunctionMode):
         if func is Tensor.register_hook:
             source = self._place(sys._getframe(1))["source"]
             raise RewriteError(f"cannot capture the gradient hook at {source}. Write its effect with detach().")
+        if func is Tensor.data_ptr and private.is_fake(args[0]) and self.asked_at:
+            raise RuntimeError("a traced tensor has no memory, whose address native code could be given")
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
         self.calls += 1
         check_size(self.calls)
-        with annotate(self._place(sys._getframe(1))), preserve_node_meta():
-            if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
-                # A literal that is made on the meta device would lose its value.
-                return func(*args, **kwargs | {"device": "cpu"}).to("meta")
-            return func(*args, **kwargs)
+        place = self._place(sys._getframe(1))
+        if torch.initial_seed() != self._seed:
+            raise _seed_refusal(f"before {place['source']}")
+        self._in_operator = True
+        try:
+            with annotate(place), preserve_node_meta():
+                if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
+                    # A literal that is made on the meta device would lose its value.
+                    return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+                return func(*args, **kwargs)
+        finally:
+            self._in_operator = False
+
+    def source(self, frame: FrameType) -> str | None:
+        """The user's line that led to a frame, unless that is inside an operator."""
+        return None if self._in_operator else self._place(frame)["source"]
 
     @contextlib.contextmanager
     def branches(self) -> Iterator[None]:
@@ -86,8 +98,9 @@ class Watcher(TorchFunctionMode):
                 # `if n % 8:` gets here through the method of a symbolic number.
                 while frame.f_code in _NUMBER_TESTS and frame.f_back:
                     frame = frame.f_back
-                if is_users(frame.f_code.co_filename):
-                    self.conditions.append((condition.node, condition.node.expr if outcome else ~condition.node.expr))
+                if self._is_the_models(frame):
+                    test = private.expression(condition)
+                    self.conditions.append((private.shape_environment(condition), test if outcome else ~test))
                 return outcome
 
             return noted
@@ -100,28 +113,60 @@ class Watcher(TorchFunctionMode):
     def seeds(self) -> Iterator[None]:
         """A graph takes its draws to be independent, which a seed that is set inside the model would undo."""
 
-        def refuse(*_: Any) -> None:
-            source = self._place(sys._getframe(1))["source"]
-            raise RewriteError(f"cannot capture the model: it sets the random seed at {source}. Set it outside.")
+        def guarded(setter: Callable[..., Any]) -> Callable[..., Any]:
+            def guard(*args: Any, **kwargs: Any) -> Any:
+                frame = sys._getframe(1)
+                while frame.f_back and os.path.basename(frame.f_code.co_filename) in ("random.py", "contextlib.py"):
+                    frame = frame.f_back
+                if watching and self._is_the_models(frame):
+                    raise _seed_refusal(f"at {self._place(frame)['source']}")
+                return setter(*args, **kwargs)
 
-        setters: dict[str, Any] = dict.fromkeys(("manual_seed", "set_rng_state"), refuse)
-        with mock.patch.multiple(torch, **setters), mock.patch.multiple(torch.random, **setters):
-            yield
+            return guard
+
+        setters: dict[str, Any] = {name: guarded(getattr(torch, name)) for name in ("manual_seed", "set_rng_state")}
+        # A module that is first imported during the trace may hold on to a guard.
+        watching = True
+        try:
+            with mock.patch.multiple(torch, **setters), mock.patch.multiple(torch.random, **setters):
+                yield
+        finally:
+            watching = False
+
+    def as_if_eager(self) -> contextlib.AbstractContextManager[None]:
+        """Tell the model that it is not being compiled or exported, so that it takes the path on which it runs."""
+        watcher = self
+
+        class Answer(int):
+            """False, except when torch's own code tests it in the tracing thread."""
+
+            def __bool__(self) -> bool:
+                frame = sys._getframe(1)
+                if watcher._is_the_models(frame):
+                    watcher.asked_at = watcher.asked_at or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                    return False
+                return threading.get_ident() == watcher._thread
+
+        return private.tracing_flags(Answer(0))
+
+    def _is_the_models(self, frame: FrameType) -> bool:
+        return threading.get_ident() == self._thread and is_users(frame.f_code.co_filename)
 
     def _place(self, frame: FrameType | None) -> dict[str, str]:
         place: dict[str, str] = {}
         while frame is not None and frame.f_code is not self.root:
             code = frame.f_code
-            if code is _MODULE_CALL:
+            if code is private.MODULE_CALL:
                 if "module" not in place and id(frame.f_locals["self"]) in self.paths:
                     place["module"] = self.paths[id(frame.f_locals["self"])]
-            elif code is _FUNCTION_CALL:
-                call = (list(frame.f_locals["args"]), place.get("source", ""))
-                self.functions.setdefault(frame.f_locals["cls"], call)
             elif "source" not in place and is_users(code.co_filename):
                 place["source"] = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
-        return {"module": "", "source": "", "mode": "inference" * torch.is_inference_mode_enabled()} | place
+        return {"module": "", "source": "", "mode": "inference" if torch.is_inference_mode_enabled() else ""} | place
+
+
+def _seed_refusal(where: str) -> RewriteError:
+    return RewriteError(f"cannot capture the model: it sets the random seed {where}. Set it outside.")
 
 
 def _is_view_property(func: Any) -> bool:
@@ -130,64 +175,3 @@ def _is_view_property(func: Any) -> bool:
 
 def _goes_to_meta(data: Any, kwargs: dict[str, Any]) -> bool:
     return not isinstance(data, Tensor) and str(kwargs.get("device") or torch.get_default_device()) == "meta"
-
-
-class _Context:
-    """Stands in for the `ctx` of an autograd function, so that its forward runs as plain code."""
-
-    needs_input_grad = (True,) * 64
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *args, **kwargs: None
-
-
-def vet_backward(function: Any, args: list[Any], source: str) -> str:
-    """Refuse a custom autograd function unless its backward behaves as its forward's derivative.
-
-    A graph holds only the forward. That settles the values, and this trial is only about the gradients.
-    """
-    name = function.__qualname__
-    try:
-        with torch.enable_grad():
-            agrees = all(_gradients_agree(function, args, scale) for scale in (0.1, 1.0, 30.0))
-        reason = "its backward is not the derivative of its forward"
-    except Exception as error:
-        agrees, reason = False, f"its backward could not be compared with its forward ({error})"
-    if not agrees:
-        raise RewriteError(
-            f"cannot capture the autograd function {name} ({source}): {reason}. Write it with detach(), "
-            "or register it with torch.library.custom_op, which keeps it as an opaque call."
-        )
-    return f"the backward of {name} is the derivative of its forward (tested, not proved)"
-
-
-def _gradients_agree(function: Any, args: list[Any], scale: float) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    shapes = {id(x): [getattr(getattr(n, "node", None), "hint", n) for n in x.shape] for x in _tensors(args)}
-    large = any(torch.Size(shape).numel() > _MAX_TRIAL_ENTRIES for shape in shapes.values())
-
-    def sample(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        shape = [min(n, 8) if large else n for n in shapes[id(x)]]
-        if not x.is_floating_point():
-            return torch.randint(2, shape, generator=generator, device="cpu").to(x.dtype)
-        return (scale * torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")).requires_grad_()
-
-    args = tree_map(sample, args)
-    plain = function.forward
-    if function.setup_context is torch.autograd.Function.setup_context:
-        plain = functools.partial(plain, _Context())
-    inputs = [x for x in _tensors(args) if x.requires_grad]
-    gradients = []
-    for run in (function.apply, plain) if inputs else ():
-        generator.manual_seed(1)
-        outputs = [y for y in _tensors(run(*args)) if y.is_floating_point()]
-        directions = (torch.randn(y.shape, generator=generator, dtype=y.dtype, device="cpu") for y in outputs)
-        total = sum(((y * d).sum() for y, d in zip(outputs, directions, strict=True)), 0 * inputs[0].sum())
-        gradients.append(torch.autograd.grad(total, inputs, materialize_grads=True))
-    return all(torch.allclose(a, b, rtol=1e-5, atol=1e-6, equal_nan=True) for a, b in zip(*gradients, strict=True))
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]

@@ -19,7 +19,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Symbol, compute, linear_in, symbols_of
 from hypergraph.wire import Array, Wire
-from rewrite.capturing import Signature, capture, state_of
+from rewrite.capturing import Signature, capture, require_drop_in, state_of
 from rewrite.egraph.budget import Budget
 from rewrite.lowering import BACKENDS, Lowered, lower
 from rewrite.optimising import cache as disk
@@ -90,6 +90,7 @@ class Optimiser:
         self.notes: list[str] = []
         self.progress("capturing")
         self.graph = graph = capture(source, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
+        require_drop_in(graph)
         self.deadline = Deadline(options.timeout)
         self.keep = kept_names(graph, options.keep)
         self.inputs = Signature.of(graph).flatten(args, kwargs) if args or kwargs else None

@@ -8,13 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils._pytree import tree_leaves, tree_map
-
 from hypergraph import build as b
 from hypergraph.ops import Type
 from hypergraph.wire import Array
 from rewrite.capturing.opaque import opaque_edge
 from rewrite.capturing.operators.registry import Call, handler_of, invoke, require
+from rewrite.capturing.private import tree_leaves, tree_map
 
 _REAL = {"complex64": "float32", "complex128": "float64"}
 _COMPLEX = {real: name for name, real in _REAL.items()}

@@ -12,6 +12,7 @@ from hypergraph.dtypes import is_float
 from hypergraph.index import Index, positions
 from hypergraph.ops import Type
 from hypergraph.wire import Array
+from rewrite.capturing import private
 from rewrite.capturing.operators.registry import Call, handles, require
 from rewrite.capturing.positional import combine, convert
 
@@ -61,7 +62,7 @@ def draw_like(call: Call, example: torch.Tensor | None, kind: Type, name: str, *
     """A draw whose axes are in the order of the example's memory, which is the order in which torch fills it."""
     order = list(range(len(kind.shape)))
     if example is not None and not example.is_contiguous():
-        strides = [getattr(getattr(s, "node", None), "hint", s) for s in torch.empty_like(example).stride()]
+        strides = [private.example_size(s) for s in torch.empty_like(example).stride()]
         order.sort(key=lambda k: -strides[k])
     draw = call.context.draw(Type(tuple(kind.shape[k] for k in order), kind.dtype), name, **params)
     return draw.permute([order.index(k) for k in range(len(order))])
@@ -96,7 +97,7 @@ def _native_dropout(call: Call, x: Array, p: float, train: bool | None) -> list[
 
 @handles("bernoulli.p bernoulli_.float")
 def _bernoulli(call: Call, x: Array, p: float) -> Array:
-    like = call.examples["self"] if call.op._schema.is_mutable else None
+    like = call.examples["self"] if private.schema(call.op).is_mutable else None
     return draw_like(call, like, x.type, "bernoulli", p=call.exact(p))
 
 

@@ -13,6 +13,7 @@ from hypergraph import build as b
 from hypergraph.dtypes import BITS, is_float, is_integer
 from hypergraph.exact import Irrational
 from hypergraph.wire import Array
+from rewrite.capturing import private
 from rewrite.capturing.operators.registry import Call, handles, require, widened
 from rewrite.capturing.positional import combine, convert, negate, select
 from rewrite.capturing.sizes import dtype_name
@@ -72,7 +73,7 @@ def _neg(call: Call, x: Array) -> Array:
 @handles("div divide true_divide floor_divide")
 def _div(call: Call, x: Any, y: Any, *, rounding_mode: str | None = None) -> Array:
     if call.name != "floor_divide" and rounding_mode is None:
-        x, y = _promoted(call, x, y) if call.op._schema.is_mutable else (call.array(x), call.array(y))
+        x, y = _promoted(call, x, y) if private.schema(call.op).is_mutable else (call.array(x), call.array(y))
         return call.array(b.div(x, y))
     x, y = _promoted(call, x, y)
     _exact_arithmetic(x)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from hypergraph import build as b
 from hypergraph.dtypes import is_float
@@ -17,7 +16,9 @@ from hypergraph.exact import Exact
 from hypergraph.index import Index, Shape
 from hypergraph.ops import Type
 from hypergraph.wire import Array
+from rewrite.capturing import private
 from rewrite.capturing.positional import convert
+from rewrite.capturing.private import OpOverload
 from rewrite.capturing.sizes import Sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -115,21 +116,25 @@ def require(condition: object) -> None:
 
 
 def operator_name(target: Any) -> str:
-    return str(target._opname if isinstance(target, OpOverload) else getattr(target, "__name__", target))
+    return str(private.operator_name(target) if isinstance(target, OpOverload) else getattr(target, "__name__", target))
 
 
 @functools.cache
 def functional(op: OpOverload) -> str | None:
     """For an operator that only overwrites its first argument, the name of the one that returns the value."""
     name = operator_name(op)
-    written = [k for k, a in enumerate(op._schema.arguments) if a.alias_info and a.alias_info.is_write]
+    written = [k for k, a in enumerate(private.schema(op).arguments) if a.alias_info and a.alias_info.is_write]
     if written != [0]:
         return None
     return f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_") if name.endswith("_") else None
 
 
 def handler_of(call: Call) -> Handler:
-    names = (f"{operator_name(call.op)}.{call.op._overloadname}", f"{call.name}.{call.op._overloadname}", call.name)
+    names = (
+        f"{operator_name(call.op)}.{private.overload_name(call.op)}",
+        f"{call.name}.{private.overload_name(call.op)}",
+        call.name,
+    )
     space = "" if call.op.namespace == "aten" else f"{call.op.namespace}::"
     found = next((HANDLERS[space + name] for name in names if space + name in HANDLERS), None)
     if found is None:
@@ -150,14 +155,14 @@ def invoke(function: Callable[..., Any], parameters: inspect.Signature, call: Ca
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of the schema, in order and by name."""
     bound = {}
-    for k, a in enumerate(op._schema.arguments):
+    for k, a in enumerate(private.schema(op).arguments):
         value = args[k] if k < len(args) else kwargs.get(a.name, a.default_value)
         bound[a.name] = list(value) if isinstance(value, list | tuple) else value
     return bound
 
 
 def unbind(op: OpOverload, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    schema = op._schema.arguments
+    schema = private.schema(op).arguments
     return [values[a.name] for a in schema if not a.kwarg_only], {
         a.name: values[a.name] for a in schema if a.kwarg_only
     }

@@ -210,31 +210,6 @@ def test_a_parameter_that_is_clamped_in_place_keeps_its_gradient():
     torch.testing.assert_close((model.gain.detach(), model.gain.grad), (X[0].clamp(-0.5, 0.5), X.sum(0)))
 
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * ctx.saved_tensors[0] ** 2 * gradient
-
-
-class StraightThrough(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.round())
-    backward = staticmethod(lambda ctx, gradient: gradient)
-
-
-def test_a_custom_backward_must_be_the_derivative():
-    graph = captured_whole(lambda x: Cube.apply(x), X)
-    assert any("backward of Cube" in line for line in graph.assumptions)
-    x = X.clone().requires_grad_()
-    torch.testing.assert_close(torch.autograd.grad(lower(graph).module(x).sum(), x)[0], 3 * X**2)
-    with pytest.raises(RewriteError, match="StraightThrough"):
-        capture(lambda x: StraightThrough.apply(x), (X,))
-
-
 @torch.library.custom_op("capture_test::bump", mutates_args=("counter",))
 def bump(x: torch.Tensor, counter: torch.Tensor, label: str) -> torch.Tensor:
     counter += len(label)

@@ -1,0 +1,175 @@
+"""Every interface of torch that the product uses and torch does not promise to keep.
+
+No other module names one. If one has changed, the error names it and the version of torch, since going on without
+it could lose a behaviour of the model in silence.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from hypergraph.errors import RewriteError
+
+
+def _changed(name: str) -> RewriteError:
+    return RewriteError(
+        f"hypergraph-rewrite does not work with torch {torch.__version__}, in which {name} has changed. "
+        "Install an earlier torch, or a later hypergraph-rewrite."
+    )
+
+
+def _find(name: str) -> Any:
+    """What "module:attribute" names."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise _changed(name.replace(":", ".")) from None
+
+
+def _attribute(name: str) -> Callable[[Any], Any]:
+    get = operator.attrgetter(name)
+
+    def read(owner: Any) -> Any:
+        try:
+            return get(owner)
+        except AttributeError:
+            raise _changed(f"{type(owner).__name__}.{name}") from None
+
+    return read
+
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+    from torch.utils._pytree import tree_leaves as tree_leaves
+    from torch.utils._pytree import tree_map as tree_map
+    from torch.utils._pytree import tree_map_only as tree_map_only
+else:
+    OpOverload = _find("torch._ops:OpOverload")
+    tree_leaves = _find("torch.utils._pytree:tree_leaves")
+    tree_map = _find("torch.utils._pytree:tree_map")
+    tree_map_only = _find("torch.utils._pytree:tree_map_only")
+
+# Operators
+
+schema = _attribute("_schema")
+operator_name = _attribute("_opname")
+overload_name = _attribute("_overloadname")
+
+NO_OP = _find("torch:ops.aten._assert_tensor_metadata.default")
+"""A call that reads a tensor, does nothing, and is never dropped as dead."""
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the operator has no kernel of its own, and is made of others."""
+    return bool(_attribute("_can_decompose")(op)())
+
+
+def python_decomposition(op: OpOverload) -> Any:
+    return _find("torch._decomp:decomposition_table").get(op)
+
+
+# Tensors
+
+version = _attribute("_version")
+"""How often a tensor's memory has been written to."""
+
+
+def share_storage(x: Tensor, y: Tensor) -> bool:
+    """Unlike a comparison of addresses, this works on tensors that have no memory."""
+    identity = _attribute("_cdata")
+    return bool(identity(x.untyped_storage()) == identity(y.untyped_storage()))
+
+
+def is_fake(x: object) -> bool:
+    """Whether `x` is one of the stand-ins, for a tensor or a size, with which torch traces."""
+    return isinstance(x, (_FAKE_TENSOR, torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+_FAKE_TENSOR = _find("torch._subclasses:FakeTensor")
+
+# Modules
+
+parameters = _attribute("_parameters")
+buffers = _attribute("_buffers")
+submodules = _attribute("_modules")
+transient_buffers = _attribute("_non_persistent_buffers_set")
+forward_hooks = _attribute("_forward_hooks")
+forward_pre_hooks = _attribute("_forward_pre_hooks")
+forward_hooks_with_kwargs = _attribute("_forward_hooks_with_kwargs")
+
+MODULE_CALL: CodeType = _find("torch.nn:Module._call_impl.__code__")
+"""The code that runs a module and its hooks. The module is its local `self`."""
+
+BOOKKEEPING = frozenset({"_parameters", "_buffers", "_flat_weights", "_flat_weight_refs"})
+"""The attributes in which modules keep track of their weights, and which change when export puts in stand-ins."""
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Its own, or those that were registered for all modules."""
+    full, legacy = _attribute("_get_backward_hooks")(module)()
+    return bool(full or legacy or _attribute("_get_backward_pre_hooks")(module)())
+
+
+# Tracing
+
+
+@contextlib.contextmanager
+def tracing_flags(value: object) -> Iterator[None]:
+    """Have `torch.compiler.is_compiling()` and `is_exporting()` return this value."""
+    flags: dict[str, Any] = dict.fromkeys(("_is_compiling_flag", "_is_exporting_flag"), value)
+    for name in flags:
+        _find(f"torch.compiler:{name}")
+    with mock.patch.multiple(torch.compiler, **flags):
+        if torch.compiler.is_compiling() is not value or torch.compiler.is_exporting() is not value:
+            raise _changed("torch.compiler.is_compiling")
+        yield
+
+
+def fake_mode_of(values: Sequence[Any]) -> Any:
+    return _find("torch._guards:detect_fake_mode")(values)
+
+
+def python_dispatcher() -> contextlib.AbstractContextManager[None]:
+    """Has operators use their Python definitions, which unlike those in C++ accept symbolic sizes."""
+    manager: contextlib.AbstractContextManager[None] = _find("torch._dispatch.python:enable_python_dispatcher")()
+    return manager
+
+
+def make_fx(function: Callable[..., Any], tracing_mode: str) -> Any:
+    return _find("torch.fx.experimental.proxy_tensor:make_fx")(function, tracing_mode=tracing_mode)
+
+
+# Symbolic sizes
+
+expression = _attribute("node.expr")
+"""The sympy expression of a symbolic number or truth value."""
+
+shape_environment = _attribute("node.shape_env")
+
+
+@contextlib.contextmanager
+def size_tests() -> Iterator[list[Any]]:
+    """Gives what torch's code, in Python or C++, finds to be true of symbolic sizes, even if it knew already."""
+    node_type = _find("torch.fx.experimental.sym_node:SymNode")
+    decide, found = _find("torch.fx.experimental.sym_node:SymNode.guard_bool"), []
+
+    def noted(node: Any, *place: Any) -> Any:
+        outcome = decide(node, *place)
+        found.append(node.expr if outcome else ~node.expr)
+        return outcome
+
+    with mock.patch.object(node_type, "guard_bool", noted):
+        yield found
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else int(_attribute("node.hint")(size))
