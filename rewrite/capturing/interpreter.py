@@ -108,7 +108,7 @@ class Interpreter:
             chain.append(chain[-1].base)
         for slot in reversed(chain[:-1]):
             assert slot.base is not None and slot.view is not None
-            slot.value, slot.stale = self._view(slot, slot.base.value), False
+            slot.value, slot.stale = self.view(slot, slot.base.value), False
             recipe = Recipe.after(slot.view.op, slot.view.arguments, slot.view.example, recipe_of)
             slot.recipe = recipe.pick(slot.pick) if recipe and slot.pick is not None else recipe
         return x.value
@@ -288,7 +288,7 @@ class Interpreter:
         slot.views.append(result)
         return result
 
-    def _view(self, slot: Slot, base: Any) -> Any:
+    def view(self, slot: Slot, base: Any) -> Any:
         """What a view holds when its base holds `base`."""
         step = slot.view
         assert step is not None
@@ -311,7 +311,7 @@ class Interpreter:
                 hidden, detached, value = True, detached or (slot, value), self._frozen(value)
             base = self.read(slot.base)
             with self._setting("detach", lambda x: x):
-                value = written_through(base, functools.partial(self._view, slot), value)
+                value = written_through(base, functools.partial(self.view, slot), value)
             slot = slot.base
         if hidden and slot.role == "parameter":
             # The new value takes the parameter's gradient.

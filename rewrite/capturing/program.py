@@ -93,7 +93,7 @@ class _Translation:
         # Calls alone neither replace a buffer, nor store what a functional program returns in the place of a write.
         only_calls = not self.traced.rebound and all(s.kind.name == "USER_OUTPUT" for s in signature.output_specs)
         returned = [result for result in results if isinstance(result, Slot)]
-        transcript = self.interpreter.recorder.transcript(returned if only_calls else None)
+        transcript = self.interpreter.recorder.transcript(returned[: len(outputs)], only_calls, self.interpreter.view)
         return self._graph(outputs, [(start.wire, joined(value)) for start, value in changed], transcript)
 
     def _graph(self, outputs: list[Array], updates: list[tuple[Wire, Array]], transcript: Transcript) -> Hypergraph:

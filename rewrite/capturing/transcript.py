@@ -22,11 +22,14 @@ from hypergraph.wire import Array, Wire
 from rewrite.capturing import private
 from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import Complex, joined
+from rewrite.capturing.placing import Placement, View, placements
 from rewrite.capturing.private import OpOverload
 from rewrite.capturing.slots import Slot
 
 Autocast: TypeAlias = Mapping[str, str | None]
 """For some types of device, the datatype that autocast gives, or None where it is turned off."""
+
+_STORED = ("parameter", "variable")
 
 
 @dataclass(eq=False)
@@ -39,6 +42,7 @@ class Value:
     """None for a number, and for a tensor whose size depends on the data."""
     call: TorchCall | None = None
     """None for an input, a weight or a constant, and for what a write to shared memory has changed."""
+    is_number: bool = False
 
 
 class Write(NamedTuple):
@@ -82,6 +86,7 @@ class Transcript:
     """The inputs, weights and constants."""
     outputs: tuple[Value, ...] | None
     """None if making the calls again would not do all that the model does, as when it replaces a buffer."""
+    placements: tuple[Placement, ...]
 
 
 def values_in(nested: Any) -> Iterator[Value]:
@@ -208,22 +213,25 @@ class Recorder:
     def _result(self, slot: Slot, call: TorchCall) -> Any:
         if self._is_literal(slot):
             return None
-        self._latest[slot] = Value(next(self._variables), self._array(slot), call)
+        self._latest[slot] = Value(next(self._variables), self._array(slot), call, not isinstance(slot.example, Tensor))
         return self._latest[slot]
 
-    def transcript(self, outputs: Sequence[Slot] | None) -> Transcript:
-        """The calls that the outputs rest on, and those with effects."""
-        returned = None if outputs is None else tuple(map(self._operand, outputs))
-        if returned is not None and not all(isinstance(x, Value) and x.array for x in returned):
-            returned = None
-        live = {value.variable for value in returned or ()}
+    def transcript(self, outputs: Sequence[Slot], is_complete: bool, view: View) -> Transcript:
+        """The calls that the outputs rest on, and those with effects. If `is_complete`, the model does no more."""
+        returned = tuple(map(self._operand, outputs))
+        is_complete = is_complete and all(isinstance(x, Value) and x.array for x in returned)
+        live = {value.variable for value in values_in(returned)}
         kept = []
         for call in reversed(self._calls):
             is_read = any(value.variable in live for value in call.results)
-            if returned is None or is_read or call.writes or call.effects:
+            if is_read or call.writes or call.effects or not is_complete:
                 kept.append(call)
                 live.update(value.variable for value in call.operands)
-        return Transcript(tuple(kept[::-1]), tuple(x for x in self._leaves if x.variable in live), returned)
+        leaves = tuple(x for x in self._leaves if x.variable in live)
+        firsts = {x.variable: x.array for x in self._leaves}
+        sources = {slot: firsts.get(x.variable) for slot, x in self._latest.items() if slot.role in _STORED}
+        placed = placements(outputs, {slot: x.wire for slot, x in sources.items() if x}, view)
+        return Transcript(tuple(kept[::-1]), leaves, returned if is_complete else None, placed)
 
 
 def followed(graph: Hypergraph, change: Callable[[Hypergraph], Hypergraph]) -> Hypergraph:

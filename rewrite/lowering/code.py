@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import keyword
 import math
 import re
@@ -32,6 +33,8 @@ class Line:
     """Whether it has to run in its turn on every call, even if nothing uses its targets."""
     host: bool = False
     """Whether it has to stay outside torch.compile."""
+    context: str = ""
+    """The `with` items that it runs under."""
 
     @property
     def uses(self) -> list[str]:
@@ -159,14 +162,18 @@ def releasing(lines: Sequence[Line], large: set[str]) -> list[Line]:
     for k, line in enumerate(lines):
         result.append(line)
         if k in dying and not line.text.startswith("return"):
-            result.append(Line((), f"del {listed(dying[k])}"))
+            result.append(Line((), f"del {listed(dying[k])}", context=line.context))
     return result
 
 
 def render(lines: Iterable[Line], depth: int = 0) -> list[str]:
     rows = []
-    for line in lines:
-        text = f"{listed(line.targets)} = {line.text}" if line.targets else line.text
-        comment = f"  # {ascii(line.comment)[1:-1]}" if line.comment else ""
-        rows += ["    " * depth + text + comment, *render(line.body, depth + 1)]
+    for context, group in itertools.groupby(lines, key=lambda line: line.context):
+        if context:
+            rows.append(f"{'    ' * depth}with {context}:")
+        inner = depth + 1 if context else depth
+        for line in group:
+            text = f"{listed(line.targets)} = {line.text}" if line.targets else line.text
+            comment = f"  # {ascii(line.comment)[1:-1]}" if line.comment else ""
+            rows += ["    " * inner + text + comment, *render(line.body, inner + 1)]
     return rows

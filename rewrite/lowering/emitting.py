@@ -10,14 +10,16 @@ from hypergraph import ops
 from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
 from hypergraph.wire import Array, Wire
-from rewrite.lowering import contraction, elementwise, indexing, library, loops
+from rewrite.lowering import contraction, elementwise, indexing, library, loops, replaying
 from rewrite.lowering.code import Line, float_text, listed, quoted, tupled
-from rewrite.lowering.scopes import apart, held, variable
-from rewrite.lowering.views import view
+from rewrite.lowering.scopes import apart, variable, whole
+from rewrite.lowering.views import tensor
 from rewrite.lowering.writer import Writer
 
 
 def emit(w: Writer, wire: Wire, launcher: loops.Launcher | None = None) -> Array:
+    if wire in w.matches:
+        return replaying.replay(w, wire, w.matches[wire])
     match op := wire.op:
         case ops.Weight():
             return _weight(w, wire, op.name)
@@ -52,16 +54,6 @@ def emit(w: Writer, wire: Wire, launcher: loops.Launcher | None = None) -> Array
     raise RewriteError(f"cannot lower {wire!r}: it is neither an input of the graph nor inside its scan")
 
 
-def whole(name: str, wire: Wire) -> Array:
-    """A wire that a variable holds in its own shape."""
-    return held(name, wire.shape, apart(range(len(wire.shape))), wire.dtype)
-
-
-def tensor(w: Writer, x: Array) -> str:
-    """An expression for `x` in its own shape."""
-    return view(w, x, apart(range(x.rank)), full=True)
-
-
 def checked(w: Writer, wire: Wire, label: str, text: str) -> str:
     """An expression that gives an argument or a weight, if it has the wire's type."""
     return f"expect({listed([quoted(label), text, w.sizes(wire.shape), w.dtype(wire.dtype)])})"
@@ -71,7 +63,7 @@ def _weight(w: Writer, wire: Wire, key: str) -> Array:
     name = w.declare(key, 0)
     text = checked(w, wire, key, f"weights[{quoted(key)}]")
     w.stack[0].lines.append(Line((name,), text, shares=("weights",), host=True))
-    return whole(name, wire)
+    return whole(name, wire.type)
 
 
 def _table(w: Writer, wire: Wire, op: ops.Table) -> Array:
@@ -110,5 +102,5 @@ def _opaque(w: Writer, wire: Wire, op: ops.Opaque) -> Array:
     shares = tuple(name for x in operands if (name := variable(x)))
     w.stack[level].lines.append(Line(tuple(names), text, w.comment, shares=shares, effect=op.serial is not None))
     for port, name in zip(ports, names, strict=True):
-        w.home(wire).values[port] = whole(name, port)
+        w.home(wire).values[port] = whole(name, port.type)
     return w.home(wire).values[wire]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.kernels.launching import Device, launch
 from rewrite.lowering.program import Program, write
+from rewrite.lowering.replaying import can_replay
 
 if TYPE_CHECKING:
     from torch import nn
@@ -46,15 +47,20 @@ def lower(
     target: Device | None = None,
     keep: Sequence[str] = (),
     for_gradients: Mapping[Wire, Array] | None = None,
+    own_calls: Literal["none", "unchanged", "all"] = "none",
 ) -> Lowered:
     """Write a graph as code. `original` is the model that it came from, whose weights the module shares.
 
     The code returns the activations in `keep` after the outputs. `for_gradients` pairs kinds of scan with equal
-    arrays for autograd to go through in their place.
+    arrays for autograd to go through in their place. `own_calls` says which of the calls that a captured model made
+    are made again: those whose edges are "unchanged", or "all" of them, for a graph that is just as it was captured.
     """
     if backend not in BACKENDS:
         raise RewriteError(f"there is no backend called {backend!r}: choose from {', '.join(BACKENDS)}")
     launcher = partial(launch, target=target) if backend == "triton" else None
-    whole = dataclasses.replace(graph, outputs=(*graph.outputs, *(x for name in keep for x in graph.activations[name])))
-    options = {"compiled": backend == "inductor", "freeze": freeze}
+    kept = [x for name in keep for x in graph.activations[name]]
+    transcript = None if own_calls == "none" else graph.transcript
+    whole = dataclasses.replace(graph, outputs=(*graph.outputs, *kept), transcript=transcript)
+    verbatim = own_calls == "all" and not keep and can_replay(graph)
+    options = {"compiled": backend == "inductor", "freeze": freeze, "verbatim": verbatim}
     return Lowered(graph, write(whole, launcher, for_gradients or {}, **options), original, keep)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -16,10 +17,17 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.ops import Table
 from rewrite.capturing import Signature
+from rewrite.capturing.transcript import ambient_autocast
 from rewrite.lowering.hooks import Hooks, part
 from rewrite.lowering.modes import reads_mode
+from rewrite.lowering.original import Original, owner_of
 from rewrite.lowering.program import Program
 from rewrite.lowering.weights import adopt, fetch
+
+_OTHER_AUTOCAST = (
+    "this form was made under other autocast settings, so the original model runs in its place. "
+    "Call rewrite.optimize inside the same `with torch.autocast(...)`."
+)
 
 
 def load(source: str) -> ModuleType:
@@ -49,7 +57,8 @@ def _stamp(x: Tensor) -> tuple[int, int]:
 class _Runner:
     """All of a module's own state, in one attribute so that it hides none of the model's names."""
 
-    def __init__(self, graph: Hypergraph, program: Program, original: object, keep: Sequence[str]) -> None:
+    def __init__(self, graph: Hypergraph, program: Program, model: object, keep: Sequence[str]) -> None:
+        original = owner_of(model)
         self.program, self.signature, self.hooks = program, Signature.of(graph), Hooks(graph, keep, original)
         self.paths = {name: name.split(".") for name in program.weights}
         self.fixed: dict[str, str] = dict(graph.meta.get("fixed", {}))
@@ -57,7 +66,9 @@ class _Runner:
         if isinstance(original, nn.Module) and reads_mode(original):
             self.modes = [(path.split(".") if path else [], m.training) for path, m in original.named_modules()]
             self.modes = self.modes if any(mode != original.training for _, mode in self.modes) else self.modes[:1]
+        self.autocast: dict[str, str] = dict(graph.meta.get("autocast", {}))
         self._code = load(program.source)
+        self._original = Original(model)
         self.forget()
 
     def forget(self, *_: object) -> None:
@@ -73,6 +84,11 @@ class _Runner:
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for path, mode in self.modes:
             self._check_mode(module, path, mode)
+        if self._original.can_run and ambient_autocast() != self.autocast:
+            # Autocast changes the datatypes that the model's own code sees, so only that code can follow it.
+            if not self.program.is_verbatim:
+                warnings.warn(_OTHER_AUTOCAST, stacklevel=2)
+            return self._original.run(module, args, kwargs)
         tracing = torch.compiler.is_compiling()
         for name in () if tracing else self.fixed:
             self._check_fixed(module, name)
@@ -123,8 +139,7 @@ class Rewritten(nn.Module):
 
     def __init__(self, graph: Hypergraph, program: Program, original: object, keep: Sequence[str] = ()) -> None:
         super().__init__()
-        original = getattr(original, "__self__", original)  # A method stands for its module.
-        adopt(self, graph, original)
+        adopt(self, graph, owner_of(original))
         for name in keep:
             part(self, name.partition("@")[0]).kept = True
         self._rewrite_runner = _Runner(graph, program, original, keep)

@@ -17,9 +17,11 @@ from hypergraph.wire import Array, Wire
 from rewrite.lowering import runtime
 from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, Names, listed, names_in, needed, quoted, render, tupled
-from rewrite.lowering.emitting import checked, emit, tensor, whole
+from rewrite.lowering.emitting import checked, emit
 from rewrite.lowering.loops import Launcher
-from rewrite.lowering.scopes import variable
+from rewrite.lowering.outputs import before_update, returning, stored_and_returned
+from rewrite.lowering.replaying import autocast_context, replay_all
+from rewrite.lowering.scopes import whole
 from rewrite.lowering.writer import Writer
 
 _HELPERS = [name for name, value in vars(runtime).items() if getattr(value, "__module__", "") == runtime.__name__]
@@ -27,6 +29,8 @@ _HELPERS = [name for name, value in vars(runtime).items() if getattr(value, "__m
 _IMPORTS = {
     "base64": "import base64",
     "functools": "import functools",
+    "math": "import math",
+    "operator": "import operator",
     "os": "import os",
     "zlib": "import zlib",
     "Callable": "from collections.abc import Callable",
@@ -51,11 +55,20 @@ class Program:
     """The entries of `weights` that `forward` reads."""
     folds: bool
     """Whether the source has a function `fold`, for the work on weights alone."""
+    is_verbatim: bool = False
+    """Whether it makes just the calls that the model made."""
 
 
 def write(
-    graph: Hypergraph, launcher: Launcher | None, for_gradients: Mapping[Wire, Array], *, compiled: bool, freeze: bool
+    graph: Hypergraph,
+    launcher: Launcher | None,
+    for_gradients: Mapping[Wire, Array],
+    *,
+    compiled: bool,
+    freeze: bool,
+    verbatim: bool,
 ) -> Program:
+    """With `verbatim`, the code is the graph's transcript. Otherwise that, if there is one, gives what it can."""
     leaves = [*graph.inputs, *graph.weights.values()]
     floats = {wire.dtype for wire in leaves if is_float(wire.dtype)}
     floating = floats.pop() if len(floats) == 1 and floats <= _TINY.keys() else None
@@ -71,27 +84,33 @@ def write(
     for wire, label, name in zip(graph.inputs, labels, parameters, strict=True):
         w.levels[name] = 0
         top.lines.append(Line((), checked(w, wire, f"input {label}", name)))
-        top.values[wire] = whole(name, wire)
-    places = [_before_update(w, target) for target, _ in graph.updates]
-    w.compute([*(x.wire for x in graph.results), *graph.effects])
-    ending = _ending(w, graph, places, freeze)
+        top.values[wire] = whole(name, wire.type)
+    places: list[str] = []
+    if verbatim:
+        ending = [returning(replay_all(w, graph.transcript))]
+    else:
+        places = [before_update(w, target) for target, _ in graph.updates]
+        if graph.transcript:
+            w.use_own_calls()
+        w.compute([*(x.wire for x in graph.results), *graph.effects])
+        ending = stored_and_returned(w, places, freeze)
     lines = [*top.lines, *ending]
     safe = _safe_dtypes(graph, floating, launcher is not None)
-    fold, lines = _split(w, lines, [*parameters, *places]) if freeze else ([], lines)
+    fold, lines = _split(w, lines, [*parameters, *places]) if freeze and not verbatim else ([], lines)
     functions = []
     if fold:
         own = {wire: text for wire, text in texts.items() if wire not in graph.inputs}
         head = Line((), "def fold(weights):", body=[Line((), '"""The work that depends on the weights alone."""')])
-        head.body += _opening(own, floating, safe, fold) + finished(w, fold, 0)
+        head.body += _opening(own, floating, safe, fold) + _as_captured(graph, finished(w, fold, 0), verbatim)
         functions.append("\n".join(render([head])))
     head = Line((), f"def forward({listed(['weights', *parameters, *['*, folded=None'] * bool(fold)])}):")
     body = finished(w, lines, 0, outermost=True)
-    head.body = _opening(texts, floating, safe, body) + body
+    head.body = _opening(texts, floating, safe, body) + _as_captured(graph, body, verbatim)
     functions.append("\n".join(render([head])))
     read = dict(graph.weights) | {
         t.op.digest: t for t in graph.wires if isinstance(t.op, ops.Table) and t.op.data is None
     }
-    return Program(_file(read, [*w.definitions, *functions]), tuple(w.notes), tuple(read), bool(fold))
+    return Program(_file(read, [*w.definitions, *functions]), tuple(w.notes), tuple(read), bool(fold), verbatim)
 
 
 def _sizes(w: Writer, graph: Hypergraph, texts: dict[Wire, str]) -> list[Line]:
@@ -140,44 +159,12 @@ def _safe_dtypes(graph: Hypergraph, floating: str | None, kernels: bool) -> list
     return [floating, *(name for name in _TINY if name != floating and holds(name))]
 
 
-def _ending(w: Writer, graph: Hypergraph, places: Sequence[str], freeze: bool) -> list[Line]:
-    """Return the outputs, after writing the updates to their places."""
-    varying = set(graph.inputs)
-    for wire in graph.wires if freeze else ():
-        varying.update([wire] * (not varying.isdisjoint(wire.inputs)))
-    values = [w.read(x) for x in graph.results]
-    texts = [tensor(w, x) for x in values]
-    memory: dict[str, set[str]] = {}
-    for line in w.stack[0].lines:
-        shared = set().union(*(memory.get(name, {name}) for name in line.shares))
-        memory |= {name: {name, *shared} for name in line.targets}
-    # The caller may write to an output, so it shares no memory with an argument, a weight or another output.
-    taken = {"weights", *(variable(w.read(wire.array)) for wire in graph.inputs), *places}
-    lines, names = [], []
-    for k, (x, value, text) in enumerate(zip(graph.results, values, texts, strict=True)):
-        source, folded = variable(value) or text, freeze and x.wire not in varying
-        roots = memory.get(source, {source})
-        copy = folded or not taken.isdisjoint(roots)
-        taken |= roots
-        names.append(w.declare("output" if k < len(graph.outputs) else "update", 0))
-        text += ".clone(memory_format=torch.contiguous_format)" if copy else ".contiguous()"
-        lines.append(Line((names[-1],), text, effect=folded))
-    for (target, _), place, name in zip(graph.updates, places, names[len(graph.outputs) :], strict=True):
-        quiet = ".detach()" * (target not in graph.inputs)
-        lines.append(Line((), f"{place}{quiet}.copy_({name}{quiet})"))
-    outputs = names[: len(graph.outputs)]
-    return [*lines, Line((), f"return {outputs[0] if len(outputs) == 1 else tupled(outputs)}")]
-
-
-def _before_update(w: Writer, target: Wire) -> str:
-    """The variable to write an update to. The graph reads a copy, if the backward pass may need the old value."""
-    place = variable(w.read(target.array))
-    assert place is not None
-    old = w.declare(f"old_{place}", 0, target.shape)
-    text = f"{place}.clone() if torch.is_grad_enabled() else {place}"
-    w.stack[0].lines.append(Line((old,), text, shares=(place,), effect=True))
-    w.stack[0].values[target] = whole(old, target)
-    return place
+def _as_captured(graph: Hypergraph, body: list[Line], verbatim: bool) -> list[Line]:
+    """A graph that was captured under autocast has casts of its own. The model's calls have none."""
+    state = graph.meta.get("autocast")
+    if not state:
+        return body
+    return [Line((), f"with {listed(autocast_context(state if verbatim else dict.fromkeys(state)))}:", body=body)]
 
 
 def _split(w: Writer, lines: list[Line], inputs: Sequence[str]) -> tuple[list[Line], list[Line]]:

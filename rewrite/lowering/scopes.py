@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -26,6 +26,8 @@ class Scope:
     """The wires that are done, each as a reindexing of a variable, a constant or positions."""
     bound: dict[str, str] = field(default_factory=dict)
     """Variables by the text that they were given, so that it is written once."""
+    called: dict[Hashable, list[str]] = field(default_factory=dict)
+    """The variables of each of the model's own calls that has been made again."""
 
 
 class Scopes:
@@ -116,6 +118,11 @@ def held(name: str, shape: Shape, dims: Dims, dtype: str) -> Array:
     return Array(Wire(ops.Input(ops.Type(extents(shape, dims), dtype), name)), tuple(index), shape)
 
 
+def whole(name: str, kind: ops.Type) -> Array:
+    """The array that a variable holds in its own shape."""
+    return held(name, kind.shape, apart(range(len(kind.shape))), kind.dtype)
+
+
 def variable(x: Array) -> str | None:
     return x.wire.op.name if isinstance(x.wire.op, ops.Input) else None
 
@@ -141,11 +148,17 @@ def nominal(x: Ix) -> int:
     return int(compute(x, _typical(x)))
 
 
-def used(x: Array) -> list[int]:
-    """The axes along which `x` varies, from the slowest in memory to the fastest, if its wire is contiguous."""
+def flat_index(x: Array) -> Ix:
+    """Where each entry of `x` lies in its wire, in row-major order."""
     flat: Ix = 0
     for part, extent in zip(x.index, x.wire.shape, strict=True):
         flat = flat * extent + part
+    return flat
+
+
+def used(x: Array) -> list[int]:
+    """The axes along which `x` varies, from the slowest in memory to the fastest, if its wire is contiguous."""
+    flat = flat_index(x)
     origin = _typical(flat)
 
     def stride(k: int) -> float:

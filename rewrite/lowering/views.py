@@ -15,6 +15,7 @@ from hypergraph.index import (
     exact_quotient,
     linear_in,
     nonnegative,
+    positions,
     product,
     substitute,
     symbol,
@@ -23,7 +24,7 @@ from hypergraph.index import (
 from hypergraph.wire import Array
 from rewrite.lowering.code import grouped, listed
 from rewrite.lowering.positional import grid, literal
-from rewrite.lowering.scopes import Dims, Scopes, extents, nominal, variable
+from rewrite.lowering.scopes import Dims, Scopes, apart, extents, flat_index, nominal, variable
 
 
 def view(scopes: Scopes, x: Array, dims: Dims, full: bool = False, trim: bool = False) -> str:
@@ -47,22 +48,39 @@ def view(scopes: Scopes, x: Array, dims: Dims, full: bool = False, trim: bool = 
     return chain.result()
 
 
+def tensor(scopes: Scopes, x: Array) -> str:
+    """An expression for `x` in its own shape."""
+    return view(scopes, x, apart(range(x.rank)), full=True)
+
+
 def is_plain(x: Array) -> bool:
     """Whether `x` reads each entry of its wire exactly once, by splitting, merging and reordering axes."""
-    flat: Ix = 0
-    for part, extent in zip(x.index, x.wire.shape, strict=True):
-        flat = flat * extent + part
-    steps = {}
+    return _strides(x) is not None
+
+
+def inverse(x: Array, values: Array) -> Array:
+    """The wire of a plain array `x`, as a reindexing of `values`, which holds `x`."""
+    strides, flat = _strides(x), flat_index(x.wire.array)
+    assert strides is not None
+    point = [flat // strides[p] % n if p in strides else 0 for p, n in zip(positions(x.shape), x.shape, strict=True)]
+    return values.reindex(x.wire.shape, point)
+
+
+def _strides(x: Array) -> dict[Ix, Ix] | None:
+    """How far each position of a plain array moves in its wire."""
+    flat, by_step = flat_index(x), {}
     for s in symbols_of(flat):
         if s.kind == "axis":
             line = linear_in(flat, s)
-            if line is None or line[0] in steps:
-                return False
-            steps[line[0]], flat = s.highs[0] + 1, line[1]
+            if line is None or line[0] in by_step:
+                return None
+            by_step[line[0]], flat = s, line[1]
+    strides: dict[Ix, Ix] = {}
     reach: Ix = 1
-    while reach in steps:
-        reach = reach * steps.pop(reach)
-    return flat == 0 and not steps and reach == product(x.wire.shape)
+    while reach in by_step:
+        position = by_step.pop(reach)
+        strides[position.ix], reach = reach, reach * _extent(position)
+    return strides if flat == 0 and not by_step and reach == product(x.wire.shape) else None
 
 
 def _moving(x: Ix) -> list[Symbol]:

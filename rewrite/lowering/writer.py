@@ -16,6 +16,7 @@ from hypergraph.graph import Hypergraph
 from hypergraph.index import positions, symbols_of
 from hypergraph.wire import Array, Wire, ordered, walk
 from rewrite.lowering.code import Line, Names, listed, render
+from rewrite.lowering.matching import Match, Matcher
 from rewrite.lowering.schedule import prerequisites
 from rewrite.lowering.scopes import Scopes
 
@@ -37,6 +38,11 @@ class Writer(Scopes):
         self.for_gradients: Mapping[Wire, Array] = {}
         self.in_backward = False
         """Whether the code is what autograd goes through in the place of a kernel."""
+        self.matches: dict[Wire, Match] = {}
+        """The wires that the model's own calls give."""
+        self._matcher: Matcher | None = None
+        self._drawn_by: dict[Wire, Wire] = {}
+        """For a draw that one of those calls makes, the call's result."""
         self._named: dict[str, str] = {}
         self._readers: Counter[Wire] = Counter(x.wire for x in graph.results)
         self._heights: dict[Wire, int] = {}
@@ -44,7 +50,21 @@ class Writer(Scopes):
         self._earlier = {later: [w] for w, later in itertools.pairwise(w.sibling(0) for w in graph.effects)}
         self._count(graph.wires)
         self.wanted = _wanted_orders(graph)
-        """The order in which some wires' axes should lie in memory, for the outputs to be contiguous."""
+        """The order in which some wires' axes should lie in memory, so that the outputs need no copy."""
+
+    def use_own_calls(self) -> None:
+        """From now on, write as the model's own calls all that stands as capture made it."""
+        self._matcher = Matcher(self.graph.transcript)
+        self._cover([*(x.wire for x in self.graph.results), *(w for w in self.graph.effects if w.operands)])
+
+    def _cover(self, roots: Sequence[Wire]) -> None:
+        def allowed(match: Match) -> bool:
+            has_weights = all(w in self._heights for w in match.inputs if isinstance(w.op, ops.Weight))
+            return has_weights and not (self.in_backward and match.pattern.effects)
+
+        found = self._matcher.cover(roots, self.graph.origins, allowed, self._is_done) if self._matcher else {}
+        self.matches |= found
+        self._drawn_by |= {draw: wire for wire, match in found.items() for draw in match.pattern.effects}
 
     def _count(self, wires: Iterable[Wire]) -> None:
         for wire in wires:
@@ -58,16 +78,21 @@ class Writer(Scopes):
     def _needs(self, wire: Wire) -> Sequence[Wire]:
         if self._is_done(wire):
             return ()
-        earlier = self._earlier.get(wire.sibling(0) if wire.port else wire, ())
+        if wire in self._drawn_by:
+            return [self._drawn_by[wire]]
+        match = self.matches.get(wire)
+        inputs = match.inputs if match else prerequisites(wire)
+        effects = match.pattern.effects if match else [wire.sibling(0) if wire.port else wire]
+        earlier = [w for effect in effects for w in self._earlier.get(effect, ()) if w not in effects]
         # The longest chain goes first, so that nothing is held while it runs.
-        return sorted([*prerequisites(wire), *earlier], key=lambda w: -self._heights.get(w, 0))
+        return sorted([*inputs, *earlier], key=lambda w: -self._heights.get(w, 0))
 
     def compute(self, roots: Iterable[Wire]) -> None:
         for wire in ordered(roots, self._needs):
-            if self._is_done(wire):
+            if self._is_done(wire) or wire in self._drawn_by:
                 continue
             chain = 1 + max((self._put_off.get(w, 0) for w in wire.inputs), default=0)
-            if chain <= 4 and self._can_wait(wire):
+            if chain <= 4 and wire not in self.matches and self._can_wait(wire):
                 self._put_off[wire] = chain
             else:
                 self._write(wire)
@@ -101,6 +126,8 @@ class Writer(Scopes):
     def expand(self, x: Array) -> Array:
         """As `read`, for an array whose wires need not be in the graph."""
         self._count(walk([x.wire], self._heights.__contains__))
+        if self.in_backward:
+            self._cover([x.wire])
         self.compute([x.wire])
         return self.read(x)
 
@@ -132,10 +159,16 @@ class Writer(Scopes):
         return [name for name in names if self.levels.get(name, level + 1) <= level]
 
 
+def output_orders(graph: Hypergraph) -> list[Sequence[int]]:
+    """The axes of each output from the slowest in memory to the fastest, as the model leaves them."""
+    known = [placement.order for placement in graph.transcript.placements] if graph.transcript else []
+    return [known[k] if k < len(known) else range(x.rank) for k, x in enumerate(graph.outputs)]
+
+
 def _wanted_orders(graph: Hypergraph) -> dict[Wire, list[int]]:
     """Passed back from the outputs through pointwise edges, and through one contraction."""
     found: dict[Wire, list[int]] = {}
-    pending = [(x, list(range(x.rank)), True) for x in graph.outputs]
+    pending = [(x, list(order), True) for x, order in zip(graph.outputs, output_orders(graph), strict=True)]
     while pending:
         x, order, onward = pending.pop()
         wire = x.wire

@@ -186,7 +186,8 @@ class Optimiser:
         def lowered(backend: str) -> Lowered:
             options = {"original": source, "freeze": costs.freeze, "target": costs.target, "keep": keep}
             chosen = graph if backend == written else candidate.unfused
-            return lower(chosen, backend=backend, for_gradients=candidate.for_gradients, **options)
+            calls: Any = "all" if chosen is self.graph and not costs.freeze else "unchanged"
+            return lower(chosen, backend=backend, for_gradients=candidate.for_gradients, own_calls=calls, **options)
 
         tried = []
         if graph.results != self.graph.results:

@@ -7,11 +7,11 @@ from typing import Protocol
 
 from hypergraph.wire import Wire
 from rewrite.lowering.code import Line, listed, needed, tupled
-from rewrite.lowering.emitting import tensor
 from rewrite.lowering.kernels.nest import Kernel, kernel_of
 from rewrite.lowering.kernels.reading import Obstacle
 from rewrite.lowering.loops import Loop
 from rewrite.lowering.scopes import Dims, extents, held
+from rewrite.lowering.views import tensor
 from rewrite.lowering.writer import Writer
 
 _COMMON_BYTES = 99 << 10

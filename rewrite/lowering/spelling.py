@@ -1,0 +1,174 @@
+"""A recorded torch call as Python text, through torch's public names where they take the same arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import keyword
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from hypergraph.errors import RewriteError
+from hypergraph.index import Index
+from rewrite.capturing.transcript import TorchCall, Value
+from rewrite.lowering.code import float_text, grouped, listed, quoted
+from rewrite.lowering.scopes import Scopes
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@", "pow": "**"}
+_SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "__and__": "&", "__or__": "|"}
+_ATTRIBUTES = {"numpy_T": "T", "mT": "mT", "mH": "mH"}
+_METHODS = {
+    # Generated code may hand a call other strides than it had, so `view` could fail.
+    "aten.view.default": "reshape",
+    "aten._unsafe_view.default": "reshape",
+    "aten.view_as.default": "reshape_as",
+    "aten.lift_fresh_copy.default": "clone",
+    "aten.sym_size.int": "size",
+    "aten.sym_numel.default": "numel",
+    "aten.split.Tensor": "split",
+}
+_WRAPPERS = {"aten.silu.default": "F.silu", "aten.pad.default": "F.pad", "aten.einsum.default": "torch.einsum"}
+"""Functions written in Python whose positional arguments are their operator's."""
+_NAMESPACES = {"F": F, "torch": torch, "torch.linalg": torch.linalg, "torch.special": torch.special}
+_DEFAULTS = {"layout": torch.strided, "pin_memory": False}
+
+
+def spelled(scopes: Scopes, call: TorchCall, text_of: Callable[[Value], str], name: str | None = None) -> str:
+    """`name` is another operator to give the call's arguments to."""
+    name = name or call.name
+    kwargs = {key: x for key, x in call.kwargs.items() if key not in _DEFAULTS or x != _DEFAULTS[key]}
+
+    def text(x: Any) -> str:
+        if isinstance(x, list):
+            return f"[{listed(map(text, x))}]"
+        return text_of(x) if isinstance(x, Value) else _literal(scopes, x)
+
+    if not kwargs and (short := _as_syntax(name, call.args, text)):
+        return short
+    arguments = [*map(text, call.args), *(_keyword(key, text(x)) for key, x in kwargs.items())]
+    function = _function(name, _kind(call.args), tuple((key, _kind(x)) for key, x in kwargs.items()), call.is_fresh)
+    if function.startswith("."):
+        function = grouped(arguments.pop(0)) + function
+    return f"{function}({listed(arguments)})"
+
+
+def _literal(scopes: Scopes, x: Any) -> str:
+    match x:
+        case Index():
+            return scopes.spell(x)
+        case float():
+            return float_text(x)
+        case complex():
+            return f"complex({float_text(x.real)}, {float_text(x.imag)})"
+        case str():
+            return quoted(x)
+        case torch.dtype():
+            return scopes.dtype(str(x).removeprefix("torch."))
+        case torch.device():
+            return "device"
+        case None | int() | torch.layout() | torch.memory_format():
+            return str(x)
+    raise RewriteError(f"a call takes a {type(x).__name__}, which cannot be written as source")
+
+
+def _keyword(key: str, text: str) -> str:
+    return f"{key}={text}" if _is_name(key) else f"**{{{quoted(key)}: {text}}}"
+
+
+def _is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _as_syntax(name: str, args: Sequence[Any], text: Callable[[Any], str]) -> str | None:
+    """Arithmetic signs and subscripts."""
+    space, operator, *_ = name.split(".")
+    if space in ("aten", "operator") and operator in _SIGNS and len(args) == 2:
+        return f"{grouped(text(args[0]))} {_SIGNS[operator]} {grouped(text(args[1]))}"
+    if space == "aten" and operator in _ATTRIBUTES:
+        return f"{grouped(text(args[0]))}.{_ATTRIBUTES[operator]}"
+    if name == "aten.index.Tensor":
+        return f"{grouped(text(args[0]))}[{listed(':' if x is None else text(x) for x in args[1])}]"
+    if name == "aten.slice.Tensor":
+        x, dim, start, stop, step = [*args, *(None, 0, None, None, 1)[len(args) :]]
+        span = ":".join("" if end in (None, sys.maxsize) else text(end) for end in (start, stop))
+        span += "" if step == 1 else f":{text(step)}"
+        parts = [*[":"] * dim, span] if dim >= 0 else ["...", span, *[":"] * (-1 - dim)]
+        return f"{grouped(text(x))}[{listed(parts)}]"
+    return None
+
+
+_TENSOR = object()
+
+
+def _kind(x: Any) -> Any:
+    """All that torch's argument parser looks at."""
+    if isinstance(x, list):
+        return tuple(map(_kind, x))
+    if isinstance(x, Value) and not x.is_number:
+        return _TENSOR
+    if isinstance(x, Value | Index) or type(x) is int:
+        return 2
+    return 0.5 if isinstance(x, float) else x
+
+
+@functools.cache
+def _function(name: str, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...], is_fresh: bool) -> str:
+    """The text to call. A method starts with a dot."""
+    if name in _METHODS:
+        return f".{_METHODS[name]}"
+    if name in _WRAPPERS and not kwargs:
+        return _WRAPPERS[name]
+    parts = name.split(".")
+    if len(parts) == 2:  # A function on numbers.
+        return name
+    if parts[0] == "aten":
+        for text, function in _public(parts[1], is_fresh).items():
+            if _parses(function, args, dict(kwargs)):
+                return text
+    text = "torch.ops"
+    for part in parts:
+        text = f"{text}.{part}" if _is_name(part) else f"getattr({text}, {quoted(part)})"
+    return text
+
+
+def _public(operator: str, is_fresh: bool) -> dict[str, Any]:
+    """The functions that torch generates from an operator's schemas. Views read best as methods."""
+    functions = {}
+    for prefix, space in _NAMESPACES.items():
+        short = operator.removeprefix(prefix.rpartition(".")[2] + "_")
+        function = getattr(space, short, None)
+        if inspect.isbuiltin(function) and function.__name__ == operator:
+            functions[f"{prefix}.{short}"] = function
+    method = getattr(torch.Tensor, operator, None)
+    # The methods `where` and `polygamma` take their operator's second argument as `self`.
+    methods = {f".{operator}": method} if inspect.ismethoddescriptor(method) else {}
+    methods = {} if operator in ("where", "polygamma") else methods
+    found = functions | methods if is_fresh else methods | functions
+    return {} if operator.startswith("_") else found
+
+
+class _Parsed(TorchFunctionMode):
+    """Stops a call once torch has accepted its arguments."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self
+
+
+def _parses(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    tensor = torch.empty(2, device="meta")
+
+    def example(kind: Any) -> Any:
+        if isinstance(kind, tuple):
+            return list(map(example, kind))
+        return tensor if kind is _TENSOR else kind
+
+    try:
+        with _Parsed() as stopped:
+            return function(*map(example, args), **{key: example(x) for key, x in kwargs.items()}) is stopped
+    except (TypeError, RuntimeError):
+        return False

@@ -1,0 +1,145 @@
+"""What the search leaves alone is the model's own call, to the last bit."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import rewrite
+from hypergraph import build as b
+from rewrite.capturing import capture
+from rewrite.lowering import lower
+
+X = torch.tensor([[21.0, -0.0, 8.0, 3.0], [math.nan, 1.0, 1.0, -2.0], [0.0, 0.0, 0.0, 0.0], [30.0, 30.0, 5.0, 1e-3]])
+
+
+def written_in_place(x):
+    y = x * 2
+    y[:, 0] = x[:, 1].ceil()
+    return y.add_(1).hardshrink()
+
+
+def without_gradients(x):
+    with torch.no_grad():
+        scale = x.var(-1, keepdim=True)
+    return x / scale
+
+
+def with_islands(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        y = x @ x.T
+        with torch.autocast("cpu", enabled=False):
+            return y, F.linear(x, x, x[0])
+
+
+def experts(x):
+    out = torch.zeros_like(x)
+    for k in range(2):
+        (rows,) = torch.where(x[:, 2] > 2 * k)
+        out.index_add_(0, rows, F.linear(x[rows].log(), x[2:].repeat(2, 1) + k))
+    return out
+
+
+CALLS = {
+    "rounding": lambda x: ((x / 7).ceil(), x.abs().log2().floor(), x.trunc(), x.fmod(3)),
+    "saturated loss": lambda x: F.binary_cross_entropy(x.nan_to_num().sigmoid(), torch.ones_like(x).detach() * x[2]),
+    "ranks": lambda x: (*x.topk(2, largest=False), x.sort().values, x.max(-1).values, x.cummin(-1).values),
+    "norms": lambda x: (F.normalize(x), x.std(-1), F.cosine_similarity(x, x.flip(0)), F.group_norm(x, 2)),
+    "activations": lambda x: (F.mish(x), F.hardswish(x), F.logsigmoid(x), F.softplus(x, 2), x.sinh(), x**5),
+    "pools": lambda x: (F.max_pool1d(x, 2), F.avg_pool1d(x, 3, 1, 1)),
+    "draws": lambda x: F.dropout(x, 0.3) + torch.rand_like(x) + F.dropout(x.sin(), 0.6),
+    "selection": lambda x: x[x > 0].log().mean() + (7 // x.long()[x > 2]).sum(),
+    "writes": written_in_place,
+    "no_grad": without_gradients,
+    "autocast": with_islands,
+    "experts": experts,
+}
+
+
+def outcome(function, x):
+    torch.manual_seed(0)
+    x = x.clone().requires_grad_()
+    results = function(x)
+    results = results if isinstance(results, tuple) else (results,)
+    smooth = [y for y in results if y.requires_grad]
+    return results, [torch.autograd.grad(y.sum(), x, retain_graph=True, materialize_grads=True) for y in smooth]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_values_nans_gradients_and_draws_are_the_calls_own(name):
+    function = CALLS[name]
+    graph = capture(function, (torch.randn(4, 4),))
+    (source,) = graph.inputs
+    # Every wire differs from the captured one, as it does behind a rewrite.
+    moved = graph.rebuild(lambda wire, _: b.pointwise("copy", wire.array) if wire is source else None)
+    for module in (lower(graph, own_calls="all").module, lower(moved, own_calls="unchanged").module):
+        (got, gradients), (wanted, expected) = outcome(module, X), outcome(function, X)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(gradients, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("calls", ["all", "unchanged"])
+def test_running_statistics_are_updated_once(calls):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True)), torch.randn(5, 4)
+    twin = copy.deepcopy(model)
+    lowered = lower(capture(twin, (x,)), original=twin, own_calls=calls)
+    assert lowered.source.count("batch_norm(") == 1
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            assert torch.equal(lowered.module(x), model(x))
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("calls", ["all", "unchanged"])
+def test_outputs_keep_their_bases_and_strides(calls):
+    def function(cache, x):
+        cache[1] += 1
+        y = (x * 2).T.contiguous().T
+        return cache[0], y, y[1:]
+
+    cache, x = torch.zeros(2, 4), torch.randn(3, 4)
+    row, y, tail = lower(capture(function, (cache, x)), own_calls=calls).module(cache, x)
+    row += 2
+    tail.zero_()
+    assert cache.tolist() == [[2] * 4, [1] * 4]
+    assert y.stride() == (1, 3) and torch.equal(y[0], x[0] * 2) and not y[1:].any()
+
+
+def test_only_large_dead_values_are_overwritten():
+    def function(x):
+        y = x.sin()
+        return (y.T.ceil() + 1).relu() * y
+
+    x = torch.randn(256, 256)
+    lowered = lower(capture(function, (x,)), own_calls="all")
+    with torch.no_grad():
+        assert "relu_(" in lowered.source and torch.equal(lowered.module(x), function(x))
+
+
+class LastToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(32, 512)
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            mixed = x @ self.head.weight[:32]
+        y = self.head(mixed)[:, -1]
+        return y.float().softmax(-1).to(y.dtype), mixed
+
+
+def test_a_form_follows_autocast_wherever_it_was_made():
+    model, x = LastToken(), torch.randn(2, 256, 32)
+    outside = rewrite.optimize(model, (x,), backend="torch").module
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = rewrite.optimize(model, (x,), backend="torch")
+        assert inside.label != "the original"
+        torch.testing.assert_close(inside.module(x), model(x), rtol=0.05, atol=1e-4)
+        copied = copy.deepcopy(outside)
+        copied.head.bias.data.zero_()
+        with pytest.warns(UserWarning, match="other autocast settings"):
+            torch.testing.assert_close(outside(x), model(x), rtol=0, atol=0)
+            assert not torch.equal(copied(x)[0], model(x)[0])
