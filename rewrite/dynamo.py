@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
-from rewrite.capturing import capture
+from rewrite.capturing import capture, private
 from rewrite.optimising import optimize
 
 _OWN_OPTIONS = ("model", "args", "kwargs", "dynamic_shapes", "freeze", "keep")
@@ -158,11 +158,11 @@ def _free_dims(examples: Sequence[Any]) -> list[dict[int, Any]]:
     named: dict[Any, Any] = {}
 
     def dim(size: torch.SymInt) -> Any:
-        symbol = size.node.expr
+        symbol = private.expression(size)
         if not symbol.is_Symbol:
             return Dim.AUTO
         if symbol not in named:
-            known = size.node.shape_env.var_to_range[symbol]
+            known = private.shape_environment(size).var_to_range[symbol]
             low, high = float(known.lower), float(known.upper)
             named[symbol] = Dim(f"n{len(named)}", min=int(max(low, 2)), max=int(high) if math.isfinite(high) else None)
         return named[symbol]
@@ -172,7 +172,7 @@ def _free_dims(examples: Sequence[Any]) -> list[dict[int, Any]]:
 
 
 def _is_free(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+    return isinstance(size, torch.SymInt) and bool(private.expression(size).free_symbols)
 
 
 def _with_shared_bases(module: GraphModule) -> GraphModule:
@@ -180,7 +180,7 @@ def _with_shared_bases(module: GraphModule) -> GraphModule:
 
     def memory(node: Any) -> int | None:
         x = _example(node)
-        return id(x if x._base is None else x._base) if isinstance(x, Tensor) else None
+        return id(x if private.base(x) is None else private.base(x)) if isinstance(x, Tensor) else None
 
     graph = copy.deepcopy(module.graph)
     outputs = list(graph.output_node().args[0])  # type: ignore[arg-type]

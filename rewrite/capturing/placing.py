@@ -13,6 +13,7 @@ from hypergraph import ops
 from hypergraph.errors import RewriteError
 from hypergraph.index import product
 from hypergraph.wire import Array, Wire
+from rewrite.capturing import private
 from rewrite.capturing.slots import Slot
 
 View: TypeAlias = Callable[[Slot, Any], Any]
@@ -77,13 +78,10 @@ def _reindexing(slot: Slot, view: View) -> tuple[Array, bool] | None:
 
 def _memory_order(example: Tensor) -> tuple[int, ...]:
     """Axes that have one entry, or that repeat one, stay where they are."""
-    if example.layout != torch.strided:
+    if example.layout != torch.strided or any(map(private.depends_on_data, (*example.shape, *example.stride()))):
         return tuple(range(example.dim()))
-    sizes, strides = list(map(_in_example, example.shape)), list(map(_in_example, example.stride()))
+    sizes = list(map(private.example_size, example.shape))
+    strides = list(map(private.example_size, example.stride()))
     moving = [k for k in range(example.dim()) if strides[k] and sizes[k] != 1]
     slowest_first = iter(sorted(moving, key=lambda k: -strides[k]))
     return tuple(next(slowest_first) if k in moving else k for k in range(example.dim()))
-
-
-def _in_example(size: Any) -> Any:
-    return size if isinstance(size, int) else size.node.hint

@@ -82,6 +82,9 @@ def python_decomposition(op: OpOverload) -> Any:
 version = _attribute("_version")
 """How often a tensor's memory has been written to."""
 
+base = _attribute("_base")
+"""The tensor that a view is a view of, or None."""
+
 
 def share_storage(x: Tensor, y: Tensor) -> bool:
     """Unlike a comparison of addresses, this works on tensors that have no memory."""
@@ -169,6 +172,10 @@ def size_tests() -> Iterator[list[Any]]:
 
     with mock.patch.object(node_type, "guard_bool", noted):
         yield found
+
+
+def depends_on_data(size: int | torch.SymInt) -> bool:
+    return not isinstance(size, int) and _attribute("node.hint")(size) is None
 
 
 def example_size(size: int | torch.SymInt) -> int:
