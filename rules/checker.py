@@ -7,20 +7,21 @@ from contextlib import contextmanager
 
 from hypergraph import ops
 from hypergraph.build import materialise
+from hypergraph.dtypes import is_float
 from hypergraph.errors import AxisError
-from hypergraph.graph import Hypergraph, is_effect, is_random
+from hypergraph.graph import Hypergraph, Origin, is_effect, is_random
 from hypergraph.index import Ix
 from hypergraph.wire import Array, Wire, walk
-from rules import conventions
+from rules import conventions, definedness
 from rules.congruence import Congruence
 from rules.coupling import require_independent
 from rules.induction import obligations, require_values
 from rules.normal.equality import difference
 from rules.normal.meaning import Meaning
 from rules.normal.terms import TooHard
-from rules.proof import Axiom, Induction, Instance, Lemma, Proof, ProofError, Step
+from rules.proof import Axiom, Fact, Induction, Instance, Lemma, Proof, ProofError, Step
 from rules.ranges import input_ranges
-from rules.signs import ANY, NAMED, POSITIVE, SignAnalysis, Signs
+from rules.signs import ANY, FINITE, NAMED, POSITIVE, SignAnalysis, Signs
 from rules.wellformed import require_well_formed
 
 Pair = tuple[Wire, Wire]
@@ -37,7 +38,7 @@ def check(proof: Proof) -> tuple[str, ...]:
     for number, (a, b) in enumerate(checker.goals):
         if not checker.same(a, b):
             raise ProofError(f"after its last step, the proof has not joined the two sides of result {number}")
-    return checker.assumptions
+    return checker.assumptions(proof.steps)
 
 
 class Checker:
@@ -47,31 +48,26 @@ class Checker:
         self.proof = proof
         self._classes: Congruence[int] = Congruence()
         self._accepted: list[tuple[Step, list[Pair]]] = []
+        self._exposed: dict[Step, list[Wire]] = {}
+        """For each step of a verdict's proof, the operations that it may need to be defined."""
         self._valid: set[Wire] = set()
         self._notes: list[str] = []
         with _refusals():
             self._read()
-        originals = [self.left, self.right] if proof.conventions else [self.left]
+        self._originals = originals = [self.left, self.right] if proof.conventions else [self.left]
         self.needed = set().union(*map(conventions.needed, originals))
         self._ranges = {w: n for graph in originals for w, n in conventions.index_ranges(graph).items()}
         self._domains = conventions.domains(self.needed)
         variances = [w for graph in originals for k, w in graph.weights.items() if k.endswith("running_var")]
         facts = dict.fromkeys(variances if proof.conventions else (), POSITIVE)
         facts |= {self._leaf(fact.wire): NAMED[fact.sign] for fact in proof.facts}
+        for leaf, sign in proof.infinities:
+            known = facts.get(self._leaf(leaf), FINITE)
+            facts[self._leaf(leaf)] = known | {2 * sign} if sign in known & {1, -1} else known
         self.signs = SignAnalysis(facts)
         self._ranges |= input_ranges(originals, self.signs)
         self._unmet = [*self._ranges, *self._domains]
         """These must join their classes before the first lemma, so that equal wires share what is known of them."""
-        operators = {type(w.op) for graph in originals for w in graph.wires}
-        notes = [*proof.left.assumptions, *proof.right.assumptions, *self._notes]
-        notes += ["running variances are positive"] * bool(variances and proof.conventions)
-        notes += ["indices are valid"] * bool(operators & {ops.Gather, ops.Scatter})
-        notes += ["ties in top-k are broken alike"] * (ops.TopK in operators)
-        notes += ["equal in distribution, with draws matched one to one"] * any(map(is_random, self.left.wires))
-        notes += [f"assumed: {fact.wire.op.label} is {fact.sign}" for fact in proof.facts]
-        notes += ["the right side's weights are made from the left's, by the map in the proof"] * bool(proof.weights)
-        notes += [f"axiom: {axiom.name}" for axiom in proof.axioms]
-        self.assumptions = tuple(dict.fromkeys(notes))
 
     def same(self, a: Wire, b: Wire) -> bool:
         return self._classes.same(a, b)
@@ -100,6 +96,52 @@ class Checker:
             used |= new
             pending = [pair for k in new for pair in self._accepted[k][1]]
         return tuple(self._accepted[k][0] for k in sorted(used))
+
+    def assumptions(self, steps: Iterable[Step]) -> tuple[str, ...]:
+        """All that some accepted steps rest on, in words."""
+        proof = self.proof
+        operators = {type(w.op) for graph in self._originals for w in graph.wires}
+        has_variances = any(name.endswith("running_var") for graph in self._originals for name in graph.weights)
+        conditional = {
+            "running variances are positive": has_variances and proof.conventions,
+            "indices are valid": operators & {ops.Gather, ops.Scatter},
+            "ties in top-k are broken alike": ops.TopK in operators,
+            "equal in distribution, with draws matched one to one": any(map(is_random, self.left.wires)),
+            "the right side's weights are made from the left's, by the map in the proof": proof.weights,
+        }
+        notes = [*proof.left.assumptions, *proof.right.assumptions, *self._notes]
+        notes += [note for note, applies in conditional.items() if applies]
+        notes += map(in_words, proof.facts)
+        notes += [f"axiom: {axiom.name}" for axiom in proof.axioms]
+        for number, (a, b) in enumerate(zip(proof.left.outputs, proof.right.outputs, strict=True)):
+            if a.dtype != b.dtype:
+                notes.append(f"output {number} is {a.dtype} on the left and {b.dtype} on the right")
+        if proof.conventions:
+            notes += self._finite_leaves()
+            notes += self._defined_operations(steps)
+        return tuple(dict.fromkeys([*notes, *proof.notes]))
+
+    def _finite_leaves(self) -> Iterator[str]:
+        for graph in self._originals:
+            for leaf, signs in definedness.compared_with_infinity(graph).items():
+                if any(2 * sign not in self.signs.of(leaf) for sign in signs):
+                    yield f"{conventions.leaf_name(leaf)} is finite, although it is compared with an infinity"
+
+    def _defined_operations(self, steps: Iterable[Step]) -> Iterator[str]:
+        """One line for each place in the source, however many layers run it."""
+        wires = dict.fromkeys(wire for step in steps for wire in self._exposed.get(step, ()))
+        hazards = {wire: hazard for wire in wires if (hazard := definedness.hazard_of(wire, self.signs))}
+        origins = {**self.right.origins, **self.left.origins}
+        places: dict[tuple[str, str, str], list[Origin]] = {}
+        for wire, hazard in hazards.items():
+            alike = (w for w in (wire, *self._classes.members(wire)) if w in origins and w.op == wire.op)
+            origin = next((origins[w] for w in alike), Origin(wire.op.label))
+            places.setdefault((origin.label, origin.source, hazard), []).append(origin)
+        for (_, _, hazard), found in places.items():
+            others = len({origin.module for origin in found}) - 1
+            yield f"{found[0]} is defined: it never {hazard}" + (
+                f", here or in {others} more modules" if others else ""
+            )
 
     def _read(self) -> None:
         proof = self.proof
@@ -142,11 +184,16 @@ class Checker:
             return next((self._ranges[w] for w in members(wire) if w in self._ranges), None)
 
         def fact(wire: Wire) -> Signs:
-            return ANY.intersection(*(self._domains.get(w, ANY) for w in members(wire))) if defined else ANY
+            users = (user for w in members(wire) for user in self._domains.get(w, ()))
+            return ANY.intersection(*map(definedness.domain_of, users)) if defined else ANY
 
         return Meaning(cuts, self._classes.find, signs, extent, fact, unroll)
 
-    def _rests_on(self, meaning: Meaning) -> list[Pair]:
+    def _rests_on(self, step: Step, meaning: Meaning) -> list[Pair]:
+        if self.proof.conventions:
+            narrowed = (w for wire in meaning.narrowed for w in self._classes.members(wire))
+            users = sorted((user for w in narrowed for user in self._domains.get(w, ())), key=lambda w: w.digest)
+            self._exposed[step] = [*definedness.exposed(meaning.spelled, self.needed), *users]
         alike = ((w, used) for used in dict.fromkeys(meaning.informed) for w in self._classes.members(used))
         pairs = [(w, used) for w, used in alike if w in self._ranges or w in self._domains]
         return pairs + [(alike[0], w) for alike in meaning.leaves.values() for w in alike[1:]]
@@ -161,7 +208,7 @@ class Checker:
         left, right = (step.defined and self._is_needed(x.wire) for x in sides)
         if (rest := difference(meaning, sides[0], sides[1], (left, right))) is not None:
             raise ProofError(f"the normal forms differ by {str(rest)[:300]}")
-        return self._rests_on(meaning)
+        return self._rests_on(step, meaning)
 
     def _is_needed(self, wire: Wire) -> bool:
         return wire in self.needed or (wire.op == ops.Map("copy") and wire.inputs[0] in self.needed)
@@ -174,13 +221,19 @@ class Checker:
         for duty in duties:
             if (rest := difference(meaning, duty.left, duty.right, context=duty.given)) is not None:
                 raise ProofError(f"{duty.what} is off by {str(rest)[:300]}")
-        return self._rests_on(meaning)
+        return self._rests_on(step, meaning)
 
     def _instance(self, step: Instance) -> list[Pair]:
         if not 0 <= step.axiom < len(self.proof.axioms):
             raise ProofError(f"there is no axiom number {step.axiom}")
         self._validate(list(step.operands))
         return instantiate(self.proof.axioms[step.axiom], step.operands, self.proof.conventions)
+
+
+def in_words(fact: Fact) -> str:
+    line = f"assumed: {conventions.leaf_name(fact.wire)} is {fact.sign}"
+    is_index = fact.sign == "nonnegative" and not is_float(fact.wire.dtype)
+    return f"{line}, so no index in it counts from the back, or is a label to ignore" if is_index else line
 
 
 def instantiate(axiom: Axiom, operands: tuple[Array, ...], read: bool = True) -> list[Pair]:

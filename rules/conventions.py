@@ -10,16 +10,16 @@ from fractions import Fraction
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import finest
-from hypergraph.definitions import unfold
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
+from hypergraph.signs import ANY
 from hypergraph.wire import Array, Wire, walk
+from rules.definedness import domain_of, may_be_undefined, with_nan_comparisons
 from rules.normal.meaning import Meaning
 from rules.normal.terms import TooHard, data_of
-from rules.signs import ANY, FINITE, POSITIVE, SignAnalysis, Signs
+from rules.signs import FINITE, SignAnalysis
 
-_DOMAINS = {"recip": ANY - {0}, "sqrt": ANY - {-1, -2}, "log": ANY - {-1, -2}, "rsqrt": ANY - {-2, -1, 0}}
 _PEEKS = ("nan", "isinf", "isfinite", "posinf", "neginf", "fmax", "fmin", "view.dtype", "nextafter", "signbit")
 _PASSES = {"where", "add", "copy", "detach", "maximum", "clamp_min", "max"}
 _NORMALISES = {"softmax", "log_softmax", "logsumexp", "attention"}
@@ -35,9 +35,32 @@ def read(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
     if any(w.dtype == "int32" and (w.op == ops.Map("add") or isinstance(w.op, ops.Contract)) for w in graph.wires):
         notes.append("32-bit integers do not overflow")
     peeking = _peeking(graph)
+    for wire in graph.wires:
+        if wire.op == ops.Map("where") and wire not in peeking and any(map(_is_nan, wire.operands[1:])):
+            notes.append(f"{graph.origin(wire)} is defined: it never selects its NaN")
     plain = graph.rebuild(lambda wire, operands: (_sealed if wire in peeking else _plain)(wire, operands))
+    plain = with_nan_comparisons(plain, needed(plain))
     updates = tuple((real(target), value) for target, value in plain.updates)
     return dataclasses.replace(plain, inputs=tuple(map(real, graph.inputs)), updates=updates), notes
+
+
+def sizes_covered(left: Hypergraph, right: Hypergraph) -> str:
+    inputs = ", ".join(map(type_name, left.inputs)) or "no inputs"
+    ranges = ", ".join(map(size_range, sorted({*left.sizes, *right.sizes})))
+    return f"sizes: {inputs}, for all {ranges}" if ranges else f"sizes: those of the example, {inputs}"
+
+
+def size_range(size: Symbol) -> str:
+    return f"{size.least:.0f} ≤ {size} ≤ {size.most:.0f}" if size.highs else f"{size} ≥ {size.least:.0f}"
+
+
+def type_name(x: Wire | Array) -> str:
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def leaf_name(leaf: Wire) -> str:
+    """An input or a weight, as `assume=` names it."""
+    return f"args[{leaf.op.label}]" if isinstance(leaf.op, ops.Input) else leaf.op.label
 
 
 def _real_type(t: ops.Type) -> ops.Type:
@@ -88,21 +111,9 @@ def _peeking(graph: Hypergraph) -> set[Wire]:
             (holds_nan if is_float(wire.dtype) and not is_call else found).add(wire)
         elif wire.dtype == "bool" and any(b.value_of(x) in (math.inf, -math.inf) for x in wire.operands):
             cone = walk(wire.inputs, lambda w: not is_float(w.dtype))
-            found.update([wire] * any(_may_be_undefined(w, signs) for w in cone))
+            if any(may_be_undefined(w, signs) for w in cone):
+                found.add(wire)
     return found
-
-
-def _may_be_undefined(wire: Wire, signs: SignAnalysis) -> bool:
-    if isinstance(wire.op, ops.Defined):
-        return any(
-            _may_be_undefined(w, signs) for w in walk([unfold(wire).wire], wire.inputs.__contains__) if w is not wire
-        )
-    if wire.op == ops.Map("pow"):
-        power = b.value_of(wire.operands[1])
-        whole = isinstance(power, Fraction) and power.denominator == 1 and power >= 0
-        return not whole and signs.read(wire.operands[0]) != POSITIVE
-    domain = (_DOMAINS | {"log1p": ANY - {-1, -2}}).get(wire.op.label) if isinstance(wire.op, ops.Map) else None
-    return domain is not None and not signs.read(wire.operands[0]) <= domain
 
 
 def _is_nan(x: Array) -> bool:
@@ -297,12 +308,12 @@ def needed(graph: Hypergraph) -> set[Wire]:
     return found
 
 
-def domains(needed: Iterable[Wire]) -> dict[Wire, Signs]:
-    """What being defined says about the wires that some needed wires divide by, or take roots or logarithms of."""
-    found: dict[Wire, Signs] = {}
+def domains(needed: Iterable[Wire]) -> dict[Wire, list[Wire]]:
+    """The wires that some needed wires divide by, or take roots or logarithms of, each with those operations."""
+    found: dict[Wire, list[Wire]] = {}
     for wire in needed:
-        if isinstance(wire.op, ops.Map) and wire.op.name in _DOMAINS and covers(wire.operands[0]):
-            found[wire.inputs[0]] = found.get(wire.inputs[0], ANY) & _DOMAINS[wire.op.name]
+        if domain_of(wire) != ANY and wire.op != ops.Map("pow") and covers(wire.operands[0]):
+            found.setdefault(wire.inputs[0], []).append(wire)
     return found
 
 

@@ -105,6 +105,10 @@ class Proof:
     axioms: tuple[Axiom, ...] = ()
     masks: bool = False
     """For a form: whether `finfo.min` in the left graph is read as −∞, where that changes no float result."""
+    infinities: tuple[tuple[Wire, int], ...] = ()
+    """Inputs and weights that may hold an infinity, each with its sign. All others are finite."""
+    notes: tuple[str, ...] = ()
+    """What `prove` has to add to the assumptions, such as that the example could not be run."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, which `rewrite check` replays."""

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
+
+import numpy as np
 
 from hypergraph import ops
 from hypergraph.definitions import unfold
 from hypergraph.dtypes import is_float
-from hypergraph.index import nonnegative
+from hypergraph.index import axis, compute, nonnegative, symbols_of
 from hypergraph.wire import Array, Wire, walk
 from rules.induction import checked
 from rules.proof import ProofError
+
+_MOST_LISTED = 1 << 24
 
 
 def require_well_formed(arrays: Sequence[Array], known: set[Wire]) -> None:
     """Raise `ProofError`, or add the wires behind some arrays to `known`."""
     new = [w for w in walk((x.wire for x in arrays), known.__contains__) if w not in known]
     for x in [*arrays, *(x for wire in new for x in wire.operands)]:
-        if not x.is_whole and not x.in_bounds():
+        if not x.is_whole and not x.in_bounds() and not _every_read_fits(x):
             raise ProofError(f"a read may be out of range: {x}")
     for s in {s for x in arrays for s in x.free} | {s for wire in new for s in wire.free}:
         if s.kind == "local" or (s.kind == "size" and not all(isinstance(n, int) for n in (*s.lows, *s.highs))):
@@ -26,6 +31,26 @@ def require_well_formed(arrays: Sequence[Array], known: set[Wire]) -> None:
     for wire in new:
         _require_value(wire)
     known.update(new)
+
+
+def _every_read_fits(x: Array) -> bool:
+    """Try each position, for an index with more divisions than reasoning about its bounds can follow."""
+    extents = {axis(k, n): n for k, n in enumerate(x.shape) if isinstance(n, int) and n > 0}
+    if len(extents) != x.rank or len(x.index) != len(x.wire.shape):
+        return False
+    for part, size in zip(x.index, x.wire.shape, strict=True):
+        used = sorted(symbols_of(part))
+        if not isinstance(size, int) or not extents.keys() >= set(used):
+            return False
+        shape = [extents[position] for position in used]
+        if math.prod(shape) > _MOST_LISTED:
+            return False
+        # Python's own integers, which cannot overflow.
+        grids = (grid.astype(object) for grid in np.indices(shape, sparse=True))
+        reads = np.asarray(compute(part, dict(zip(used, grids, strict=True))))
+        if reads.min() < 0 or reads.max() >= size:
+            return False
+    return True
 
 
 def _require_value(wire: Wire) -> None:

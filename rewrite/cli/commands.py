@@ -181,7 +181,7 @@ main.add_command(draw)
 @json_option
 def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) -> None:
     """Replay a saved proof, and print what it proves. With models, it must be about those."""
-    from rules import checker, proof_file
+    from rules import checker, conventions, proof_file
     from rules.proof import ProofError
 
     if len(models) > 2:
@@ -197,13 +197,14 @@ def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) 
                 from rewrite.proving.checking import require_about  # It brings in torch.
 
                 require_about(loaded, *graphs)
-            assumptions = checker.check(loaded)
+            assumptions = (conventions.sizes_covered(loaded.left, loaded.right), *checker.check(loaded))
     except ProofError as error:
         report(f"rejected: {error}", {"status": "rejected", "reason": str(error)}, as_json)
         raise click.exceptions.Exit(Exit.DIFFERENT) from None
     lines = ["accepted: these are equal", f"  left:  {_named(loaded.left)}", f"  right: {_named(loaded.right)}"]
-    lines += [loaded.calculation(most=6)] * bool(loaded.steps)
-    lines += ["It rests on:"] * bool(assumptions) + [f"  {line}" for line in assumptions]
+    if loaded.steps:
+        lines.append(loaded.calculation(most=6))
+    lines += ["It rests on:", *(f"  {line}" for line in assumptions)]
     facts = {
         "status": "accepted",
         "left": loaded.left.digest,

@@ -37,6 +37,8 @@ class Commands(click.Group):
             raise
         except RewriteError as error:
             code, message = Exit.BAD_INPUT, f"error: {error}"
+        except SystemExit as error:
+            code, message = Exit.BAD_INPUT, f"error: the model's code called sys.exit({error.code!r})"
         except MemoryError:
             code, message = Exit.BAD_INPUT, "error: out of memory. Use smaller sizes, or pass --device meta."
         except KeyboardInterrupt:

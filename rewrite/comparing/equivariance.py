@@ -27,11 +27,11 @@ from rewrite.comparing.graphs import fed, from_two_up
 from rewrite.comparing.options import Axes, marked_axes, require_timeout
 from rewrite.comparing.sliding import Marked, slide, with_draws_as_inputs
 from rewrite.proving import Verdict, prove
-from rewrite.proving.interfaces import sizes_covered
 from rewrite.proving.points import Run, Undefined, effort
 from rewrite.proving.sampling import ORDINARY, Sampler
 from rewrite.proving.sides import Call, Side
 from rules import checker
+from rules.conventions import sizes_covered
 from rules.proof import Proof, ProofError
 
 _SHIFT, _SWAP = "the circular shift by one place", "the swap of the first two positions"

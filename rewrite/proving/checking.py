@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
-from rewrite.proving.results import aligned, conflict
+from rewrite.capturing import LOCK
+from rewrite.proving.results import aligned, conflict, nesting
 from rewrite.proving.sides import Call
 from rules import checker, proof_file
+from rules.conventions import sizes_covered
 from rules.proof import Proof, ProofError
 
 
@@ -22,16 +24,25 @@ def check(
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-) -> None:
-    """Replay a proof with no search. Raises `ProofError` if it is wrong, or is about other models than these."""
+) -> tuple[str, ...]:
+    """Replay a proof with no search, and return all that it rests on. A file may state facts and axioms of its own.
+
+    Raises `ProofError` if the proof is wrong, or is about other models than these.
+    """
     if isinstance(proof, str | os.PathLike):
         proof = proof_file.load(proof)
     if not isinstance(proof, Proof):
         hint = ' Only an "equal" verdict has one, as .proof' if proof is None or hasattr(proof, "proof") else ""
         raise RewriteError(f"check needs a Proof or the path of one, not {type(proof).__name__}.{hint}")
     call = Call(args, kwargs, dynamic_shapes)
-    require_about(proof, *(None if model is None else call.capture(model) for model in (left, right)))
-    checker.check(proof)
+    with LOCK:
+        require_about(proof, *(None if model is None else call.capture(model) for model in (left, right)))
+        return resting_on(proof, checker.check(proof))
+
+
+def resting_on(proof: Proof, assumptions: Iterable[str]) -> tuple[str, ...]:
+    """The checker's assumptions, with what the graphs' inputs and results add to them."""
+    return (sizes_covered(proof.left, proof.right), *assumptions, *nesting(proof.left, proof.right))
 
 
 def require_about(proof: Proof, left: Hypergraph | None = None, right: Hypergraph | None = None) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from hypergraph.deadline import Deadline
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
-from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature
 from rewrite.proving.locating import describe
 from rewrite.proving.points import Run, effort
@@ -13,12 +12,18 @@ from rewrite.proving.problem import MOST_EFFORT, Problem
 from rewrite.proving.results import conflict
 from rewrite.proving.sampling import ORDINARY
 from rewrite.proving.verdict import Counterexample
-from rules.conventions import real
+from rules.conventions import real, size_range, type_name
 
 
 def require_same_inputs(left: Hypergraph, right: Hypergraph) -> None:
     if [*map(real, left.inputs)] != [*map(real, right.inputs)]:
-        a, b = (", ".join(map(_type, graph.inputs)) or "nothing" for graph in (left, right))
+        a, b = (", ".join(map(type_name, graph.inputs)) or "nothing" for graph in (left, right))
+        if a == b:
+            a, b = (" and ".join(map(size_range, graph.sizes)) for graph in (left, right))
+            raise RewriteError(
+                f"the left side was captured for {a}, but the right side for {b}. "
+                "Give dynamic_shapes the range that both have, as in Dim(name, min=2)"
+            )
         raise RewriteError(
             f"the left side takes {a}, but the right side takes {b}. Give both the same inputs and sizes"
         )
@@ -36,7 +41,7 @@ def mismatch(problem: Problem, deadline: Deadline) -> Counterexample | str | Non
         if [target for target, _ in left.updates] == [target for target, _ in right.updates]:
             return None
         return f"the left side writes to {written[0] or 'nothing'} and the right side to {written[1] or 'nothing'}"
-    listed = [", ".join(map(_type, side.graph.outputs)) or "nothing" for side in problem.sides]
+    listed = [", ".join(map(type_name, side.graph.outputs)) or "nothing" for side in problem.sides]
     finding = f"The left side returns {listed[0]}, and the right side returns {listed[1]}."
     for sizes in problem.sampler.telling_sizes():
         if effort(problem.sampler.leaves, sizes) > MOST_EFFORT:
@@ -49,16 +54,3 @@ def mismatch(problem: Problem, deadline: Deadline) -> Counterexample | str | Non
             where = describe(graphs, [graph.results[k].wire for graph in graphs])
             return problem.counterexample(point, where, deadline, finding=finding)
     return finding
-
-
-def sizes_covered(left: Hypergraph, right: Hypergraph) -> str:
-    ranges = [
-        f"{s.least:.0f} ≤ {s} ≤ {s.most:.0f}" if s.highs else f"{s} ≥ {s.least:.0f}"
-        for s in sorted({*left.sizes, *right.sizes})
-    ]
-    inputs = ", ".join(map(_type, left.inputs)) or "no inputs"
-    return f"sizes: {inputs}, for all {', '.join(ranges)}" if ranges else f"sizes: those of the example, {inputs}"
-
-
-def _type(x: Wire | Array) -> str:
-    return f"{x.dtype}{list(x.shape)}"

@@ -1,20 +1,28 @@
-"""What the user knows about the signs of inputs and weights."""
+"""What a proof may take for granted about inputs and weights: the signs that the user states, and finiteness."""
 
 from __future__ import annotations
 
 import difflib
 import fnmatch
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire
+from rewrite.proving.sides import Call, Side
+from rules.definedness import compared_with_infinity
 from rules.proof import Fact
 
 Sign = Literal["positive", "nonnegative", "negative", "nonpositive", "nonzero"]
 _SIGNS: dict[str, Sign] = {">": "positive", ">=": "nonnegative", "<": "negative", "<=": "nonpositive", "!=": "nonzero"}
+_TESTS = dict(zip(_SIGNS.values(), (torch.gt, torch.ge, torch.lt, torch.le, torch.ne), strict=True))
+_UNBOUNDED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def facts_of(statements: str | Iterable[str], graphs: Sequence[Hypergraph]) -> tuple[Fact, ...]:
@@ -53,6 +61,27 @@ def facts_of(statements: str | Iterable[str], graphs: Sequence[Hypergraph]) -> t
             for wire in leaves[name]:
                 signs[wire] = _both(signs.get(wire, sign), sign, name)
     return tuple(Fact(wire, sign) for wire, sign in signs.items())
+
+
+def is_broken(fact: Fact, side: Side, call: Call) -> bool:
+    """Whether the example's inputs, or the present weights, contradict a fact."""
+    given = side.tensors(call).get(fact.wire)
+    if given is None or given.is_meta or given.is_complex():
+        return False
+    return not bool(_TESTS[fact.sign](given, 0).all())
+
+
+def infinities_of(sides: Sequence[Side], call: Call) -> tuple[tuple[Wire, int], ...]:
+    """The leaves that hold an infinity in the example, each with its sign."""
+    tensors: list[tuple[Wire, Tensor]] = [pair for side in sides for pair in side.tensors(call).items()]
+    floats = [(leaf, x) for leaf, x in tensors if x.dtype in _UNBOUNDED and not x.is_meta]
+    return tuple(dict.fromkeys((leaf, sign) for leaf, x in floats for sign in (-1, 1) if (x == sign * math.inf).any()))
+
+
+def infinities_tested(graphs: Sequence[Hypergraph]) -> tuple[tuple[Wire, int], ...]:
+    """The leaves that are compared with an infinity, each with its sign."""
+    tested = (pair for graph in graphs for pair in compared_with_infinity(graph).items())
+    return tuple(dict.fromkeys((leaf, sign) for leaf, signs in tested for sign in sorted(signs)))
 
 
 def _both(a: Sign, b: Sign, name: str) -> Sign:

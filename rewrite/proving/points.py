@@ -69,7 +69,7 @@ class Run(Evaluator):
         for attempt in (tensors, declared):
             try:
                 with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                    torch.manual_seed(hash((self.seed, wire.op.serial or 0)) % 2**63)
+                    torch.default_generator.manual_seed(hash((self.seed, wire.op.serial or 0)) % 2**63)
                     result = call_opaque(wire.op, attempt)[wire.port]
             except Exception as error:  # Foreign code may refuse a datatype or a value in any way.
                 failure = error

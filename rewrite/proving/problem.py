@@ -13,7 +13,7 @@ import numpy as np
 from hypergraph import ops
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
-from hypergraph.graph import Hypergraph
+from hypergraph.graph import Hypergraph, is_random
 from hypergraph.index import Symbol
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import Signature
@@ -55,11 +55,16 @@ class Problem:
         # A buffer that one side takes at its present value cannot vary on the other.
         fixed = {name for side in self.sides for name in side.graph.meta.get("fixed", {})}
         pinned = {w: value() for w, value in examples.items() if isinstance(w.op, ops.Weight) and w.op.name in fixed}
-        return Sampler([self.left, self.right], self.signs, examples, pinned, self.deadline)
+        infinities = [(conventions.real(leaf), sign) for leaf, sign in self.claim.infinities]
+        return Sampler([self.left, self.right], self.signs, examples, pinned, self.deadline, infinities)
 
     @property
     def results(self) -> tuple[Array, ...]:
         return (*self.left.results, *self.right.results)
+
+    @cached_property
+    def is_random(self) -> bool:
+        return any(map(is_random, walk(x.wire for x in self.results)))
 
     @property
     def blind(self) -> list[Wire]:

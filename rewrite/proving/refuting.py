@@ -80,6 +80,8 @@ class Refuter:
             yield sampler.draw(ORDINARY, sizes, 1), True
         if not choices:
             return
+        for point in sampler.with_sentinels(sampler.draw(ORDINARY, choices[0], 0)):
+            yield point, True
         # Long sizes are slow, so they get only a turn now and then.
         turns: list[dict[Symbol, int]] = [x for sizes in choices for x in (choices[0], choices[0], sizes)]
         tame = set(sampler.tame)
@@ -151,7 +153,7 @@ class Refuter:
 
     def _replays(self, example: Counterexample, found: _Find) -> bool | None:
         """Whether the models differ where the graphs do, or None if they cannot be run."""
-        problem, outputs = self.problem, self.problem.left.outputs
+        problem = self.problem
         left, right = _replayed(problem, example)
         if left is None or right is None:
             # A model that runs on its own example and fails on this one is undefined here.
@@ -161,10 +163,9 @@ class Refuter:
                 for result, own in zip((left, right), _replayed(problem, usual), strict=True)
             ]
             return False if any(fails) else None
-        seen = {k: d for k, d in found.differences.items() if k < len(outputs)}
-        if not seen or not len(left) == len(right) == len(outputs):
+        if not len(left) == len(right) == len(problem.left.results):
             return None
-        for k, d in seen.items():
+        for k, d in found.differences.items():
             if left[k].shape != right[k].shape or left[k].size != d.size:
                 return None
             if _gap(left[k], right[k]).max() >= abs(d.left - d.right) / 2:
@@ -214,8 +215,8 @@ def _replayed(problem: Problem, example: Counterexample) -> list[list[Values] | 
 
 def _rounded(x: Values, digits: int) -> Values:
     """To a binary fraction with about so many decimal digits, which prints short and is exact."""
-    size = float(np.abs(x).max(initial=0))
-    unit = 2.0 ** (np.ceil(np.log2(size)) - 3 * digits) if 0 < size < np.inf else 1
+    size = float(np.abs(x[np.isfinite(x)]).max(initial=0))
+    unit = 2.0 ** (np.ceil(np.log2(size)) - 3 * digits) if size else 1
     return representable(np.asarray(np.round(x / unit) * unit + 0.0))
 
 

@@ -20,6 +20,7 @@ from hypergraph.deadline import Deadline
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.evaluate import Values
 from hypergraph.ops import POINTWISE
+from hypergraph.signs import ANY
 from hypergraph.wire import Array, Wire
 from rewrite.proving.points import Point, Run, Undefined, is_defined, is_real
 
@@ -31,6 +32,7 @@ MARGIN = 16
 _TINY, _HUGE = 1e-290, 1e290
 _CANCELS = {"gelu", "gelu_tanh", "mod"}
 """Their error is relative to the operand, as they subtract inside."""
+_COMPARISONS = ("lt", "le", "eq")
 _SELECTS = {"copy", "detach", "where", "and", "or", "not"}
 _EXACT = _SELECTS | {"maximum", "minimum", "clamp_min", "clamp_max", "relu", "abs", "sign", "floor", "round"}
 
@@ -54,13 +56,14 @@ def trusted(
 
 
 class _Noisy(Run):
-    """With `sign` zero there is no noise. In any case an overflow or a division by zero is not a number."""
+    """With `sign` zero there is no noise. In any case an overflow is not a number."""
 
     def __init__(self, point: Point, deadline: Deadline, coarse: Collection[Wire], pattern: int, sign: int) -> None:
         super().__init__(point, deadline)
         self.records: list[tuple[Wire, list[Values], Values]] = []
         self._generator, self._sign = np.random.default_rng(pattern), sign
         self._coarse = coarse
+        self._overflowed = False
         self._handed: dict[Array, list[Values]] = {}
 
     def _compact(self, x: Array) -> Values:
@@ -89,7 +92,8 @@ class _Noisy(Run):
             result = self._shaken(self._apply(wire, given), self.precision * GAIN / MARGIN)
         elif rounds and is_real(wire):
             result = self._guarded(wire, operands, result)
-        if not is_real(wire) and not is_defined(operands):
+        # A comparison with a NaN is false, in torch as here, unless that NaN stands for an overflow.
+        if not is_real(wire) and not is_defined(operands) and (self._overflowed or op.label not in _COMPARISONS):
             raise Undefined(f"{op.label} is given something that is not a number")
         if _may_hide(wire):
             self.records.append((wire, given, result))
@@ -109,8 +113,11 @@ class _Noisy(Run):
             ordinary: Any = True
             for x in operands:
                 ordinary = ordinary & np.isfinite(x)
-            if wire.op.name == "log":  # The logarithm of zero is −∞, and that is how some masks are made.
+            if (
+                wire.op.function.domain != ANY
+            ):  # At zero these are infinite exactly, and that is how some masks are made.
                 ordinary = ordinary & (operands[0] != 0)
+            self._overflowed |= bool(np.any(ordinary & np.isinf(result)))
             result = np.where(ordinary & np.isinf(result), math.nan, result)
             if wire.op.name in _CANCELS:
                 return np.asarray(
@@ -193,9 +200,9 @@ def _check_steady(wire: Wire, operands: Sequence[list[Values]], results: Sequenc
         if any(not np.array_equal(x, results[0]) for x in results):
             raise Undefined("rounding decides the order in a top-k")
         return
-    if isinstance(op, ops.Map) and op.name in ("lt", "le", "eq"):
+    if isinstance(op, ops.Map) and op.name in _COMPARISONS:
         # An entry that is compared with itself carries the same noise on both sides.
-        gaps = [np.where(a == b, 0, a - b) for a, b in operands]
+        gaps = [np.nan_to_num(np.where(a == b, 0, a - b), nan=math.inf, posinf=math.inf) for a, b in operands]
         spread = _spread(gaps)
         if np.any((spread > 0) & (np.abs(gaps[0]) <= MARGIN * spread)):
             raise Undefined("rounding decides a comparison")

@@ -11,12 +11,13 @@ from typing import Literal
 import numpy as np
 
 from hypergraph import ops
+from hypergraph.build import value_of
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float, is_integer
 from hypergraph.evaluate import Values, numpy_dtype
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Symbol, compute, terms_of
-from hypergraph.wire import Wire
+from hypergraph.wire import Wire, walk
 from rewrite.proving.points import Point, spelled_out
 
 Style = Literal["normal", "ties", "special", "mixed", "shifted", "repeated"]
@@ -40,6 +41,7 @@ class Sampler:
     """Draws values for the leaves of some graphs.
 
     `signs` are facts to respect, `examples` the values that the user gave, and `pinned` values to keep.
+    `infinities` are the leaves that may be infinite, each with a sign.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Sampler:
         examples: Mapping[Wire, Callable[[], Values]],
         pinned: Mapping[Wire, Values],
         deadline: Deadline | None = None,
+        infinities: Sequence[tuple[Wire, int]] = (),
     ) -> None:
         self.deadline = deadline or Deadline(math.inf)
         self.wires = spelled_out(w for graph in graphs for w in graph.wires)
@@ -59,6 +62,10 @@ class Sampler:
         """Leaves that leave the graphs undefined unless they are kept positive, small or unmasked."""
         values = {float(w.op.value) for w in self.wires if isinstance(w.op, ops.Constant) and _fits(w.op.value)}
         self.constants = sorted(values | {0.0})
+        self.sentinels = _labels_tested(self.wires)
+        """For some leaves, values that the graphs single out and no ordinary draw gives: labels, and infinities."""
+        for leaf, sign in infinities:
+            self.sentinels.setdefault(leaf, []).append(sign * math.inf)
 
     def sizes(self, least: int) -> dict[Symbol, int]:
         """Distinct sizes from `least` up, as far as their ranges allow."""
@@ -102,6 +109,17 @@ class Sampler:
                     value = self._floats(leaf, shape, recipe, generator)
                 values[leaf] = self.respecting(leaf, np.asarray(value, numpy_dtype(leaf.dtype)))
         return Point(values, sizes, seed)
+
+    def with_sentinels(self, point: Point) -> Iterator[Point]:
+        """The point, with each sentinel in turn in a few entries of its leaf, and then in about half."""
+        generator = np.random.default_rng(point.seed)
+        for share in (0.1, 0.5):
+            for leaf, sentinels in self.sentinels.items():
+                for sentinel in sentinels if leaf in point.values and leaf not in self.pinned else ():
+                    chance = generator.random(point.values[leaf].shape)
+                    chosen = chance <= max(share, chance.min(initial=1))
+                    value = np.where(chosen, sentinel, point.values[leaf]).astype(point.values[leaf].dtype)
+                    yield point.with_values({leaf: self.respecting(leaf, value)})
 
     def zeros(self, sizes: Mapping[Symbol, int]) -> Point:
         """A point that takes no memory."""
@@ -214,6 +232,19 @@ class Sampler:
             for source, extent in uses:
                 bounds[source] = min(extent, bounds.get(source, extent))
         return bounds
+
+
+def _labels_tested(wires: Sequence[Wire]) -> dict[Wire, list[float]]:
+    """The integer leaves that are tested for equality with numbers, such as a loss's −100, each with those numbers."""
+    found: dict[Wire, list[float]] = {}
+    for wire in wires:
+        if wire.op == ops.Map("eq") and is_integer(wire.operands[0].dtype):
+            for x, other in (wire.operands, wire.operands[::-1]):
+                if (label := value_of(other)) is not None:
+                    for leaf in walk([x.wire], lambda w: not is_integer(w.dtype)):
+                        if isinstance(leaf.op, ops.Input | ops.Weight) and is_integer(leaf.dtype):
+                            found.setdefault(leaf, []).append(float(label))
+    return {leaf: sorted(set(labels))[:8] for leaf, labels in found.items()}
 
 
 def is_blind(wire: Wire) -> bool:

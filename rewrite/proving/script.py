@@ -59,10 +59,16 @@ def compare(left, right):
     if types[0] != types[1]:
         print(f"the left returns {{types[0]}} and the right {{types[1]}}")
         return True
-    gaps = [torch.where(a == b, 0, (a * 1.0 - b * 1.0).abs()).max().item() for a, b in zip(*results) if a.numel()]
+    gaps = [largest_gap(a, b) for a, b in zip(*results) if a.numel()]
     for number, gap in enumerate(gaps):
         print(f"output {{number}}: the largest difference is {{gap:.3g}}")
     return max(gaps, default=0) > {least!r}
+
+
+def largest_gap(a, b):
+    """A NaN is infinitely far from a number."""
+    alike = (a == b) | (a.isnan() & b.isnan())
+    return torch.where(alike, 0, (a * 1.0 - b * 1.0).abs().nan_to_num(inf, inf)).max().item()
 
 
 def statistic(outputs):
@@ -130,7 +136,7 @@ def save_script(example: Counterexample, path: str | os.PathLike[str]) -> None:
         statistic=repr(example.statistic),
         runs=example.runs,
         order=[int(k) for k in example.graphs[1].meta.get("order", ())],
-        least=min((min(abs(d.left - d.right) / 2, 1e300) for d in example.differences), default=0.0),
+        least=min((min(1e300, abs(d.left - d.right) / 2) for d in example.differences), default=0.0),
         left=sources[0],
         right=sources[1],
         dtypes=[[getattr(torch, w.dtype) for w in graph.inputs] for graph in example.graphs],

@@ -10,14 +10,15 @@ from typing import Any
 
 from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
-from hypergraph.graph import Hypergraph, is_random
+from hypergraph.graph import Hypergraph
 from hypergraph.printing import formula
-from hypergraph.wire import walk
+from rewrite.capturing import LOCK
 from rewrite.proving import interfaces, results
+from rewrite.proving.checking import resting_on
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
 from rewrite.proving.folds import without_folds
-from rewrite.proving.knowledge import facts_of
+from rewrite.proving.knowledge import facts_of, infinities_of, infinities_tested, is_broken
 from rewrite.proving.locating import describe
 from rewrite.proving.pairing import ByStructure, ByValue, Pairing
 from rewrite.proving.points import Point, Run, Undefined
@@ -27,8 +28,10 @@ from rewrite.proving.sides import Call, Side
 from rewrite.proving.sweep import GLANCE, PATIENT, QUICK, THOROUGH, Effort, Sweep
 from rewrite.proving.user_rules import Rule, Rulebook
 from rewrite.proving.verdict import Counterexample, Verdict
-from rewrite.proving.weights import Conversion, inferred, traced, unmatched
-from rules.checker import Checker, check
+from rewrite.proving.weights import Conversion, WeightMap, inferred, traced, unmatched
+from rewrite.proving.witness import Witness
+from rules.checker import Checker, check, in_words
+from rules.conventions import leaf_name
 from rules.equations import Equation
 from rules.proof import Fact, Proof
 
@@ -60,29 +63,74 @@ def prove(
     if weights is not None and not callable(weights):
         raise RewriteError("weights= must be a function from the left side's state_dict to the right side's")
     report = progress or (lambda _: None)
-    call = Call(args, kwargs, dynamic_shapes)
-    report("capturing the two sides")
-    graphs = call.capture(left), call.capture(right)
-    interfaces.require_same_inputs(*graphs)
-    graphs = graphs[0], results.aligned(*graphs)
-    sides = Side(left, graphs[0]), Side(right, graphs[1])
-    facts = facts_of(assume, graphs)
-    mapped = traced(weights, *sides) if weights else ()
-    deadline = Deadline(timeout)
-    book = Rulebook(rules, lambda a, b: prove(a, b, timeout=max(0.01, min(deadline.left / 4, 4))))
-    with contextlib.suppress(OutOfTime):
-        mapped = mapped if weights else inferred(*sides, deadline.share(0.5))
-    claim = Proof(*graphs, conventions=True, weights=mapped, facts=facts)
-    with deadline.enforced():
-        problem = Problem.of(claim, sides, call, deadline)
-        verdict = _Search(problem, book, deadline, report).run()
-    notes = ("the map of weights was inferred from their present values",) * bool(mapped and not weights)
-    return dataclasses.replace(
-        verdict,
-        assumptions=(*verdict.assumptions, *notes),
-        weights={wire.op.label: formula(x) for wire, x in mapped},
-        unmatched=unmatched(problem.left, problem.right),
+    with LOCK:
+        report("capturing the two sides")
+        call = Call(args, kwargs, dynamic_shapes)
+        graphs = call.capture(left), call.capture(right)
+        interfaces.require_same_inputs(*graphs)
+        sides = Side(left, graphs[0]), Side(right, results.aligned(*graphs))
+        mapped = traced(weights, *sides) if weights else None
+        deadline = Deadline(timeout)
+        book = Rulebook(rules, lambda a, b: prove(a, b, timeout=max(0.01, min(deadline.left / 4, 4))))
+        claim = _claim(sides, call, mapped, assume, deadline)
+        with deadline.enforced():
+            problem = Problem.of(claim, sides, call, deadline)
+            verdict = _Search(problem, book, deadline, report).run()
+        if verdict.status != "different":
+            report("running the example")
+            verdict = _witnessed(verdict, problem)
+        return dataclasses.replace(
+            verdict,
+            weights={wire.op.label: formula(x) for wire, x in claim.weights},
+            unmatched=unmatched(problem.left, problem.right),
+        )
+
+
+def _claim(
+    sides: tuple[Side, Side], call: Call, mapped: WeightMap | None, assume: str | Iterable[str], deadline: Deadline
+) -> Proof:
+    """What is to be proved, and from what. With no map of weights, one is inferred."""
+    left, right = graphs = sides[0].graph, sides[1].graph
+    facts, notes = [], []
+    for fact in facts_of(assume, graphs):
+        name, holds = leaf_name(fact.wire), not any(is_broken(fact, side, call) for side in sides)
+        if holds or fact.wire not in left.inputs:
+            facts.append(fact)
+        if not holds and fact.wire in left.inputs:
+            notes.append(f"{name} is not {fact.sign} in the example, so that was not assumed")
+        elif not holds:
+            notes.append(f"{name} is not {fact.sign} at present, so the verdict does not cover the present weights")
+    if mapped is None:
+        with contextlib.suppress(OutOfTime):
+            mapped = inferred(*sides, deadline.share(0.5))
+        if mapped:
+            notes.append("the map of weights was inferred from their present values")
+    infinities = tuple(dict.fromkeys((*infinities_of(sides, call), *infinities_tested(graphs))))
+    return Proof(
+        left,
+        right,
+        conventions=True,
+        weights=mapped or (),
+        facts=tuple(facts),
+        infinities=infinities,
+        notes=tuple(notes),
     )
+
+
+def _witnessed(verdict: Verdict, problem: Problem) -> Verdict:
+    """The verdict, after both models have been run on the example."""
+    witness = Witness(problem)
+    testimony = witness.testimony()
+    if testimony.contradicts:
+        return witness.refutation(testimony, verdict)
+    if not verdict.proof:
+        return verdict
+    if testimony.failure and witness.is_invalid():
+        reason = f"the example lies outside what a proof would cover, as {testimony.failure}"
+        return Verdict("unknown", f"{reason}\nGive an example that both sides accept.")
+    proof = dataclasses.replace(verdict.proof, notes=verdict.proof.notes + testimony.notes)
+    assumptions = verdict.assumptions + testimony.notes
+    return dataclasses.replace(verdict, proof=proof, assumptions=assumptions, warnings=testimony.warnings)
 
 
 class _Search:
@@ -91,10 +139,9 @@ class _Search:
         self.claim = problem.claim
         self.refuter = Refuter(problem)
         self.sweep: Sweep | None = None
-        self.notes: tuple[str, ...] = ()
         self.obstacle = ""
         """Why no counterexample could be looked for."""
-        self.random = any(map(is_random, walk(x.wire for x in problem.results)))
+        self.random = problem.is_random
 
     def run(self) -> Verdict:
         try:
@@ -138,10 +185,10 @@ class _Search:
             run = ordinary[1] if ordinary else None
             if self._with_folds(run, tried) or self._sweep(pairing, tried, share) or self._with_rules(run, tried):
                 return self._equal()
-            if self._with_plain_indices(pairing, tried):
-                return self._equal()
             if found := self._refute(points, seconds):
                 return self._different(found)
+            if self._with_plainer_inputs(pairing, tried):
+                return self._equal()
         return self._unknown("no proof and no counterexample was found")
 
     def _sweep(self, pairing: Pairing, effort: Effort, share: float) -> bool:
@@ -161,18 +208,18 @@ class _Search:
                 return sweep.run(backward, GLANCE, self.deadline.share(0.3))
         return False
 
-    def _with_plain_indices(self, pairing: Pairing, effort: Effort) -> bool:
-        """Try again, with the narrower reading of "indices are valid" in which none is negative."""
-        sampler, known = self.problem.sampler, {fact.wire for fact in self.claim.facts}
-        indices = sampler.index_bounds(sampler.sizes(3))
-        facts = tuple(Fact(w, "nonnegative") for w in self.problem.left.inputs if w in indices and w not in known)
-        if facts:
-            sweep = Sweep(Checker(dataclasses.replace(self.claim, facts=self.claim.facts + facts)))
+    def _with_plainer_inputs(self, pairing: Pairing, effort: Effort) -> bool:
+        """Try again, with no negative index and no infinity that the example lacks. The checker lists both."""
+        problem, claim = self.problem, self.claim
+        indices = problem.sampler.index_bounds(problem.sampler.sizes(3)).keys() - {fact.wire for fact in claim.facts}
+        plain = (Fact(w, "nonnegative") for w in problem.left.inputs if w in indices)
+        facts = (*claim.facts, *(fact for fact in plain if not is_broken(fact, problem.sides[0], problem.call)))
+        infinities = infinities_of(problem.sides, problem.call) if claim.infinities else ()
+        if (facts, infinities) != (claim.facts, claim.infinities):
+            sweep = Sweep(Checker(dataclasses.replace(claim, facts=facts, infinities=infinities)))
             with contextlib.suppress(OutOfTime):
                 if sweep.run(pairing, effort, self.deadline.share(0.3)):
                     self.sweep = sweep
-                    names = ", ".join(f"args[{fact.wire.op.label}]" for fact in facts)
-                    self.notes = (f"no index in {names} counts from the back, or is a label to ignore",)
                     return True
         return False
 
@@ -234,21 +281,16 @@ class _Search:
         count = len(proof.steps)
         how = f"proved in {count} step{'s' * (count != 1)}" if count else "the two hypergraphs are the same"
         sense = "in distribution, " * self.random
-        assumptions = (
-            interfaces.sizes_covered(proof.left, proof.right),
-            *(check(proof) if proof.axioms else checker.assumptions),
-            *results.nesting(proof.left, proof.right),
-            *self.notes,
-        )
+        assumptions = resting_on(proof, check(proof) if proof.axioms else checker.assumptions(proof.steps))
         return Verdict("equal", f"{sense}for all inputs and weights; {how}", proof, assumptions=assumptions)
 
     def _different(self, example: Counterexample) -> Verdict:
         how = "in distribution" if example.statistic else "on the counterexample"
-        facts = tuple(f"assumed: {fact.wire.op.label} is {fact.sign}" for fact in self.claim.facts)
+        facts = (*map(in_words, self.claim.facts), *self.claim.notes)
         return Verdict("different", f"the two sides differ {how}", counterexample=example, assumptions=facts)
 
     def _unknown(self, reason: str) -> Verdict:
-        lines, suspect, refuter = [reason], None, self.refuter
+        lines, suspect, refuter = [reason, *(f"Note that {note}." for note in self.claim.notes)], None, self.refuter
         if self.obstacle:
             lines.append(f"No counterexample was looked for, as {self.obstacle}.")
         elif refuter.tried:

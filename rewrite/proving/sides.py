@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,15 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire
 from rewrite.capturing import Signature, capture, state_of
-from rewrite.capturing.signature import take_apart
 from rewrite.proving.points import to_numpy
+from rewrite.proving.running import CannotRun, Outcome, run_copy, widened
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,14 @@ class Side:
     def state(self) -> dict[str, Tensor]:
         return state_of(self.model)
 
-    def examples(self, call: Call) -> dict[Wire, Callable[[], Values]]:
-        """The values that the leaves have now, each converted only when it is asked for."""
+    def tensors(self, call: Call) -> dict[Wire, Tensor]:
+        """The values that the leaves have now."""
         tensors = dict(zip(self.graph.inputs, call.tensors(self.graph), strict=False))
-        tensors |= {wire: self.state[name] for name, wire in self.graph.weights.items() if name in self.state}
-        return {w: functools.partial(_values, t, w) for w, t in tensors.items() if not t.is_meta}
+        return tensors | {wire: self.state[name] for name, wire in self.graph.weights.items() if name in self.state}
+
+    def examples(self, call: Call) -> dict[Wire, Callable[[], Values]]:
+        """The same for numpy, each converted only when it is asked for."""
+        return {w: functools.partial(values_of, t, w) for w, t in self.tensors(call).items() if not t.is_meta}
 
     def whole_state(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A state_dict with these values, and the model's own for the rest. Tied names share one value."""
@@ -66,30 +68,24 @@ class Side:
             if given is not None and given.shape == own.shape:
                 state[name] = given
             elif name not in state:
-                state[name] = widened(torch.zeros((), dtype=own.dtype).expand(own.shape) if own.is_meta else own)
+                state[name] = widened(torch.zeros((), dtype=own.dtype).expand(own.shape) if own.is_meta else own.cpu())
         return state
 
     def replay(self, call: Call, state: Mapping[str, Tensor]) -> list[Values] | None:
-        """What the model itself returns in float64, or None if it cannot be run so."""
-        model = self.model.module() if isinstance(self.model, torch.export.ExportedProgram) else self.model
-        if type(model).__module__.startswith("hypergraph."):
-            return None
-        results: list[Tensor] = []
+        """The graph's results as the model itself gives them in float64, or None if it cannot be run so."""
         try:
-            model, args, kwargs = copy.deepcopy((model, call.args, dict(call.kwargs or {})))
-            if isinstance(owner := getattr(model, "__self__", model), nn.Module):
-                owner.cpu().double().load_state_dict(state)
             with torch.no_grad():
-                take_apart(model(*args, **kwargs), results)
-        except Exception:  # A model may refuse float64, the CPU or copying in any way.
+                outcome = run_copy(self.model, call.args, call.kwargs or {}, state, widened)
+        except CannotRun:
             return None
-        order = self.graph.meta.get("order", range(len(results)))
-        return [to_numpy(_as_pairs(results[k])) for k in order if k < len(results)]
+        return [to_numpy(as_pairs(x)) for x in self.results_in(outcome)]
 
-
-def widened(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().cpu()
-    return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+    def results_in(self, outcome: Outcome) -> list[Tensor]:
+        """The graph's results, as a run of the model gives them."""
+        outputs = outcome.outputs
+        order = [k for k in self.graph.meta.get("order", range(len(outputs))) if k < len(outputs)]
+        leaves = {str(k): x for k, x in enumerate(outcome.inputs)} | outcome.state
+        return [*(outputs[k] for k in order), *(leaves[target.op.label] for target, _ in self.graph.updates)]
 
 
 def to_tensor(values: Values, like: Tensor | None = None) -> Tensor:
@@ -101,9 +97,9 @@ def to_tensor(values: Values, like: Tensor | None = None) -> Tensor:
     return torch.view_as_complex(tensor) if pairs else tensor
 
 
-def _as_pairs(tensor: Tensor) -> Tensor:
+def as_pairs(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _values(tensor: Tensor, wire: Wire) -> Values:
-    return to_numpy(tensor if "complex" in wire.dtype else _as_pairs(tensor))
+def values_of(tensor: Tensor, wire: Wire) -> Values:
+    return to_numpy(tensor if "complex" in wire.dtype else as_pairs(tensor))

@@ -48,9 +48,10 @@ class Difference:
     """The largest finite difference, as a share of the result's largest finite entry."""
 
     def __str__(self) -> str:
+        gap = abs(self.left - self.right)
         return (
             f"{self.result}: {self.count} of {self.size} entries differ; at {list(self.entry)} the left gives "
-            f"{self.left:.10g} and the right {self.right:.10g}, {abs(self.left - self.right):.2g} apart"
+            f"{self.left:.10g} and the right {self.right:.10g}" + (f", {gap:.2g} apart" if math.isfinite(gap) else "")
         )
 
 
@@ -105,6 +106,8 @@ class Verdict:
     """Weights that only one side has. They are free variables."""
     suspect: Where | None = None
     """For "unknown", the first operations that were not shown equal."""
+    warnings: tuple[str, ...] = ()
+    """Where two sides that are equal over the reals part in floats, on the example."""
 
     def __bool__(self) -> bool:
         """So `assert prove(...)` passes only on a proof."""
@@ -127,6 +130,7 @@ class Verdict:
         else:
             parts.append(_section("It holds whatever these weights, which only one side has:", self.unmatched))
         parts.append(_section("It rests on:", self.assumptions, most=40))
+        parts.append(_section("In floats, on the example:", self.warnings))
         return "\n".join(filter(None, parts))
 
     def figures(self) -> list[Figure]:
@@ -148,6 +152,7 @@ class Verdict:
             "status": self.status,
             "reason": self.reason,
             "assumptions": list(self.assumptions),
+            "warnings": list(self.warnings),
             "steps": [step.law for step in self.proof.steps] if self.proof else None,
             "counterexample": self.counterexample.to_json() if self.counterexample else None,
             "weights": dict(self.weights),

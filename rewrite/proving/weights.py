@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -61,15 +61,7 @@ def traced(convert: Conversion, left: Side, right: Side) -> WeightMap:
 
 def _fitted(made: Mapping[str, Array], right: Side) -> WeightMap:
     wanted, aliases = right.graph.weights, right.graph.meta.get("aliases", {})
-    if (
-        right.state
-        and (strange := sorted(made.keys() - right.state.keys() - wanted.keys()))
-        and wanted.keys() - made.keys()
-    ):
-        close = difflib.get_close_matches(strange[0], wanted.keys() - made.keys(), 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        if close and not any(aliases.get(name) == close[0] for name in made):
-            raise RewriteError(f"weights= returns {strange[0]!r}, which the right side does not have.{hint}")
+    _require_same_keys(made, right)
     pairs: dict[Wire, Array] = {}
     for name, x in made.items():
         wire = wanted.get(aliases.get(name, name))
@@ -85,6 +77,31 @@ def _fitted(made: Mapping[str, Array], right: Side) -> WeightMap:
                 f"the right side ties {name!r} to another weight, but weights= gives them different values"
             )
     return tuple((wire, x) for wire, x in pairs.items() if x != wire.array)
+
+
+def _require_same_keys(made: Collection[str], right: Side) -> None:
+    """As `load_state_dict`, except that one name is enough for weights that are tied."""
+    aliases = right.graph.meta.get("aliases", {})
+    expected = {*right.state, *right.graph.weights, *aliases} - set(right.graph.meta.get("transient", ()))
+    given = {aliases.get(name, name) for name in made}
+    missing = sorted(name for name in expected if aliases.get(name, name) not in given)
+    # A graph does not know the names of weights that it never reads.
+    is_graph = type(right.model).__module__.startswith("hypergraph.")
+    extra = sorted(set(made) - expected) if missing or not is_graph else []
+    complaints = []
+    if extra:
+        close = difflib.get_close_matches(extra[0], missing, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        complaints.append(f"weights= returns {_listed(extra)}, which the right side does not have.{hint}")
+    if missing:
+        complaints.append(f"weights= does not return {_listed(missing)}, which the right side has.")
+    if complaints:
+        raise RewriteError("\n".join(complaints))
+
+
+def _listed(names: Sequence[str], most: int = 20) -> str:
+    shown = ", ".join(map(repr, names[:most]))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def inferred(left: Side, right: Side, deadline: Deadline) -> WeightMap:

@@ -104,6 +104,8 @@ class Meaning:
     """The contents of the integer tables that were met, by the tag of their loads."""
     informed: list[Wire] = field(default_factory=list)
     """The wires for which `extent` or `fact` was used."""
+    narrowed: list[Wire] = field(default_factory=list)
+    """The wires of which `fact` said more than their signs do."""
     leaves: dict[Hashable, list[Wire]] = field(default_factory=dict)
     """The wires that were met and not spelled out, grouped by identity."""
     _memo: dict[tuple[Wire, Shape, bool], Poly] = field(default_factory=dict)
@@ -118,6 +120,11 @@ class Meaning:
         if key not in self._memo:
             self._memo[key] = al.settle(self._spell(wire, point, defined))
         return self._memo[key]
+
+    @property
+    def spelled(self) -> list[Wire]:
+        """The wires that have been spelled out."""
+        return [wire for wire in dict.fromkeys(wire for wire, _, _ in self._memo) if wire not in self.cuts]
 
     def drop_idle_rectifiers(self) -> bool:
         """From now on, read `relu(x)` as `x` where some wire, such as a variance, has that form and is not negative.
@@ -217,7 +224,9 @@ class Meaning:
 
     def _fact(self, wire: Wire) -> Signs:
         known = self.fact(wire)
-        self.informed += [wire] * (known != ANY)
+        if not self.signs.of(wire) <= known:
+            self.informed.append(wire)
+            self.narrowed.append(wire)
         return known
 
     def _leaf(self, wire: Wire, point: Shape) -> Poly:

@@ -158,7 +158,7 @@ def test_a_read_out_of_range_is_rejected():
 
 
 def test_facts_are_listed_and_only_about_leaves():
-    assert check(claim(f("abs", X), X, facts=(Fact(X.wire, "positive"),))) == ("assumed: 0 is positive",)
+    assert check(claim(f("abs", X), X, facts=(Fact(X.wire, "positive"),))) == ("assumed: args[0] is positive",)
     inner = f("tanh", X)
     with pytest.raises(ProofError, match="input or a weight"):
         check(claim(f("abs", inner), inner, facts=(Fact(inner.wire, "positive"),)))

@@ -487,7 +487,7 @@ same("functions", "softplus_by_its_parts", lambda m, x: F.softplus(x) - F.softpl
 same("functions", "scale_inside_the_norm", lambda m, x: F.rms_norm(4 * x, (5,), eps=16e-6), lambda m, x: F.rms_norm(x, (5,), eps=1e-6), (3, 5))
 same("functions", "centring_folded_into_weights", lambda m, x: F.layer_norm(x @ m.w, (5,)), lambda m, x: F.rms_norm(x @ (m.w - m.w.mean(1, keepdim=True)), (5,), eps=1e-5), (3, 4), w=(4, 5))
 same("functions", "fractional_powers", lambda m, x: (x * x + 1) ** -1.5, lambda m, x: torch.rsqrt(x * x + 1) / (1 + x.square()), (3, 4))
-same("functions", "root_of_a_product", lambda m, x, y: x.sqrt() * y.sqrt(), lambda m, x, y: (x * y).sqrt(), (3, 4), (3, 4))
+same("functions", "root_of_a_product", lambda m, x, y: x.sqrt() * y.sqrt(), lambda m, x, y: (x * y).sqrt(), *[lambda: torch.rand(3, 4)] * 2)
 same("functions", "log_of_a_quotient", lambda m, x, y: (x.abs() + 1).log() - y.exp().log1p(), lambda m, x, y: ((x.abs() + 1) / (y.exp() + 1)).log(), (3, 4), (3, 4))
 same("functions", "rationalised_root", lambda m, x: (x * x + 1).sqrt() - 1, lambda m, x: x * x / ((x * x + 1).sqrt() + 1), (3, 4))
 same("functions", "softmax_in_two_levels", lambda m, x: x.softmax(-1), lambda m, x: ((g := x.view(3, 2, 3)).softmax(-1) * g.logsumexp(-1).softmax(-1)[..., None]).flatten(1), (3, 6))

@@ -101,6 +101,8 @@ def test_unmatched_weights_are_free_and_named():
     [
         (lambda state: {**fuse(state), "weight": fuse(state)["weight"].T}, r"shape \[12, 4\]"),
         (lambda state: {"wieght": fuse(state)["weight"], "bias": fuse(state)["bias"]}, "Did you mean 'weight'"),
+        (lambda state: {"weight": fuse(state)["weight"]}, "does not return 'bias'"),
+        (lambda state: {**fuse(state), "scale": state["q.bias"]}, "returns 'scale', which the right side does not"),
         (lambda state: list(state.values()), "must return a state_dict"),
         (lambda state: {"bias": state["missing"]}, "missing"),
         (lambda state: {**fuse(state), "bias": torch.randn(12)}, "no randomness"),
