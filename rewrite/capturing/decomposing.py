@@ -19,7 +19,7 @@ from rewrite.capturing.sizes import Sizes
 _SAME_GRADIENTS = frozenset(
     """addcmul addcdiv lerp smooth_l1_loss huber_loss soft_margin_loss logit xlogy glu pixel_shuffle pixel_unshuffle
     channel_shuffle rot90 trace linalg_cross _weight_norm_interface deg2rad rad2deg addr addmv count_nonzero nansum
-    isin take block_diag lstm gru rnn_tanh rnn_relu upsample_linear1d upsample_bilinear2d
+    isin take block_diag upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d""".split()
 )
 """Operators with kernels of their own, whose Python decompositions have the same values and gradients."""
@@ -45,9 +45,7 @@ def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]
     guards = mode.shape_env.guards if mode and mode.shape_env else []
     before = len(guards)
     try:
-        # With oneDNN, a float32 LSTM would be spelled as one fused call.
-        plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with mode or contextlib.nullcontext(), private.python_dispatcher(), torch.no_grad(), plain:
+        with mode or contextlib.nullcontext(), private.python_dispatcher(), torch.no_grad():
             # Each argument is an object of its own, as the tracer tells them apart by identity.
             examples = [s.example.detach() if isinstance(s.example, Tensor) else s.example for s in slots]
             with private.size_tests() as tests:

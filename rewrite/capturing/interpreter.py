@@ -34,7 +34,7 @@ from rewrite.capturing.operators.scalars import scalar_call
 from rewrite.capturing.positional import convert
 from rewrite.capturing.private import OpOverload, tree_leaves, tree_map_only
 from rewrite.capturing.selections import selected
-from rewrite.capturing.sizes import SizeError, Sizes
+from rewrite.capturing.sizes import SizeError, Sizes, dtype_name
 from rewrite.capturing.slots import Slot, Step, example_of, may_be_shared, recipe_of
 from rewrite.capturing.transcript import Recorder
 from rewrite.capturing.writing import written_through
@@ -354,13 +354,14 @@ class Interpreter:
         op, schema = step.op, private.schema(step.op)
         if "strided" in operator_name(op) or operator_name(op) in ("_reshape_alias", "set_"):
             raise RewriteError("it depends on how a tensor lies in memory. Apply it to a contiguous tensor.")
-        if self._autocasts:
-            raise RewriteError("it is not understood, and runs under autocast. Cast its operands explicitly.")
+        chosen = _autocast_dtype(step) if self._autocasts and not written else None
 
         def operand(x: Any) -> Any:
             if isinstance(x, list | tuple):
                 return [operand(part) for part in x]
             value = self.read(x) if step.tracks_gradients else self._frozen(self.read(x))
+            if chosen and isinstance(value, Array) and isinstance(x.example, Tensor) and is_float(value.dtype):
+                return convert(value, chosen)
             if isinstance(value, Array | Complex):
                 return joined(value) if isinstance(x.example, Tensor) else Scalar(joined(value))
             return value
@@ -392,6 +393,17 @@ class Interpreter:
         if any(r.alias_info for r in schema.returns):
             return self._slots(step, [returned.get(id(x)) for x in step.example])
         return tree_map_only(Tensor, lambda x: Slot(returned[id(x)], x), step.example)
+
+
+def _autocast_dtype(step: Step) -> str | None:
+    """The datatype that autocast gives a call's floats, as its results show. A custom operator shows nothing."""
+    given, returned = (
+        {dtype_name(x.dtype) for x in tree_leaves(tensors) if isinstance(x, Tensor) and x.is_floating_point()}
+        for tensors in ([example_of(x) for x in step.arguments.values()], step.example)
+    )
+    if given and (step.op.namespace != "aten" or (len(returned) != 1 and len(given | returned) > 1)):
+        raise RewriteError("it is not understood, and runs under autocast. Turn autocast off around it.")
+    return returned.pop() if len(returned) == 1 else None
 
 
 def _arrays(value: Any) -> list[Array]:

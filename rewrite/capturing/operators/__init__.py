@@ -8,6 +8,7 @@ from rewrite.capturing.operators import (  # noqa: F401
     indexing,
     layers,
     products,
+    recurrent,
     reductions,
     views,
 )

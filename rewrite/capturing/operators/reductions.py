@@ -9,7 +9,7 @@ from typing import Any
 from hypergraph import build as b
 from hypergraph import definitions
 from hypergraph.dtypes import is_float
-from hypergraph.index import Ix, positions, product
+from hypergraph.index import Ix, nonnegative, positions, product
 from hypergraph.wire import Array
 from rewrite.capturing.operators.elementwise import minus, power
 from rewrite.capturing.operators.registry import Call, axes_of, handles, require, widened
@@ -200,6 +200,12 @@ def _dist(call: Call, x: Array, y: Array, order: Any) -> Array:
 
 @handles("cdist _cdist_forward")
 def _cdist(call: Call, x: Array, y: Array, order: float, mode: Any) -> Array:
+    # torch's modes: by a matrix product if either side has over 25 rows, always, and never.
+    is_small = all(nonnegative(25 - z.shape[-2]) for z in (x, y))
+    if order == 2 and (mode == 1 or (mode in (0, None) and not is_small)):
+        x, y = call.array(x), call.array(y)
+        left, right = (b.reduce("sum", b.mul(z, z), [-1]) for z in (x, y))
+        return root(b.add(b.add(b.matmul(b.mul(x, -2), y.move(-1, -2)), right.insert(-2)), left.insert(-1)))
     gaps = b.sub(x.insert(-2), y.insert(-3))
     return call.array(vector_norm(call, gaps, order, [gaps.rank - 1])).reshape(call.shape)
 

@@ -114,6 +114,7 @@ REDUCTIONS = {
     "moment_pairs": lambda x: (*torch.var_mean(x, 1), *torch.std_mean(x, -1, keepdim=True)),
     "norms": lambda x: [x.norm(p, dim=-1) for p in (1, 2, 3, math.inf)] + [x.norm(), torch.linalg.norm(x, dim=(1, 2))],
     "norm_at_zero": lambda x: ((x * 0).norm(dim=1), F.normalize(x * 0), F.normalize(x, dim=-1)),
+    "distances_by_product": lambda x, y: torch.cdist(x, y, compute_mode="use_mm_for_euclid_dist"),
     "distances": lambda x, y: (torch.cdist(x, y), torch.cdist(y, y, 1), torch.cdist(y, y), F.pairwise_distance(x, y)),
     "cosine": lambda x, y: (F.cosine_similarity(x, y, -1), F.cosine_similarity(x, y[:, :1], 1)),
     "softmaxes": lambda x: (x.softmax(1), x.log_softmax(0), x.logsumexp((0, 2)), x.logsumexp(1, True), F.softmin(x, 2)),
@@ -285,7 +286,9 @@ MODULES = {
     "encoder_layer": (lambda: nn.TransformerEncoderLayer(6, 2, 8, batch_first=True).eval(), "x"),
     "decoder_layer": (lambda: Holder(lambda m, x: m.f(x, x), f=nn.TransformerDecoderLayer(6, 2, 8)).eval(), "x"),
     "lstm": (lambda: nn.LSTM(6, 3, bidirectional=True), "x"),
-    "gru": (lambda: nn.GRU(6, 3), "x"),
+    "projected_lstm": (lambda: nn.LSTM(6, 4, 2, bias=False, batch_first=True, proj_size=2), "x"),
+    "gru": (lambda: nn.GRU(6, 3, 2, bidirectional=True), "x"),
+    "rnn": (lambda: Holder(lambda m, x: (m.f(x), m.g(x[0])), f=nn.RNN(6, 3), g=nn.RNN(6, 2, 2, "relu")), "x"),
     "cells": (lambda: Holder(lambda m, x: (m.f(x[0]), m.g(x[1])), f=nn.LSTMCell(6, 3), g=nn.GRUCell(6, 3)), "x"),
 }
 
