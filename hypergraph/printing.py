@@ -21,8 +21,6 @@ Namer = Callable[[Wire], str | None]
 """The name by which to refer to a wire, or None to spell it out."""
 
 SUM, PRODUCT, ATOM = range(3)
-_INFIX = {"lt": "<", "le": "≤", "eq": "==", "and": "and", "or": "or", "floordiv": "//", "mod": "%"}
-_NAMES = {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "concat": "cat"}
 
 
 class Text(NamedTuple):
@@ -59,11 +57,12 @@ class Notation:
             return Text(" + ".join(terms).replace(f" + {self.minus}", f" {self.minus} "), SUM)
         if op == ops.Map("recip"):
             return Text(f"1/{operands[0].within(ATOM)}", PRODUCT)
-        if isinstance(op, ops.Map) and op.name in _INFIX:
-            return Text(f" {_INFIX[op.name]} ".join(x.within(PRODUCT) for x in operands), SUM)
+        if isinstance(op, ops.Map) and op.function.infix:
+            return Text(f" {op.function.infix} ".join(x.within(PRODUCT) for x in operands), SUM)
         name, listed = op.dtype if isinstance(op, ops.Cast) else op.label, [x.words for x in operands]
         if self.brief:
-            name = re.sub("loat|nt", "", name) if isinstance(op, ops.Cast) else _NAMES.get(name, name)
+            short = {1: "max", -1: "min"}.get(op.extreme, "cat" if op == ops.Concat() else name)
+            name = re.sub("loat|nt", "", name) if isinstance(op, ops.Cast) else short
             listed = listed if len(listed) <= 5 else [*listed[:2], "…", listed[-1]]
         return Text(f"{name}{brackets}({', '.join(listed)})")
 

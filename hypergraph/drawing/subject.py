@@ -14,9 +14,8 @@ SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 
 def is_pointwise(wire: Wire) -> bool:
-    if isinstance(wire.op, ops.Contract):
-        return wire.operands[0].rank == wire.degree
-    return isinstance(wire.op, ops.Map | ops.Cast | ops.Concat)
+    """Whether an edge is drawn as part of a formula, as a concatenation is too."""
+    return wire.is_pointwise or isinstance(wire.op, ops.Concat)
 
 
 def carry_name(scan: Wire, slot: int) -> str:

@@ -33,6 +33,8 @@ class Pointwise:
     _: KW_ONLY
     aten: str = ""
     """The torch operators that are this function of their arguments, and nothing more."""
+    infix: str = ""
+    """The sign between its operands in a printed formula. Without one it is printed as a call."""
     in_place: str | None = None
     """The spelling in torch that overwrites the first operand."""
     numbers: tuple[int, ...] = ()
@@ -160,12 +162,13 @@ _method(
 
 _logic = functools.partial(Pointwise, rounding="none", family="selection")
 _comparison = functools.partial(_logic, numbers=(0, 1), test=True, jumps=True)
-POINTWISE["lt"] = _comparison(2, np.less, "{0} < {1}", "{0} < {1}", on="number")
-POINTWISE["le"] = _comparison(2, np.less_equal, "{0} <= {1}", "{0} <= {1}", on="number")
-POINTWISE["eq"] = _comparison(2, np.equal, "{0} == {1}", "{0} == {1}", on="any", commutes=True)
+POINTWISE["lt"] = _comparison(2, np.less, "{0} < {1}", "{0} < {1}", on="number", infix="<")
+POINTWISE["le"] = _comparison(2, np.less_equal, "{0} <= {1}", "{0} <= {1}", on="number", infix="≤")
+POINTWISE["eq"] = _comparison(2, np.equal, "{0} == {1}", "{0} == {1}", on="any", infix="==", commutes=True)
 POINTWISE["isnan"] = _logic(1, np.isnan, "torch.isnan({0})", "{0} != {0}", test=True)
-POINTWISE["and"] = _logic(0, _folded(np.logical_and), "{0} & {1}", "{0} & {1}", on="bool", absorbs=0, commutes=True)
-POINTWISE["or"] = _logic(0, _folded(np.logical_or), "{0} | {1}", "{0} | {1}", on="bool", absorbs=1, commutes=True)
+_connective = functools.partial(_logic, on="bool", commutes=True)
+POINTWISE["and"] = _connective(0, _folded(np.logical_and), "{0} & {1}", "{0} & {1}", infix="and", absorbs=0)
+POINTWISE["or"] = _connective(0, _folded(np.logical_or), "{0} | {1}", "{0} | {1}", infix="or", absorbs=1)
 POINTWISE["not"] = _logic(1, np.logical_not, "~{0}", "~{0}", on="bool")
 
 # Steps.
@@ -183,8 +186,10 @@ _method(
     signs=_SATURATES, parity=-1, family="maxima", **_STEP,
 )  # fmt: skip
 _division = functools.partial(Pointwise, flops=4, on="number", numbers=(1,), partial=True, jumps=True, family="")
-POINTWISE["floordiv"] = _division(2, np.floor_divide, "{0} // {1}", derivative=(None, None))
-POINTWISE["mod"] = _division(2, np.mod, "{0} % {1}", derivative=(G, -G * call("floordiv", X, Y)), rounding="cancels")
+POINTWISE["floordiv"] = _division(2, np.floor_divide, "{0} // {1}", infix="//", derivative=(None, None))
+POINTWISE["mod"] = _division(
+    2, np.mod, "{0} % {1}", infix="%", derivative=(G, -G * call("floordiv", X, Y)), rounding="cancels"
+)
 
 # Powers.
 

@@ -15,10 +15,11 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Evaluator
-from hypergraph.graph import Hypergraph
+from hypergraph.passes.transform import substituted
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import capture
-from rewrite.comparing.graphs import cone, count, dims, downstream, fed
+from rewrite.comparing.graphs import cone, count, dims, fed
 
 Move: TypeAlias = Callable[[Array, int], Array]
 """A reindexing of one axis."""
@@ -71,8 +72,9 @@ def example(x: Array, device: Any) -> Tensor:
 def applied(function: Callable[..., Any], arrays: Sequence[Array], what: str, device: Any) -> list[Array]:
     """A function of all the arrays, or failing that of each."""
     examples = [example(x, device) for x in arrays]
-    groups, failure = [[range(len(arrays))], [range(k, k + 1) for k in range(len(arrays))]], None
-    for grouping in groups[: 1 + (len(arrays) > 1)]:
+    together, apart = [range(len(arrays))], [range(k, k + 1) for k in range(len(arrays))]
+    failure = None
+    for grouping in [together, apart] if len(arrays) > 1 else [together]:
         try:
             graphs = [capture(function, tuple(examples[k] for k in group)) for group in grouping]
         except RewriteError as error:
@@ -84,7 +86,11 @@ def applied(function: Callable[..., Any], arrays: Sequence[Array], what: str, de
         if len(result := list(itertools.chain(*parts))) == len(arrays):
             return result
         failure = RewriteError(f"it turns {len(arrays)} tensors into {len(result)}")
-    hint = " Give a pair of functions, for the inputs and the outputs, or pass invariant=True." * (what == "outputs")
+    hint = (
+        " Give a pair of functions, for the inputs and the outputs, or pass invariant=True."
+        if what == "outputs"
+        else ""
+    )
     raise RewriteError(f"the action cannot be applied to the model's {what}.{hint} The cause: {failure}")
 
 
@@ -104,7 +110,7 @@ def as_positions(wires: Sequence[Wire], acted: Sequence[Array]) -> tuple[list[in
         # Entries are only moved, so following their numbers shows exactly where each goes.
         numbers = np.arange(count(wire), dtype=np.float64).reshape(dims(wire))
         numbered = b.argument(0, wire.shape, "float64")
-        image = Evaluator({numbered.wire: numbers}).read(_retyped(x, wire, numbered))
+        image = Evaluator({numbered.wire: numbers}).read(*substituted([x], {wire: numbered}))
         if np.array_equal(image, numbers):
             axes.append(None)
             continue
@@ -116,7 +122,3 @@ def as_positions(wires: Sequence[Wire], acted: Sequence[Array]) -> tuple[list[in
         axes.append(found[0][0])
         lists.add(tuple(found[0][1].tolist()))
     return axes, lists
-
-
-def _retyped(x: Array, wire: Wire, source: Array) -> Array:
-    return Hypergraph((), (x,)).rebuild(lambda w, _: source if w is wire else None).outputs[0]

@@ -11,13 +11,13 @@ from hypergraph import Hypergraph, Term
 from hypergraph.deadline import Deadline
 from hypergraph.isomorphism import isomorphism
 from rewrite.comparing.cuts import Block, open_blocks
-from rewrite.comparing.enumerating import listed_inputs, points_of
 from rewrite.comparing.findings import Finding, Ruling, indented, resting_on
+from rewrite.comparing.finite_sets import listed_inputs, points_of
 from rewrite.comparing.graphs import dims
 from rewrite.comparing.options import cut_marks, either, for_both, require_timeout, require_tolerance
-from rewrite.comparing.shadows import Shadow, shadows
 from rewrite.comparing.states import NoSizes, States
 from rewrite.comparing.syntax import same_syntax
+from rewrite.comparing.translations import Shadow, shadows
 from rewrite.proving import prove
 from rewrite.proving.interfaces import require_same_inputs
 from rewrite.proving.sides import Call

@@ -16,9 +16,10 @@ from hypergraph import Term, ops
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import symbols_of
+from hypergraph.passes.transform import substituted
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import Signature, state_of
-from rewrite.comparing.graphs import composed, swapped
+from rewrite.comparing.graphs import composed
 from rewrite.comparing.states import example_sizes
 from rewrite.proving.points import to_numpy
 from rewrite.proving.sides import Call
@@ -59,12 +60,13 @@ class Block:
         graph = dataclasses.replace(self.own, outputs=self._arrays(cut, whose), effects=(), updates=(), activations={})
         graph = composed(self.prefix, graph) if self.prefix else graph
         known = {w: self.state[name] for name, w in graph.weights.items() if name in self.state}
-        tables = {w: _table(tensor, w) for w, tensor in known.items() if not tensor.is_meta}
-        return dataclasses.replace(graph, outputs=swapped(graph.outputs, tables), effects=(), updates=())
+        tables = {w: _table(tensor, w).array for w, tensor in known.items() if not tensor.is_meta}
+        return dataclasses.replace(graph, outputs=tuple(substituted(graph.outputs, tables)), effects=(), updates=())
 
     def bypasses(self, cut: Any) -> bool:
         """Whether the outputs also read the inputs by a path that avoids the cut."""
-        stops = {x.wire for x in self._arrays(cut, "the model")}
+        # Capture reads a part of a concatenation from its pieces, so those belong to the cut too.
+        stops = set(walk((x.wire for x in self._arrays(cut, "the model")), lambda w: w.op != ops.Concat()))
         reached = walk((x.wire for x in self.own.outputs), stops.__contains__)
         return any(isinstance(w.op, ops.Input) and w not in stops for w in reached)
 
@@ -80,13 +82,13 @@ class Block:
         names = self.own.activations
         if cut and cut not in names:
             close = difflib.get_close_matches(cut, names, 1)
-            known = ", ".join([*list(names)[:12], *["…"] * (len(names) > 12)])
+            known = ", ".join([*list(names)[:12], "…"] if len(names) > 12 else names)
             hint = f"Did you mean {close[0]!r}?" if close else f"Its cuts are: {known}."
             hint = hint if names else "Only a module with submodules, or a term with labelled blocks, has cuts."
             raise RewriteError(f"{whose} runs no submodule or labelled block called {cut!r}. {hint}")
         arrays = names[cut] if cut else self.own.outputs
         if not arrays:
-            raise RewriteError(f"{whose} returns no tensor{f' at {cut!r}' * bool(cut)}")
+            raise RewriteError(f"{whose} returns no tensor{f' at {cut!r}' if cut else ''}")
         return arrays
 
 

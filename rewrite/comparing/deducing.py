@@ -10,10 +10,11 @@ import numpy as np
 
 from hypergraph import ops
 from hypergraph.evaluate import Values
-from rewrite.comparing.entries import Entries, unknowns
-from rewrite.comparing.forms import Algebra, Entry, Form, Inexact, Rule, Unsupported, constant_of, row_of
+from hypergraph.signs import ANY
+from rewrite.comparing.affine import Affine, Algebra, Entry, Inexact, Rule, Unsupported, constant_of, row_of
 from rewrite.comparing.spans import Budget, ExactSpan, FloatSpan, Row, Span, TooLarge
 from rewrite.comparing.states import Part, States
+from rewrite.comparing.symbolic import SymbolicRun, unknowns
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ EXACT_WORK, FLOAT_WORK = 4e5, 6e6
 TIGHT, LOOSE = 1e-11, 1e-6
 """Rank tolerances: for the rounding of float64 arithmetic, and for that of float32 weights."""
 _MOST_CELLS = 2e7
+_PARTIAL = {"log1p", "pow", *(name for name, function in ops.POINTWISE.items() if function.domain != ANY)}
 
 
 class Deducer:
@@ -41,14 +43,15 @@ class Deducer:
     def _start(self) -> None:
         self._budget = Budget(FLOAT_WORK if self.tolerances else EXACT_WORK, self.states.deadline)
         self._algebra = Algebra(self._budget, exact=not self.tolerances)
-        self._entries: Entries | None = None
+        self._entries: SymbolicRun | None = None
         self._sides: dict[int, list[Entry] | Exception] = {}
 
     @property
     def notes(self) -> list[str]:
-        notes = [f"ranks were decided in float64, with a relative tolerance of {self.used:g}"] * bool(self.used)
-        partial = {atom.name for atom in self._algebra.atoms} & {"log", "log1p", "sqrt", "pow", "recip"}
-        return notes + ["only inputs at which the states are defined and finite count"] * bool(partial)
+        notes = [f"ranks were decided in float64, with a relative tolerance of {self.used:g}"] if self.used else []
+        if any(atom.name in _PARTIAL for atom in self._algebra.atoms):
+            notes.append("only inputs at which the states are defined and finite count")
+        return notes
 
     def determines(self, a: Part, b: Part) -> bool:
         """Whether `b` is shown to be a function of `a`."""
@@ -124,7 +127,7 @@ class Deducer:
             for tolerance in self.tolerances[tolerances] or [0.0]:
                 self._budget.left = EXACT_WORK if exact else FLOAT_WORK
                 if answer := question(ExactSpan(self._budget) if exact else FloatSpan(tolerance)):
-                    self.used = max(self.used, tolerance * note)
+                    self.used = max(self.used, tolerance) if note else self.used
                     break
             return answer
         except (TooLarge, Inexact, OverflowError) as error:
@@ -144,7 +147,7 @@ class Deducer:
         if part.side not in self._sides:
             left, self._budget.left = self._budget.left, FLOAT_WORK if self.tolerances else EXACT_WORK
             try:
-                self._entries = self._entries or Entries(self._algebra, unknowns(self._algebra, self.states.inputs))
+                self._entries = self._entries or SymbolicRun(self._algebra, unknowns(self._algebra, self.states.inputs))
                 self._sides[part.side] = self._entries.flat(self.states.sides[part.side])
             except (TooLarge, Unsupported) as error:
                 self._sides[part.side] = error
@@ -173,7 +176,7 @@ class Deducer:
 
         learn(given)
         made = (k for k in self._cone([*given, *wanted], set()) if algebra.atoms[k].name != "input")
-        rules += [Rule(algebra.atoms[k].arguments, (Form({k: 1}),)) for k in made]
+        rules += [Rule(algebra.atoms[k].arguments, (Affine({k: 1}),)) for k in made]
         undone: dict[str, None] = {}
         while wanted := [x for x, held in zip(wanted, span.holds([*map(row_of, wanted)]), strict=True) if not held]:
             premises = list({id(x): x for rule in rules for x in rule.premises}.values())

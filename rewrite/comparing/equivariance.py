@@ -75,7 +75,8 @@ def equivariant(
         raise RewriteError(f"there is no action called {action!r}. Give {KINDS}.")
     if axis is None:
         first = graph.inputs[0]
-        axis = max(len(first.shape) - 1 - (is_float(first.dtype) and action != "shift"), 0)
+        from_the_end = 2 if is_float(first.dtype) and action != "shift" else 1
+        axis = max(len(first.shape) - from_the_end, 0)
     inward = marked_axes([w.shape for w in graph.inputs], axis, "axis", "input")
     along = _Along(question, graph, inward, [None] * len(graph.outputs))
     if not invariant:
@@ -200,9 +201,10 @@ class _Along:
                 proof = slide(Proof(*sides, conventions=True), list(moves.values()), marked, self.length, deadline)
         if proof is None:
             return None
-        random = graph is not self.graph
-        notes = ["each draw is an input of the proof, and is permuted too, which keeps its distribution"] * random
-        reason = f"{'in distribution, ' * random}for all inputs and weights; proved in {len(proof.steps)} steps"
+        reason, notes = f"for all inputs and weights; proved in {len(proof.steps)} steps", []
+        if graph is not self.graph:
+            reason = f"in distribution, {reason}"
+            notes.append("each draw is an input of the proof, and is permuted too, which keeps its distribution")
         assumptions = (sizes_covered(*sides), *checker.check(proof), *notes)
         return self._stated(Verdict("equal", reason, proof, assumptions=assumptions), what)
 

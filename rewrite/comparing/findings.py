@@ -94,7 +94,7 @@ class Finding(_LikeItsStatus):
         return self.witness
 
     def details(self) -> list[str]:
-        return [str(self.witness)] * bool(self.witness)
+        return [str(self.witness)] if self.witness else []
 
     def __str__(self) -> str:
         parts = [f"{self.status}: {self.reason}", *map(indented, self.details()), resting_on(self.assumptions)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -13,15 +12,14 @@ import numpy as np
 from hypergraph import ops
 from hypergraph.evaluate import Values
 from hypergraph.ops import POINTWISE
+from hypergraph.passes.axes import inlined
+from hypergraph.signs import ANY, FINITE, Signs, product_signs, sum_signs
 from hypergraph.wire import Array, Wire
 
-Signs: TypeAlias = frozenset[int]
 Constant: TypeAlias = Callable[[Array], Values | None]
 
-_ANY, _ZERO, _UP, _DOWN = frozenset([-1, 0, 1]), frozenset([0]), frozenset([1]), frozenset([-1])
+_ZERO, _UP, _DOWN = frozenset([0]), frozenset([1]), frozenset([-1])
 _DEPTH = 6
-_RISING = {"exp", "expm1", "tanh", "sigmoid", "erf", "softplus", "elu", "copy", "detach"}
-_POSITIVE = {"exp", "sigmoid", "softplus"}
 
 
 class _Branch(NamedTuple):
@@ -53,9 +51,7 @@ def monotone_in(wire: Wire, constant: Constant) -> Iterator[Array]:
 
 def _operands(x: Array) -> list[Array]:
     """Those of an entrywise edge, read as `x` reads its result."""
-    wire = x.wire
-    entrywise = isinstance(wire.op, ops.Map | ops.Contract) and wire.operands[0].rank == wire.degree
-    return [x.over(operand) for operand in wire.operands] if entrywise else []
+    return inlined(x) if x.wire.is_pointwise and not isinstance(x.wire.op, ops.Cast) else []
 
 
 def _inner(x: Array, depth: int) -> Iterator[Array]:
@@ -78,55 +74,52 @@ def _branch(x: Array, source: Array, side: int, constant: Constant, depth: int) 
         test = _branch(operands[0], source, side, constant, depth - 1).value
         if len(test) > 1:
             raise _Unclear
-        return _branch(operands[1 + (test == _ZERO)], source, side, constant, depth - 1)
+        return _branch(operands[2 if test == _ZERO else 1], source, side, constant, depth - 1)
     value, slope, limit = _apply(name, [_branch(y, source, side, constant, depth - 1) for y in operands])
     if not np.isfinite(limit).all():
         raise _Unclear
     # A function that starts at zero or beyond and moves away keeps its sign.
-    return _Branch(value & _sum(_signs(limit), _product(slope, frozenset([side]))), slope, limit)
+    return _Branch(value & sum_signs(_signs(limit), product_signs(slope, frozenset([side]))), slope, limit)
 
 
 def _apply(name: str, xs: list[_Branch]) -> _Branch:
     x = xs[0]
     if name == "contract":
         return functools.reduce(_times, xs)
-    limit = np.asarray(POINTWISE[name].numpy(*(y.limit for y in xs)), np.float64)
+    function = POINTWISE[name]
+    limit = np.asarray(function.numpy(*(y.limit for y in xs)), np.float64)
     if name == "add":
         values, slopes = [y.value for y in xs], [y.slope for y in xs]
-        return _Branch(functools.reduce(_sum, values), functools.reduce(_sum, slopes), limit)
-    if name in _RISING:
-        return _Branch(_UP if name in _POSITIVE else x.value, x.slope, limit)
-    if name in ("lt", "le", "maximum", "minimum", "clamp_min", "clamp_max") and len(xs) == 2:
-        gap = _sum(xs[1].value, _product(x.value, _DOWN))
+        return _Branch(functools.reduce(sum_signs, values), functools.reduce(sum_signs, slopes), limit)
+    if function.slope and _stays_inside(function, x.value):
+        value = frozenset[int]().union(*(function.signs[sign + 2] for sign in x.value))
+        return _Branch(value & FINITE, product_signs(x.slope, frozenset([function.slope])), limit)
+    if (function.extreme or name in ("lt", "le")) and len(xs) == 2:
+        gap = sum_signs(xs[1].value, product_signs(x.value, _DOWN))
         if len(gap) == 1 and name in ("lt", "le"):
             holds = gap == _UP or (gap == _ZERO and name == "le")
             return _Branch(_UP if holds else _ZERO, _ZERO, np.array(float(holds)))
         if len(gap) == 1:
-            return xs[(gap == _UP) == (name in ("maximum", "clamp_min"))]
+            return xs[1] if gap == {function.extreme} else xs[0]
     if len(x.value) == 1:
         factor = {"abs": x.value, "relu": _UP if x.value == _UP else _ZERO}.get(name)
         if factor is not None:
-            return _Branch(_product(x.value, factor), _product(x.slope, factor), limit)
+            return _Branch(product_signs(x.value, factor), product_signs(x.slope, factor), limit)
         if name == "sign":
             return _Branch(x.value, _ZERO, np.array(float(min(x.value))))
-        if (name == "recip" and x.value != _ZERO) or (name in ("sqrt", "rsqrt", "log", "log1p") and x.value == _UP):
-            slope = _product(x.slope, _DOWN if name in ("recip", "rsqrt") else _UP)
-            return _Branch(_ANY if name == "log" else x.value, slope, limit)
     raise _Unclear
 
 
+def _stays_inside(function: ops.Pointwise, signs: Signs) -> bool:
+    """Whether a function is finite on operands of these signs, and has no pole between them."""
+    finite = all(function.signs[sign + 2] <= FINITE for sign in signs)
+    return finite and (function.domain == ANY or (len(signs) == 1 and signs <= function.domain - _ZERO))
+
+
 def _times(a: _Branch, b: _Branch) -> _Branch:
-    slope = _sum(_product(a.slope, b.value), _product(a.value, b.slope))
-    return _Branch(_product(a.value, b.value), slope, a.limit * b.limit)
+    slope = sum_signs(product_signs(a.slope, b.value), product_signs(a.value, b.slope))
+    return _Branch(product_signs(a.value, b.value), slope, a.limit * b.limit)
 
 
 def _signs(values: Values) -> Signs:
     return frozenset(map(int, np.unique(np.sign(values))))
-
-
-def _sum(a: Signs, b: Signs) -> Signs:
-    return frozenset[int]().union(*(_ANY if x * y < 0 else [x or y] for x, y in itertools.product(a, b)))
-
-
-def _product(a: Signs, b: Signs) -> Signs:
-    return frozenset(x * y for x, y in itertools.product(a, b))

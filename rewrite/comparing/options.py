@@ -45,17 +45,19 @@ def marked_axes(
     if len(each) != len(shapes):
         raise RewriteError(f"{option}= lists {len(each)} axes, but there are {len(shapes)} {kind}s")
     found: list[int | None] = []
+
+    def size() -> str:
+        return "" if length is None else f" of size {length}"
+
     for number, (shape, k) in enumerate(zip(shapes, each, strict=True)):
         fits = k is not None and -len(shape) <= k < len(shape) and length in (None, shape[k])
         if k is not None and not fits and not isinstance(axes, int):
-            size = f" of size {length}" * (length is not None)
-            raise RewriteError(f"{kind} {number} has the shape {list(shape)}, with no axis {k}{size}.{hint}")
+            raise RewriteError(f"{kind} {number} has the shape {list(shape)}, with no axis {k}{size()}.{hint}")
         found.append(k % len(shape) if fits and k is not None else None)
         length = shape[k] if fits and k is not None else length
     if all(k is None for k in found):
         listed = ", ".join(str(list(shape)) for shape in shapes)
-        size = f" of size {length}" * (length is not None)
-        raise RewriteError(f"no {kind} has an axis {axes}{size}: the shapes are {listed or 'none'}.{hint}")
+        raise RewriteError(f"no {kind} has an axis {axes}{size()}: the shapes are {listed or 'none'}.{hint}")
     return found
 
 

@@ -18,10 +18,10 @@ from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from rewrite.comparing.cuts import open_blocks
-from rewrite.comparing.enumerating import Enumeration, listed_inputs, points_of
+from rewrite.comparing.deciding import Decider
 from rewrite.comparing.findings import Finding, Status, Witness, listed, plain, shown
+from rewrite.comparing.finite_sets import FiniteSet, listed_inputs, points_of
 from rewrite.comparing.graphs import dims
-from rewrite.comparing.judging import Judge
 from rewrite.comparing.options import cut_marks, either, require_timeout, require_tolerance
 from rewrite.comparing.states import Pair, Part, States
 from rewrite.proving.sides import Call
@@ -77,12 +77,14 @@ class Access(Finding):
     def details(self) -> list[str]:
         lines = super().details()
         if self.matrix is not None and self.offset is not None:
-            lines.append(f"readout = {shown(self.matrix)}" + f" + {shown(self.offset)}" * bool(self.offset.any()))
+            lines.append(f"readout = {shown(self.matrix)}" + (f" + {shown(self.offset)}" if self.offset.any() else ""))
         if self.error is not None:
             parts = f"{self.lost:.6g} lost at the cut + {self.restriction:.6g} for the restriction"
             lines.append(f"least mean squared error: {self.error:.6g} = {parts}")
-        own = self.barrier.witness and str(self.barrier.witness) not in lines
-        return [*lines, str(self.barrier), *[str(self.barrier.witness)] * bool(own)]
+        lines.append(str(self.barrier))
+        if self.barrier.witness and str(self.barrier.witness) not in lines:
+            lines.append(str(self.barrier.witness))
+        return lines
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("mark", "marks", "error", "lost", "restriction")}
@@ -131,22 +133,22 @@ def accessibility(
     marks = cut_marks([*map(dims, states.sides[0])], either(mark, axis, ("mark", "axis")))
     states = dataclasses.replace(states, marks=(marks, states.marks[1])) if "mark" in kinds else states
     points = points_of(states, given, kwargs) if given else None
-    states = states if given else states.in_tiles(across_marks=False)
+    states = states if given else states.unbatched(across_marks=False)
     if obstacle := states.obstacle():
         return Access("unknown", obstacle)
     with contextlib.suppress(OutOfTime):
-        return _Reader(Judge(states, points, tolerance), "mark" in kinds, "linear" in kinds).decide()
+        return _Reader(Decider(states, points, tolerance), "mark" in kinds, "linear" in kinds).decide()
     return Access("unknown", "the time ran out; a longer timeout may help")
 
 
 class _Reader:
-    def __init__(self, judge: Judge, one_mark: bool, linear: bool) -> None:
-        self.judge, self.states, self.one_mark, self.linear = judge, judge.states, one_mark, linear
+    def __init__(self, decider: Decider, one_mark: bool, linear: bool) -> None:
+        self.decider, self.states, self.one_mark, self.linear = decider, decider.states, one_mark, linear
         self.whole, self.target = self.states.part(0, "the state"), self.states.part(1, "the target")
         self.parts = self.states.marked_parts(0, "the state") if one_mark else [self.whole]
 
     def decide(self) -> Access:
-        judge, kept = self.judge, self.judge.determines(self.whole, self.target)
+        decider, kept = self.decider, self.decider.determines(self.whole, self.target)
         barrier = self._barrier(kept)
         answers = [kept if isinstance(kept, Pair) else self._answer(part, kept) for part in self.parts]
         statuses: list[Status] = ["equal" if x is True else "unknown" if x is None else "different" for x in answers]
@@ -156,7 +158,7 @@ class _Reader:
             reason = f"{'a linear' if self.linear else 'a'} readout of {self.parts[best].name} gives the target"
             access = self._with_readout(Access("equal", reason), best)
         elif "unknown" in statuses:
-            access = Access("unknown", f"whether {how} gives the target: {judge.doubt}")
+            access = Access("unknown", f"whether {how} gives the target: {decider.doubt}")
         elif isinstance(kept, Pair):
             access = Access("different", "the cut has lost the target, so no readout gives it", barrier.witness)
         else:
@@ -164,50 +166,50 @@ class _Reader:
             witness = next((self.states.witness(x, part.name, self.target.name) for x, part in pairs), None)
             why = "" if witness else ": the best fit to some inputs misses by more than rounding"
             access = Access("different", f"no {how.removeprefix('a ')} gives the target{why}", witness)
-        if judge.finite:
-            access = self._with_errors(access, judge.finite)
-        marks = tuple(statuses) * self.one_mark
-        return dataclasses.replace(access, barrier=barrier, marks=marks, assumptions=judge.notes)
+        if decider.finite:
+            access = self._with_errors(access, decider.finite)
+        marks = tuple(statuses) if self.one_mark else ()
+        return dataclasses.replace(access, barrier=barrier, marks=marks, assumptions=decider.notes)
 
     def _barrier(self, kept: bool | Pair | None) -> Barrier:
-        judge = self.judge
+        decider = self.decider
         if not isinstance(kept, Pair):
             return Barrier(0.0, exact=bool(kept))
         exact = kept.endless
-        if judge.finite:
-            exact = np.array_equal(*judge.finite.relation(self.whole))
+        if decider.finite:
+            exact = np.array_equal(*decider.finite.relation(self.whole))
         elif not exact:
             with contextlib.suppress(OutOfTime):
-                for pair in itertools.islice(judge.search.pairs(self.whole, self.target), 6):
+                for pair in itertools.islice(decider.search.pairs(self.whole, self.target), 6):
                     kept = max(kept, pair, key=lambda x: x.distance)
         witness = self.states.witness(kept, self.whole.name, self.target.name)
         return Barrier(math.inf if kept.endless else kept.distance, exact, witness)
 
     def _answer(self, part: Part, kept: bool | None) -> bool | Pair | None:
         """False is a refutation that has no pair."""
-        judge = self.judge
-        found = kept if part is self.whole else judge.determines(part, self.target)
+        decider = self.decider
+        found = kept if part is self.whole else decider.determines(part, self.target)
         if not self.linear or isinstance(found, Pair):
             return found
-        if judge.finite:
-            return judge.finite.fits(part, self.target)
-        if judge.deducer.affine_map(part, self.target):
+        if decider.finite:
+            return decider.finite.fits(part, self.target)
+        if decider.deducer.affine_map(part, self.target):
             return True
-        rank = judge.deducer.rank(part)
+        rank = decider.deducer.rank(part)
         if rank is None or 2 * rank + 16 > _MOST_SAMPLES:
             return None
         for scale in (1, 4):
             points = np.stack([self.states.sample(seed, scale) for seed in range(2 * rank + 16)])
             for chosen in (points, np.where(self.states.real, np.abs(points), points)):
-                if Enumeration(self.states, chosen).misfits(part, self.target, rank):
+                if FiniteSet(self.states, chosen).misfits(part, self.target, rank):
                     return False
         return None
 
     def _with_readout(self, access: Access, best: int) -> Access:
         part = self.parts[best]
-        if line := self.judge.deducer.affine_map(part, self.target):
+        if line := self.decider.deducer.affine_map(part, self.target):
             return self._read_by(access, best, line)
-        return access if self.judge.finite else self._read_by(access, best, self.judge.function(part, self.target))
+        return access if self.decider.finite else self._read_by(access, best, self.decider.function(part, self.target))
 
     def _read_by(self, access: Access, best: int, how: tuple[Values, Values] | Callable[[Values], Values]) -> Access:
         places, mark = self.parts[best].places, best if self.one_mark else None
@@ -220,7 +222,7 @@ class _Reader:
         tensors = torch.from_numpy(matrix), torch.from_numpy(offset)
         return dataclasses.replace(access, mark=mark, readout=readout, matrix=tensors[0], offset=tensors[1])
 
-    def _with_errors(self, access: Access, finite: Enumeration) -> Access:
+    def _with_errors(self, access: Access, finite: FiniteSet) -> Access:
         """The best guess from any part is the mean of the targets that it confuses, and errors add as squares."""
         targets = finite.values(self.target)
         if not np.isfinite(targets).all():

@@ -12,6 +12,7 @@ from hypergraph.deadline import Deadline
 from hypergraph.definitions import unfold
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, axis, symbols_of
+from hypergraph.passes.axes import axes_of
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.comparing.actions import Move
 from rules.checker import Checker
@@ -129,5 +130,4 @@ def _follow(wire: Wire, axes: dict[Wire, frozenset[int]]) -> None:
 
 
 def _reading(x: Array, axes: Mapping[Wire, frozenset[int]]) -> frozenset[int]:
-    symbols = {s for k in axes.get(x.wire, ()) for s in symbols_of(x.index[k])}
-    return frozenset(k for k, n in enumerate(x.shape) if axis(k, n) in symbols)
+    return frozenset(axes_of(tuple(x.index[k] for k in axes.get(x.wire, ())), x.shape))

@@ -1,4 +1,4 @@
-"""States as functions of the inputs alone: at fixed sizes, and with one tile standing for all that are alike."""
+"""States as functions of the inputs alone: at fixed sizes, with one position standing for a whole batch."""
 
 from __future__ import annotations
 
@@ -21,22 +21,15 @@ from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Evaluator, Values, numpy_dtype
 from hypergraph.graph import Hypergraph, is_random
 from hypergraph.index import Symbol
+from hypergraph.passes.batch import Unbatchable, batched
+from hypergraph.passes.transform import substituted
+from hypergraph.passes.unroll import Unrolled
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import Signature
 from rewrite.capturing.signature import take_apart
 from rewrite.comparing.findings import Witness
-from rewrite.comparing.graphs import (
-    Spelling,
-    cone,
-    count,
-    dims,
-    downstream,
-    in_stack,
-    in_tile,
-    one_tile,
-    stacked,
-    swapped,
-)
+from rewrite.comparing.graphs import at_first, cone, count, dims, one_position
 from rewrite.proving.interfaces import require_same_inputs
 from rewrite.proving.points import Point, Run, Undefined, effort, spelled_out, to_numpy
 from rewrite.proving.rounding import trusted
@@ -45,6 +38,7 @@ from rewrite.proving.sides import Call
 from rules import conventions
 from rules.signs import SignAnalysis
 
+_MOST_AT_ONCE = 3e7
 _MOST_EFFORT = 1e8
 """States are not evaluated if that would store more numbers than this."""
 
@@ -75,8 +69,8 @@ class States:
     marks: tuple[tuple[Values, ...], ...]
     """For each array, the mark of each entry, or −1."""
     whole: tuple[tuple[int, ...], ...]
-    """The inputs' shapes before any axis was cut to one tile."""
-    tiled: tuple[tuple[tuple[int, ...], ...], ...]
+    """The inputs' shapes before any axis was cut to one position."""
+    batch_axes: tuple[tuple[tuple[int, ...], ...], ...]
     """For each array, the axes that were cut."""
     examples: Sequence[Tensor]
     signature: Signature
@@ -89,20 +83,21 @@ class States:
             require_same_inputs(graphs[0], graph)
         sizes = example_sizes(graphs, call)
         read = [conventions.read(graph) for graph in graphs]
-        spelling = Spelling(sizes, {}, unfolds=False)
-        inputs = tuple(spelling.wire(w).wire for w in read[0][0].inputs)
-        sides = tuple(tuple(map(spelling.array, graph.outputs)) for graph, _ in read)
-        notes = [f"sizes: those of the example, {', '.join(f'{s} = {n}' for s, n in sizes.items())}"] * bool(sizes)
+        fixed = Unrolled(sizes=sizes)
+        inputs = tuple(fixed.value(w).wire for w in read[0][0].inputs)
+        sides = tuple(tuple(map(fixed.read, graph.outputs)) for graph, _ in read)
+        listed = ", ".join(f"{s} = {n}" for s, n in sizes.items())
+        notes = [f"sizes: those of the example, {listed}"] if sizes else []
         notes += [note for graph, more in read for note in (*graph.assumptions, *more)]
-        blind = [any(isinstance(w.op, ops.Weight) for w in cone(side)) for side in sides]
-        notes += ["weights that have no value are matched by name"] * (len(blind) > 1 and all(blind))
+        if len(sides) > 1 and all(any(isinstance(w.op, ops.Weight) for w in cone(side)) for side in sides):
+            notes.append("weights that have no value are matched by name")
         marks = tuple(tuple(np.broadcast_to(-1, dims(x)) for x in side) for side in sides)
         examples = [x for x in call.tensors(graphs[0]) if not x.is_meta]
-        tiled = tuple(((),) * len(side) for side in sides)
+        batch = tuple(((),) * len(side) for side in sides)
         signature, unique = Signature.of(graphs[0]), tuple(dict.fromkeys(notes))
-        return States(inputs, sides, marks, tuple(map(dims, inputs)), tiled, examples, signature, unique, deadline)
+        return States(inputs, sides, marks, tuple(map(dims, inputs)), batch, examples, signature, unique, deadline)
 
-    def in_tiles(self, across_marks: bool) -> States:
+    def unbatched(self, across_marks: bool) -> States:
         """Cut each axis to one position, if every state does one thing at each of its positions.
 
         With `across_marks` that may be the marked axis.
@@ -115,7 +110,7 @@ class States:
     def _cut(self, k: int, across_marks: bool) -> States | None:
         used = {w: k for w in self.inputs if w in self.wires}
         lengths = {dims(w)[k : k + 1] for w in used}
-        found = len(lengths) == 1 and min(lengths) > (1,) and one_tile([x for s in self.sides for x in s], used)
+        found = len(lengths) == 1 and min(lengths) > (1,) and one_position([x for s in self.sides for x in s], used)
         # Vectors stay whole, so that a T between them has their size.
         if not found or all(len(side) == side[0].rank == 1 for side in self.sides):
             return None
@@ -134,9 +129,9 @@ class States:
         return dataclasses.replace(
             self,
             inputs=tuple(image.get(w, w) for w in self.inputs),
-            sides=each(lambda x, j: in_tile(x, image, j), self.sides),
+            sides=each(lambda x, j: at_first(x, image, j), self.sides),
             marks=each(lambda m, j: m[(slice(None),) * j + (slice(1),)], self.marks),
-            tiled=each(lambda cut, j: (*cut, j), self.tiled),
+            batch_axes=each(lambda cut, j: (*cut, j), self.batch_axes),
         )
 
     def after_shared(self) -> States | None:
@@ -146,12 +141,12 @@ class States:
         last = [w for w in walk((x.wire for side in self.sides for x in side), shared.__contains__) if w in shared]
         if not any(w.operands for w in last) or any(2 in map(abs, SignAnalysis().of(w)) for w in last):
             return None
-        inputs = {w: Wire(ops.Input(w.type, f"shared {k}")) for k, w in enumerate(last)}
-        inputs |= {w: w for side in self.sides for w in cone(swapped(side, inputs)) if w in self.inputs}
-        sides, whole = tuple(swapped(side, inputs) for side in self.sides), tuple(map(dims, inputs))
-        signature = Signature.of(Hypergraph(tuple(inputs.values()), ()))
-        changes: dict[str, Any] = {"sides": sides, "whole": whole, "examples": (), "signature": signature}
-        return dataclasses.replace(self, inputs=tuple(inputs.values()), **changes)
+        given = {w: Wire(ops.Input(w.type, f"shared {k}")).array for k, w in enumerate(last)}
+        sides = tuple(tuple(substituted(side, given)) for side in self.sides)
+        read = dict.fromkeys(w for side in sides for w in cone(side) if w in self.inputs)
+        inputs = (*(x.wire for x in given.values()), *read)
+        whole, signature = tuple(map(dims, inputs)), Signature.of(Hypergraph(inputs, ()))
+        return dataclasses.replace(self, inputs=inputs, sides=sides, whole=whole, examples=(), signature=signature)
 
     def unhurried(self) -> States:
         """For what runs after the question has been answered."""
@@ -173,7 +168,7 @@ class States:
             return f"the weight {missing[0]} has no value; pass a module that holds values, or give them with state="
         if any("complex" in w.dtype for w in (*self.inputs, *(x.wire for side in self.sides for x in side))):
             return "an input or a state is complex; pass it through torch.view_as_real"
-        return "the states are too large to evaluate; use a smaller example" * (self.effort > _MOST_EFFORT)
+        return "the states are too large to evaluate; use a smaller example" if self.effort > _MOST_EFFORT else ""
 
     def size(self, side: int) -> int:
         return sum(map(count, self.sides[side]))
@@ -223,15 +218,14 @@ class States:
         self, side: int, points: Values, run: Callable[[Sequence[Array], Point], list[tuple[Values, Values]]]
     ) -> tuple[Values, Values]:
         arrays, copies = self.sides[side], len(points)
-        sources = {w: Wire(ops.Input(ops.Type((copies, *w.shape), w.dtype), w.op.label)) for w in self.inputs}
-        image = stacked(cone(arrays), sources) if sources and copies > 1 and copies * self.effort < 3e7 else None
         try:
-            if image or copies == 1:
-                given = {sources[w] if image else w: x if image else x[0] for w, x in self.leaves(points).items()}
-                results = run([in_stack(x, image, copies) for x in arrays] if image else arrays, Point(given))
-                first, second = ([r[k].reshape(copies, -1).astype(np.float64) for r in results] for k in (0, 1))
-                return np.concatenate(first, 1), np.concatenate(second, 1)
-        except Undefined:
+            if copies == 1:
+                return _rows(run(arrays, Point(self.leaves(points[0]))), 1)
+            if copies * self.effort < _MOST_AT_ONCE:
+                stacks = {w: Wire(ops.Input(ops.Type((copies, *w.shape), w.dtype), w.op.label)) for w in self.inputs}
+                together = batched(arrays, copies, {w: stack.array for w, stack in stacks.items()})
+                return _rows(run(together, Point({stacks[w]: x for w, x in self.leaves(points).items()})), copies)
+        except (Undefined, Unbatchable):
             if copies == 1:
                 return np.full((1, self.size(side)), math.nan), np.full((1, self.size(side)), math.nan)
         halves = [self._many(side, half, run) for half in np.array_split(points, 2)]
@@ -244,13 +238,13 @@ class States:
         return float(np.linalg.norm(gap)) if (gap > errors.sum(0)).any() and not np.isnan(values).any() else 0.0
 
     def witness(self, pair: Pair, same: str, apart: str) -> Witness:
-        """A pair in the user's terms. The first point fills every tile, but for one tile of the second call."""
+        """A pair in the user's terms. The first point fills the batch, but for one position of the second call."""
         calls: list[list[Tensor]] = [[], []]
-        tiles = zip(self.leaves(pair.first).items(), self.leaves(pair.second).values(), self.whole, strict=True)
-        for (wire, first), second, shape in tiles:
-            for tensors, tile in zip(calls, (first, second), strict=True):
+        leaves = zip(self.leaves(pair.first).items(), self.leaves(pair.second).values(), self.whole, strict=True)
+        for (wire, first), second, shape in leaves:
+            for tensors, part in zip(calls, (first, second), strict=True):
                 whole = np.array(np.broadcast_to(first, shape), numpy_dtype(wire.dtype))
-                whole[tuple(map(slice, tile.shape))] = tile
+                whole[tuple(map(slice, part.shape))] = part
                 tensors.append(torch.from_numpy(whole))
         (args, kwargs), (other_args, other_kwargs) = map(self.signature.call, calls)
         return Witness(args, other_args, (kwargs, other_kwargs), same, apart, pair.distance)
@@ -261,11 +255,11 @@ class States:
         def apply(*state: Any) -> Any:
             tensors: list[Tensor] = []
             take_apart(state, tensors)
-            arrays, rows, tiles = self.sides[source], [], ()
-            for tensor, x, axes in zip(tensors, arrays, self.tiled[source], strict=False):
+            arrays, rows, batch = self.sides[source], [], ()
+            for tensor, x, axes in zip(tensors, arrays, self.batch_axes[source], strict=False):
                 if tensor.ndim == x.rank and all(k in axes or n == x.shape[k] for k, n in enumerate(tensor.shape)):
                     moved = np.moveaxis(to_numpy(tensor), axes, range(len(axes)))
-                    tiles = moved.shape[: len(axes)]
+                    batch = moved.shape[: len(axes)]
                     rows.append(moved.reshape(-1, count(x)).astype(np.float64))
             if not len(rows) == len(tensors) == len(arrays):
                 given = ", ".join(str(list(tensor.shape)) for tensor in tensors)
@@ -273,8 +267,8 @@ class States:
             ends = np.cumsum([*map(count, self.sides[target])])[:-1]
             columns = np.split(function(np.concatenate(rows, 1)), ends, 1)
             dtype, results = tensors[0].dtype if tensors[0].is_floating_point() else torch.float64, []
-            for flat, x, axes in zip(columns, self.sides[target], self.tiled[target], strict=True):
-                whole = flat.reshape([*tiles, *(n for k, n in enumerate(dims(x)) if k not in axes)])
+            for flat, x, axes in zip(columns, self.sides[target], self.batch_axes[target], strict=True):
+                whole = flat.reshape([*batch, *(n for k, n in enumerate(dims(x)) if k not in axes)])
                 results.append(torch.tensor(np.moveaxis(whole, range(len(axes)), axes), dtype=dtype))
             return results[0] if len(results) == 1 else tuple(results)
 
@@ -299,6 +293,12 @@ def gaps(a: Values, b: Values) -> Values:
     """Absolute differences, in which equal infinities do not differ."""
     with np.errstate(all="ignore"):
         return np.where(a == b, 0, np.abs(a - b))
+
+
+def _rows(results: Sequence[tuple[Values, Values]], copies: int) -> tuple[Values, Values]:
+    """The values and the errors of all the arrays, with a row for each point."""
+    values, errors = ([pair[k].reshape(copies, -1).astype(np.float64) for pair in results] for k in (0, 1))
+    return np.concatenate(values, 1), np.concatenate(errors, 1)
 
 
 def _joined(arrays: Sequence[Values]) -> Values:

@@ -21,7 +21,7 @@ def same_syntax(left: Block, right: Block) -> Finding:
             return Finding("equal", "the two terms are the same formula")
         texts = [str(left.model), str(right.model)]
         start = max(0, next((k for k, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0) - 15)
-        a, b = ("…" * bool(start) + text[start : start + 50] + "…" * (len(text) > start + 50) for text in texts)
+        a, b = (_excerpt(text, start, start + 50) for text in texts)
         return Finding(
             "different", f"the left has {a} where the right has {b}" if a != b else "they differ in axes or datatypes"
         )
@@ -37,6 +37,10 @@ def same_syntax(left: Block, right: Block) -> Finding:
     if _expression(left, numbers) == _expression(right, numbers):
         return Finding("equal", "both make the same calls on the same arguments")
     return Finding("different", "they make different calls, though those leave no trace in the hypergraph")
+
+
+def _excerpt(text: str, start: int, stop: int) -> str:
+    return f"{'…' if start else ''}{text[start:stop]}{'…' if stop < len(text) else ''}"
 
 
 def _kind(model: Any) -> str:

@@ -14,14 +14,15 @@ import numpy as np
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.dtypes import LOWEST, is_float
+from hypergraph.dtypes import is_float
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire
 from rewrite.comparing.deducing import Deducer
-from rewrite.comparing.enumerating import Enumeration
-from rewrite.comparing.graphs import cone, dims, downstream
-from rewrite.comparing.solving import jacobian, solve
+from rewrite.comparing.finite_sets import FiniteSet
+from rewrite.comparing.graphs import cone, dims
+from rewrite.comparing.newton import jacobian, solve
 from rewrite.comparing.spans import Row
 from rewrite.comparing.states import Pair, Part, States
 from rewrite.proving.points import Point, Run, Undefined
@@ -29,8 +30,6 @@ from rewrite.proving.points import Point, Run, Undefined
 _SCALES = (1, 3, 1, 10, 3, 0.3)
 _MOST_UNKNOWNS = 256
 """Newton's method is tried on no more real inputs than this."""
-_STEPS = {"sign", "floor", "round", "floordiv"}
-_CHOICES = {"maximum", "minimum", "clamp_min", "clamp_max"}
 
 
 class Search:
@@ -78,9 +77,9 @@ class Search:
             yield Pair(first, second, distance)
 
     @functools.cached_property
-    def _pool(self) -> Enumeration:
+    def _pool(self) -> FiniteSet:
         points = np.stack([point for seed in (0, 2) for point in _relatives(self.states, self._base(seed), seed)])
-        return Enumeration(self.states, points[: max(2, int(2e7 / (self.states.effort + points.shape[1])))])
+        return FiniteSet(self.states, points[: max(2, int(2e7 / (self.states.effort + points.shape[1])))])
 
     def _by_symmetry(self, a: Part, other: Part) -> Iterator[Pair]:
         """Among related points, where exact evaluation gives the same forms."""
@@ -157,8 +156,8 @@ def _relatives(states: States, point: Values, seed: int) -> Iterator[Values]:
         yield np.where(real, image, point)
     leaves = states.leaves(point)
     for k in range(max(x.ndim for x in leaves.values())):
-        for rearranged in (functools.partial(np.flip, axis=k), functools.partial(np.roll, shift=1, axis=k), _swap(k)):
-            yield np.concatenate([np.ravel(rearranged(x) if k < x.ndim else x) for x in leaves.values()])
+        for rearranged in (np.flip, functools.partial(np.roll, shift=1), _swap):
+            yield np.concatenate([np.ravel(rearranged(x, axis=k) if k < x.ndim else x) for x in leaves.values()])
     if len({w.type for w in leaves}) == 1:
         yield np.roll(point, len(point) // len(leaves))
     for k in np.unique(np.linspace(0, len(point) - 1, 12).astype(int)):
@@ -168,13 +167,10 @@ def _relatives(states: States, point: Values, seed: int) -> Iterator[Values]:
         yield np.where(alone | ~real, point, 0)
 
 
-def _swap(k: int) -> functools.partial[Values]:
-    def swap(x: Values, axis: int) -> Values:
-        order = np.arange(x.shape[axis])
-        order[-2:] = order[-2:][::-1].copy()
-        return np.take(x, order, axis)
-
-    return functools.partial(swap, axis=k)
+def _swap(x: Values, axis: int) -> Values:
+    """The last two positions change places."""
+    order = [*range(x.shape[axis])]
+    return np.take(x, order[:-2] + order[-2:][::-1], axis)
 
 
 def _branch(states: States, side: int, point: Values) -> tuple[Array, ...] | None:
@@ -189,22 +185,22 @@ def _branch(states: States, side: int, point: Values) -> tuple[Array, ...] | Non
         op = wire.op
         if wire not in varying:
             return None
-        steps = isinstance(op, ops.Map) and op.name in _STEPS
-        if steps or not is_float(wire.dtype) or (isinstance(op, ops.Cast) and op.dtype not in LOWEST):
+        is_step = op.jumps and not (isinstance(op, ops.Map) and any(op.function.derivative))
+        if is_step or not is_float(wire.dtype):
             return table(run.results([wire.array])[0], wire.dtype)
-        if not isinstance(op, ops.Map | ops.Reduce) or op.name not in {"relu", "abs", "max", "min", *_CHOICES}:
+        if op in (ops.Map("relu"), ops.Map("abs")):
+            positive = table(run.results(wire.operands)[0] > 0, "bool")
+            return b.where(positive, xs[0], b.neg(xs[0]) if op.label == "abs" else 0)
+        if not op.extreme:
             return None
-        values = run.results(wire.operands)
-        if isinstance(op, ops.Reduce):
+        values, choose = run.results(wire.operands), np.argmax if op.extreme > 0 else np.argmin
+        if op.reduces:
             rows = values[0].reshape(*dims(wire), -1)
-            picked = table(rows.argmax(-1) if op.name == "max" else rows.argmin(-1), "int64")
-            return b.gather(xs[0].reshape(rows.shape), [picked])
-        if op.name in _CHOICES:
-            chosen, result = (np.argmax if op.name in ("maximum", "clamp_min") else np.argmin)(values, 0), xs[0]
-            for k, x in enumerate(xs[1:], 1):
-                result = b.where(table(chosen == k, "bool"), x, result)
-            return result
-        return b.where(table(values[0] > 0, "bool"), xs[0], b.neg(xs[0]) if op.name == "abs" else 0)
+            return b.gather(xs[0].reshape(rows.shape), [table(choose(rows, -1), "int64")])
+        chosen, result = choose(values, 0), xs[0]
+        for k, x in enumerate(xs[1:], 1):
+            result = b.where(table(chosen == k, "bool"), x, result)
+        return result
 
     try:
         return Hypergraph((), arrays).rebuild(fixed).outputs

@@ -18,16 +18,12 @@ from hypergraph.ops import POINTWISE
 from rewrite.comparing.spans import Budget, Row
 
 INJECTIVE = {
-    *"exp expm1 log log1p tanh sigmoid erf softplus elu recip sqrt rsqrt".split(),
-    *(f"aten.{name}.default" for name in "atan asinh atanh asin acos acosh erfc erfinv".split()),
+    *(name for name, function in POINTWISE.items() if function.slope),
+    *(f"aten.{name}.default" for name in "atan atanh asin acos acosh erfc erfinv".split()),
 }
-_NEVER_ZERO = {"exp", "sigmoid", "softplus", "recip", "rsqrt"}
-_THROUGH_ZERO = "expm1 log1p tanh erf elu sqrt sin silu gelu gelu_tanh".split()
-_VALUES: dict[tuple[str, Any], Any] = {
-    **{(name, 0): 0 for name in _THROUGH_ZERO},
-    **{(name, -math.inf): 0 for name in ("exp", "sigmoid", "softplus", "recip")},
-    **{("exp", 0): 1, ("cos", 0): 1, ("log", 1): 0, ("log", 0): -math.inf, ("sigmoid", 0): Fraction(1, 2)},
-}
+_NEVER_ZERO = {name for name, function in POINTWISE.items() if function.is_positive or function.slope < 0}
+_SMOOTH = {name for name, function in POINTWISE.items() if function.slope or function.values.get(0) == 0}
+"""Functions whose value at an irrational constant is enclosed by their values just beside it."""
 _RATIONAL: dict[str, Any] = {
     "floor": math.floor,
     "round": round,
@@ -47,7 +43,7 @@ class Unsupported(Exception):
     """Something has no form. The message says what."""
 
 
-class Form:
+class Affine:
     """`terms[0] + sum(terms[k] * atom k)`, with at least one atom."""
 
     __slots__ = ("_hash", "terms")
@@ -60,11 +56,11 @@ class Form:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Form) and self.terms == other.terms
+        return isinstance(other, Affine) and self.terms == other.terms
 
 
 Entry: TypeAlias = Any
-"""A `Form` or a number."""
+"""A `Affine` or a number."""
 
 
 class Atom(NamedTuple):
@@ -85,12 +81,12 @@ class Rule(NamedTuple):
 
 def row_of(x: Entry) -> Row:
     """A form without its constant."""
-    terms = x.terms if isinstance(x, Form) else {}
+    terms = x.terms if isinstance(x, Affine) else {}
     return {k: c for k, c in terms.items() if k} if 0 in terms else terms
 
 
 def constant_of(x: Entry) -> Any:
-    return x.terms.get(0, 0) if isinstance(x, Form) else x
+    return x.terms.get(0, 0) if isinstance(x, Affine) else x
 
 
 class Algebra:
@@ -101,7 +97,7 @@ class Algebra:
         self.atoms: list[Atom] = [Atom("one", (), 1, 0)]
         self.rules: dict[int, list[Rule]] = collections.defaultdict(list)
         """Each is filed under an atom of its first premise."""
-        self._made: dict[Hashable, Form] = {}
+        self._made: dict[Hashable, Affine] = {}
         self._kinks: dict[Entry, Any] = {}
         self._radicands: list[Fraction] = []
 
@@ -110,27 +106,27 @@ class Algebra:
             raise Unsupported("a value is not a number")
         return Fraction(value) if self.exact and abs(value) != math.inf else float(value)
 
-    def atom(self, name: str, arguments: Sequence[Entry] = (), key: Hashable = None) -> Form:
+    def atom(self, name: str, arguments: Sequence[Entry] = (), key: Hashable = None) -> Affine:
         """`key` tells apart the atoms of one name, where their arguments in order do not."""
         key = (name, tuple(arguments) if key is None else key)
         if key not in self._made:
             self.budget.spend(4)
-            self._made[key] = form = Form({len(self.atoms): self.number(1)})
+            self._made[key] = form = Affine({len(self.atoms): self.number(1)})
             self.atoms.append(Atom(name, tuple(arguments), *self._enclosure(name, arguments)))
             if name in INJECTIVE:
                 self.learn([form], arguments, name.removeprefix("aten.").removesuffix(".default"))
         return self._made[key]
 
     def learn(self, premises: Sequence[Entry], conclusions: Sequence[Entry], undoes: str) -> None:
-        if isinstance(premises[0], Form) and not self.symbolic:
+        if isinstance(premises[0], Affine) and not self.symbolic:
             self.rules[max(premises[0].terms)].append(Rule(tuple(premises), tuple(conclusions), undoes))
 
     def linear(self, pairs: Iterable[tuple[Any, Entry]]) -> Entry:
         total: Row = {}
         work = 1
         for c, x in pairs:
-            terms = x.terms if isinstance(x, Form) else {0: x}
-            if isinstance(x, Form) and isinstance(c, float) and math.isinf(c):
+            terms = x.terms if isinstance(x, Affine) else {0: x}
+            if isinstance(x, Affine) and isinstance(c, float) and math.isinf(c):
                 raise Unsupported("an infinity is scaled by the data")
             work += len(terms) if c else 0
             for k, v in terms.items() if c else ():
@@ -145,20 +141,20 @@ class Algebra:
         total = {k: c for k, c in total.items() if c}
         if isinstance(constant, float) and not math.isfinite(constant):
             return self.number(constant)
-        return Form(total) if any(total) else constant
+        return Affine(total) if any(total) else constant
 
     def minus(self, a: Entry, b: Entry) -> Entry:
         return self.linear([(1, a), (-1, b)])
 
     def product(self, factors: Sequence[Entry]) -> tuple[Any, Entry]:
         """A number and an entry, for `linear`."""
-        scale = math.prod(x for x in factors if not isinstance(x, Form))
-        forms = [x for x in factors if isinstance(x, Form)]
+        scale = math.prod(x for x in factors if not isinstance(x, Affine))
+        forms = [x for x in factors if isinstance(x, Affine)]
         if scale != scale:
             raise Unsupported("zero is multiplied by an infinity")
         if len(forms) < 2 or not scale:
             return scale, forms[0] if forms else self.number(1)
-        units: list[Form] = []
+        units: list[Affine] = []
         for form in forms:
             lead, unit = self._monic(form)
             scale, inner = scale * lead, self._lone(unit)
@@ -183,11 +179,13 @@ class Algebra:
         ratio = lead / self._kinks.setdefault(unit, lead)
         return self.linear([(abs(ratio), result), (int(ratio < 0), x)])
 
-    def maximum(self, entries: Iterable[Entry]) -> Entry:
-        """The maximum moves with a shift of all its arguments, so its atom sees only their differences."""
+    def extreme(self, sign: int, entries: Iterable[Entry]) -> Entry:
+        """A maximum, or with −1 a minimum. It moves with a shift of all arguments, so its atom sees their gaps."""
+        if sign < 0:
+            return self.linear([(-1, self.extreme(1, (self.linear([(-1, x)]) for x in entries)))])
         distinct = set(entries)
-        top = max((x for x in distinct if not isinstance(x, Form)), default=-math.inf)
-        rest: list[Entry] = sorted((x for x in distinct if isinstance(x, Form)), key=hash)
+        top = max((x for x in distinct if not isinstance(x, Affine)), default=-math.inf)
+        rest: list[Entry] = sorted((x for x in distinct if isinstance(x, Affine)), key=hash)
         rest = [top, *rest] if top > -math.inf or not rest else rest
         if len(rest) == 1 or top == math.inf:
             return rest[0]
@@ -197,11 +195,10 @@ class Algebra:
         excess = self.atom("max", gaps, frozenset(gaps)) if len(gaps) > 1 else self.relu(gaps[0]) if gaps else 0
         return self.linear([(1, rest[0]), (1, excess)])
 
-    def minimum(self, entries: Iterable[Entry]) -> Entry:
-        return self.linear([(-1, self.maximum(self.linear([(-1, x)]) for x in entries))])
-
     def apply(self, name: str, *xs: Entry) -> Entry:
         """A function from `POINTWISE`, or an opaque one from `INJECTIVE`."""
+        if name in POINTWISE and POINTWISE[name].extreme:
+            return self.extreme(POINTWISE[name].extreme, xs)
         match name:
             case "copy" | "detach":
                 return xs[0]
@@ -210,11 +207,7 @@ class Algebra:
             case "relu":
                 return self.relu(xs[0])
             case "abs":
-                return self.maximum([xs[0], self.linear([(-1, xs[0])])])
-            case "maximum" | "clamp_min":
-                return self.maximum(xs)
-            case "minimum" | "clamp_max":
-                return self.minimum(xs)
+                return self.extreme(1, [xs[0], self.linear([(-1, xs[0])])])
             case "not":
                 return self.minus(self.number(1), xs[0])
             case "and":
@@ -222,7 +215,7 @@ class Algebra:
             case "or":
                 return self.apply("not", self.apply("and", *(self.apply("not", x) for x in xs)))
             case "where":
-                if not isinstance(xs[0], Form) or xs[1] == xs[2]:
+                if not isinstance(xs[0], Affine) or xs[1] == xs[2]:
                     return xs[1] if xs[0] else xs[2]
                 if math.inf in xs or -math.inf in xs:
                     raise Unsupported("a mask depends on the data")
@@ -232,29 +225,29 @@ class Algebra:
                 if (sign := self._sign(gap)) is None:
                     return self.atom(name, [gap])
                 return self.number(int({"lt": sign > 0, "le": sign >= 0, "eq": sign == 0}[name]))
-            case "pow" if not isinstance(xs[1], Form) and xs[1] % 1 == 0 and abs(xs[1]) <= 64:
+            case "pow" if not isinstance(xs[1], Affine) and xs[1] % 1 == 0 and abs(xs[1]) <= 64:
                 power = self.linear([self.product([xs[0]] * int(abs(xs[1])))])
                 return power if xs[1] >= 0 else self.apply("recip", power)
-        if not any(isinstance(x, Form) for x in xs):
+        if not any(isinstance(x, Affine) for x in xs):
             return self._constant(name, xs)
         if name in ("recip", "cos"):
             lead, unit = self._monic(xs[0])
             even = self.linear([(abs(lead), unit)])
             return self.atom(name, [even]) if name == "cos" else self.linear([(1 / lead, self.atom(name, [unit]))])
         result = self.atom(name, xs)
-        if name == "pow" and not isinstance(xs[1], Form) and xs[1] % 1:
+        if name == "pow" and not isinstance(xs[1], Affine) and xs[1] % 1:
             self.learn([result], xs[:1], "a power")
         return result
 
-    def irrational(self, name: str, arguments: Sequence[Entry] = (), key: Hashable = None) -> Form:
+    def irrational(self, name: str, arguments: Sequence[Entry] = (), key: Hashable = None) -> Affine:
         if not self.symbolic:
             raise Inexact
         return self.atom(name, arguments, key)
 
     def _constant(self, name: str, xs: Sequence[Any]) -> Entry:
         x = xs[0]
-        if (name, x) in _VALUES:
-            return self.number(_VALUES[name, x])
+        if name in POINTWISE and x in POINTWISE[name].values:
+            return self.number(POINTWISE[name].values[x])
         if not self.exact and name in POINTWISE:
             with np.errstate(all="ignore"):
                 value = float(POINTWISE[name].numpy(*map(np.float64, xs)))
@@ -281,26 +274,26 @@ class Algebra:
         self._radicands.append(x)
         return self.irrational("sqrt", [x])
 
-    def _monic(self, x: Form) -> tuple[Any, Form]:
+    def _monic(self, x: Affine) -> tuple[Any, Affine]:
         lead = x.terms[max(x.terms)]
         self.budget.spend(len(x.terms))
-        return lead, x if lead == 1 else Form({k: c / lead for k, c in x.terms.items()})
+        return lead, x if lead == 1 else Affine({k: c / lead for k, c in x.terms.items()})
 
-    def _lone(self, unit: Form) -> Atom:
+    def _lone(self, unit: Affine) -> Atom:
         return self.atoms[max(unit.terms) if len(unit.terms) == 1 else 0]
 
     def _sign(self, x: Entry) -> int | None:
-        if not isinstance(x, Form):
+        if not isinstance(x, Affine):
             return int(x > 0) - int(x < 0)
         near, error = self._near(x) if self.symbolic else (0, 0)
         return int(math.copysign(1, near)) if abs(near) > 1000 * error else None
 
     def _near(self, x: Entry) -> tuple[float, float]:
-        terms = [(float(c), self.atoms[k]) for k, c in (x.terms if isinstance(x, Form) else {0: x}).items()]
+        terms = [(float(c), self.atoms[k]) for k, c in (x.terms if isinstance(x, Affine) else {0: x}).items()]
         return sum(c * a.near for c, a in terms), sum(abs(c) * (a.error + 1e-14 * abs(a.near)) for c, a in terms)
 
     def _enclosure(self, name: str, arguments: Sequence[Entry]) -> tuple[float, float]:
-        if not self.symbolic or not (name == "product" or (name in POINTWISE and name in INJECTIVE | {*_THROUGH_ZERO})):
+        if not self.symbolic or not (name == "product" or name in _SMOOTH):
             return math.nan, math.nan
         ends = [self._near(x) for x in arguments]
         if name == "product":
@@ -309,5 +302,5 @@ class Algebra:
         (x, error), *_ = ends
         with np.errstate(all="ignore"):
             values = POINTWISE[name].numpy(np.array([x, x - error, x + error]))
-            slack = 1e-14 * (abs(values[0]) + abs(x) * name.startswith("gelu")) + 1e-300
+            slack = 1e-14 * (abs(values[0]) + (abs(x) if POINTWISE[name].rounding == "cancels" else 0)) + 1e-300
             return (float(values[0]), float(2 * np.ptp(values) + slack)) if error < 1e-6 else (math.nan, math.nan)

@@ -9,8 +9,8 @@ import numpy as np
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from rewrite.comparing.deducing import Deducer
-from rewrite.comparing.enumerating import Enumeration
-from rewrite.comparing.solving import solve
+from rewrite.comparing.finite_sets import FiniteSet
+from rewrite.comparing.newton import solve
 from rewrite.comparing.states import Pair, Part, States
 from rewrite.comparing.witnesses import Search
 
@@ -18,14 +18,14 @@ _MOST_SEARCHES = 24
 """After this many searches for a witness have come to nothing, only kernels are tried."""
 
 
-class Judge:
+class Decider:
     """Over all inputs, or over a finite set of `points`. It `refutes` unless some inputs may never occur."""
 
     def __init__(self, states: States, points: Values | None, tolerance: float | None, refutes: bool = True) -> None:
         self.states, self.refutes = states, refutes
         self.deducer = Deducer(states, tolerance)
         self.search = Search(self.deducer)
-        self.finite = None if points is None else Enumeration(states, points, tolerance)
+        self.finite = None if points is None else FiniteSet(states, points, tolerance)
         self._fruitless = 0
 
     @property

@@ -13,17 +13,17 @@ from torch import Tensor
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from rewrite.capturing.signature import take_apart
+from rewrite.comparing.affine import Affine, Algebra, Entry, Inexact, Unsupported
 from rewrite.comparing.deducing import EXACT_WORK
-from rewrite.comparing.entries import Entries, numbers
-from rewrite.comparing.forms import Algebra, Entry, Form, Inexact, Unsupported
 from rewrite.comparing.spans import Budget, ExactSpan, Row, TooLarge
 from rewrite.comparing.states import Pair, Part, States, gaps
+from rewrite.comparing.symbolic import SymbolicRun, numbers
 from rewrite.proving.points import to_numpy
 
 MOST_INPUTS = 4096
 
 
-class Enumeration:
+class FiniteSet:
     """With a `tolerance`, values count as the same if they are that close, relative to the largest."""
 
     def __init__(self, states: States, points: Values, tolerance: float | None = None) -> None:
@@ -70,7 +70,7 @@ class Enumeration:
         for i in np.flatnonzero(close.sum(1) > 1).tolist():
             key = self._key(a, i)
             labels[i] = classes.setdefault(self.points[i].tobytes() if key is None else key, len(classes))
-            rational[i] = key is not None and not any(isinstance(x, Form) for x in key)
+            rational[i] = key is not None and not any(isinstance(x, Affine) for x in key)
         same = labels[:, None] == labels
         return same, same | (close & ~np.outer(rational, rational))
 
@@ -164,7 +164,7 @@ class Enumeration:
         if (a.side, i) not in self._forms:
             self._budget.left = 2 * EXACT_WORK
             try:
-                entries = Entries(self._algebra, numbers(self._algebra, self.states.leaves(self.points[i])))
+                entries = SymbolicRun(self._algebra, numbers(self._algebra, self.states.leaves(self.points[i])))
                 self._forms[a.side, i] = entries.flat(self.states.sides[a.side])
             except TooLarge:
                 self._forms |= {(a.side, k): None for k in range(len(self.points))}
@@ -176,7 +176,7 @@ class Enumeration:
 
 def _column(entries: Sequence[Entry], places: dict[tuple[int, int], int]) -> Row:
     terms = (
-        ((i, k), c) for i, x in enumerate(entries) for k, c in (x.terms if isinstance(x, Form) else {0: x}).items()
+        ((i, k), c) for i, x in enumerate(entries) for k, c in (x.terms if isinstance(x, Affine) else {0: x}).items()
     )
     return {places.setdefault(place, len(places) + 1): c for place, c in terms if c}
 

@@ -106,11 +106,13 @@ def locality(
     if output_axis is None:
         output_axis = axis if isinstance(axis, int) or len(inward) == 1 else next(k for k in axis if k is not None)
     outward = marks_of([*map(dims, states.sides[0])], output_axis, "output_axis", "output", " Give output_axis=.")
-    held = ["the weights are those that the model holds"] * any(not x.is_meta for x in block.state.values())
-    return _Fields(dataclasses.replace(states, marks=(outward,), notes=(*held, *states.notes)), inward, offset).find()
+    held = [] if all(x.is_meta for x in block.state.values()) else ["the weights are those that the model holds"]
+    return _FieldSearch(
+        dataclasses.replace(states, marks=(outward,), notes=(*held, *states.notes)), inward, offset
+    ).find()
 
 
-class _Fields:
+class _FieldSearch:
     def __init__(self, states: States, inward: tuple[Values, ...], offset: int | None) -> None:
         self.states, self.inward = states, inward
         self.sources = np.concatenate([marks.ravel() for marks in inward])
@@ -190,12 +192,12 @@ class _Fields:
         for i in np.flatnonzero((self.depends & ~self.witnessed).any(1)).tolist():
             if (rows := deducer.reads(self.parts[i])) is None:
                 return
-            self.notes = ["terms that cancel to within 1e-13 in float64 count as zero"] * bool(deducer.tolerances)
+            self.notes = ["terms that cancel to within 1e-13 in float64 count as zero"] if deducer.tolerances else []
             read = {int(self.sources[k - 1]): k - 1 for k in set().union(*rows)}
             self.depends[i] &= np.isin(np.arange(self.depends.shape[1]), list(read))
             for j in np.flatnonzero(self.depends[i] & ~self.witnessed[i]).tolist():
                 if deducer.is_affine(self.parts[i]):
-                    step = 1.0 * (np.arange(len(self.sources)) == read[j])
+                    step = np.where(np.arange(len(self.sources)) == read[j], 1.0, 0.0)
                     self._record(i, j, Pair(0 * step, step, _distance(self.states, self.parts[i], step)))
 
     def _record(self, i: int, j: int, pair: Pair) -> None:
@@ -214,4 +216,4 @@ def _witness(states: States, pair: Pair, output: int, source: int) -> Witness:
 def _ranges(marks: list[int]) -> str:
     runs = [[mark for _, mark in run] for _, run in itertools.groupby(enumerate(marks), lambda x: x[1] - x[0])]
     texts = [f"{run[0]}..{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return ", ".join([*texts[:_LISTED], *["…"] * (len(texts) > _LISTED)]) or "nothing"
+    return ", ".join([*texts[:_LISTED], "…"] if len(texts) > _LISTED else texts) or "nothing"
