@@ -253,9 +253,9 @@ def scatter(base: Array, index: Array, source: Array, number: int, add: bool = F
     return apply(ops.Scatter(add), moved, base.rank - 1).move(-1, number)
 
 
-def top_positions(x: Array, k: Ix, number: int, stable: bool = False) -> Array:
+def top_positions(x: Array, k: Ix, number: int, stable: bool = False, nan_last: bool = False) -> Array:
     """Where the `k` largest entries along an axis are. `take_along` gives their values."""
-    return apply(ops.TopK(k, stable), [x.move(number, -1)], x.rank - 1).move(-1, number)
+    return apply(ops.TopK(k, stable, nan_last), [x.move(number, -1)], x.rank - 1).move(-1, number)
 
 
 def carry(loop: ops.Scan, slot: int, like: Array) -> Array:

@@ -82,11 +82,15 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """The positions of the `k` largest entries, largest first. If `stable`, ties go to the earlier entry."""
+    """The positions of the `k` largest entries, largest first. If `stable`, ties go to the earlier entry.
+
+    NaN counts as the largest, unless `nan_last`, as in an ascending sort, which ranks the negated entries.
+    """
 
     kind = "topk"
     k: Ix
     stable: bool = False
+    nan_last: bool = False
 
     def infer(self, operands: Sequence[Type]) -> Types:
         fits = len(operands) == 1 and len(operands[0].shape) == 1 and nonnegative(operands[0].shape[0] - self.k)
@@ -95,6 +99,8 @@ class TopK(Op):
 
     def compute(self, operands: Sequence[Values], batch_rank: int, shape: tuple[int, ...]) -> Any:
         (x,) = operands
+        if self.nan_last:
+            return np.argsort(-x, -1, kind="stable")[..., : shape[-1]]
         # numpy sorts upwards. Reversing before and after keeps ties in their order.
         from_the_end = np.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1]
         return (x.shape[-1] - 1 - from_the_end)[..., : shape[-1]]

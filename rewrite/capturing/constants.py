@@ -18,6 +18,7 @@ from hypergraph.dtypes import LOWEST, is_float, is_integer
 from hypergraph.exact import Exact
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import private
+from rewrite.capturing.casts import may_round
 from rewrite.capturing.fitting import fit_integers, fit_mask
 from rewrite.capturing.operators import operator_name, unbind
 from rewrite.capturing.operators.complex import Complex
@@ -112,8 +113,13 @@ class Recipe:
 
 
 def rounded(value: Any, recipe: Recipe | None, name: str, exact: Callable[[float, bool], Exact]) -> Any:
-    """A constant whole number or truth value that has just come from floats, as torch finds it."""
-    if recipe is None or not isinstance(value, Array) or not any(is_float(x.dtype) for x in value.wire.operands):
+    """A constant whole number or truth value that has just come from floats, or floats that are too narrow for
+    the integers that they have just come from, as torch finds them."""
+    if recipe is None or not isinstance(value, Array):
+        return value
+    if value.dtype in ("float16", "bfloat16") and may_round(value.wire):
+        return constant_array(recipe.follow(), exact)
+    if not any(is_float(x.dtype) for x in value.wire.operands):
         return value
     if is_float(value.dtype) and name not in ("floor", "ceil", "round", "trunc", "floor_divide"):
         return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,16 +30,33 @@ def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]
     if op.namespace != "aten":
         return None
     if operator_name(op) in _SAME_GRADIENTS and private.python_decomposition(op):
-        body = private.python_decomposition(op)
-    elif private.is_composite(op):
-        body = op.decompose
-    else:
-        return None
+        return _traced(private.python_decomposition(op), op, arguments, slots, sizes, {})
+    return _traced(op.decompose, op, arguments, slots, sizes, {}) if private.is_composite(op) else None
 
+
+def with_casts(
+    op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any], sizes: Sizes, autocast: Mapping[str, Any]
+) -> GraphModule | None:
+    """As `decompose`, with the casts that autocast makes. It is on for these types of device, with these datatypes."""
+    # A custom operator may make calls of its own, which autocast would change unseen.
+    return _traced(op, op, arguments, slots, sizes, autocast) if op.namespace == "aten" else None
+
+
+def _traced(
+    body: Callable[..., Any],
+    op: OpOverload,
+    arguments: Mapping[str, Any],
+    slots: Sequence[Any],
+    sizes: Sizes,
+    autocast: Mapping[str, Any],
+) -> GraphModule | None:
     def run(*examples: Any) -> Any:
         supply = iter(examples)
         args, kwargs = unbind(op, tree_map(lambda x: next(supply) if hasattr(x, "example") else x, dict(arguments)))
-        return body(*args, **kwargs)
+        with contextlib.ExitStack() as regions:
+            for device in {x.device.type for x in examples if isinstance(x, Tensor)} - {"meta"}:
+                regions.enter_context(torch.autocast(device, autocast.get(device), device in autocast, False))
+            return body(*args, **kwargs)
 
     mode = private.fake_mode_of([slot.example for slot in slots])
     guards = mode.shape_env.guards if mode and mode.shape_env else []

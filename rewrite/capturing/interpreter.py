@@ -26,7 +26,7 @@ from hypergraph.wire import Array, Wire, free_in, walk
 from rewrite.capturing import private
 from rewrite.capturing.activations import returned_by
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
-from rewrite.capturing.decomposing import decompose, shares_memory
+from rewrite.capturing.decomposing import decompose, shares_memory, with_casts
 from rewrite.capturing.opaque import Scalar, opaque_edge
 from rewrite.capturing.operators import Call, Unsupported, bind, functional, operator_name, translate_call
 from rewrite.capturing.operators.complex import Complex, joined, parts
@@ -34,9 +34,9 @@ from rewrite.capturing.operators.scalars import scalar_call
 from rewrite.capturing.positional import convert
 from rewrite.capturing.private import OpOverload, tree_leaves, tree_map_only
 from rewrite.capturing.selections import selected
-from rewrite.capturing.sizes import SizeError, Sizes, dtype_name
+from rewrite.capturing.sizes import SizeError, Sizes
 from rewrite.capturing.slots import Slot, Step, example_of, may_be_shared, recipe_of
-from rewrite.capturing.transcript import Recorder
+from rewrite.capturing.transcript import Recorder, ambient_autocast
 from rewrite.capturing.writing import written_through
 
 _IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
@@ -66,11 +66,12 @@ class Interpreter:
         self.classes: dict[Array, Array] = {}
         """What each constant became when it was classified."""
         self._tracks_gradients = True
-        self._autocasts = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        self._autocast = {device: getattr(torch, dtype) for device, dtype in ambient_autocast().items()}
         self.made: set[Array] = set()
         """The result of every understood call, even of one that only has its shape read."""
         self._within: Origin | None = None
         """The call whose decomposition is being read."""
+        self._may_be_opaque = True
         self.recorder = Recorder(self.read, self._frozen, self.effects, free_in(tuple(sizes.symbols.values())))
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -162,7 +163,9 @@ class Interpreter:
             with self._setting("_tracks_gradients", args[0]):
                 return self.run(args[1], args[2:])
         elif name == "wrap_with_autocast":
-            with self._setting("_autocasts", args[2]):
+            device, dtype, enabled = args[:3]
+            others = {kind: narrow for kind, narrow in self._autocast.items() if kind != device}
+            with self._setting("_autocast", {**others, device: dtype} if enabled else others):
                 return self.run(args[4], args[5:])
         elif name in _CHECKS:
             self._check(args[0], origin)
@@ -214,10 +217,12 @@ class Interpreter:
             del self.effects[done:]
             if changes_only_the_view:
                 raise RewriteError("it changes the layout of a tensor in place. Use a view instead.") from None
-            with contextlib.suppress(Unsupported):
-                return self._decomposed(step)
+            if self._autocast:
+                return self._under_autocast(step)
+            with contextlib.suppress(Unsupported), self._setting("_may_be_opaque", False):
+                return self._spelled_out(step, decompose(step.op, step.arguments, step.slots, self.sizes))
             del self.effects[done:]
-            if self._within:
+            if not self._may_be_opaque:
                 raise
             return self._opaque(step, written)
         value = rounded(value, recipe, operator_name(step.op), self.exact)
@@ -333,15 +338,22 @@ class Interpreter:
             self.read(detached[0])
             detached[0].value = detached[1]
 
-    def _decomposed(self, step: Step) -> Any:
-        """The call as torch itself spells it in other operators, if all of those are understood."""
-        slots = [x for x in tree_leaves(step.arguments) if isinstance(x, Slot)]
-        module = None if self._autocasts else decompose(step.op, step.arguments, slots, self.sizes)
+    def _under_autocast(self, step: Step) -> Any:
+        """A call that has no handler, with the casts that autocast gives it made explicit."""
+        module = with_casts(step.op, step.arguments, step.slots, self.sizes, self._autocast)
+        with contextlib.suppress(Unsupported), self._setting("_autocast", {}):
+            if module and not module.graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default):
+                return self._step(step)
+            return self._spelled_out(step, module)
+        raise RewriteError("it is not understood, and runs under autocast. Turn autocast off around it.")
+
+    def _spelled_out(self, step: Step, module: GraphModule | None) -> Any:
+        """The call as torch itself spells it in other operators."""
         if module is None:
             raise Unsupported
         with self._setting("_within", step.origin), self._setting("trusts_storage", True):
             try:
-                results = self.run(module, slots)
+                results = self.run(module, step.slots)
             except SizeError as error:
                 raise Unsupported from error
         examples = step.example if isinstance(step.example, tuple | list) else [step.example]
@@ -354,14 +366,11 @@ class Interpreter:
         op, schema = step.op, private.schema(step.op)
         if "strided" in operator_name(op) or operator_name(op) in ("_reshape_alias", "set_"):
             raise RewriteError("it depends on how a tensor lies in memory. Apply it to a contiguous tensor.")
-        chosen = _autocast_dtype(step) if self._autocasts and not written else None
 
         def operand(x: Any) -> Any:
             if isinstance(x, list | tuple):
                 return [operand(part) for part in x]
             value = self.read(x) if step.tracks_gradients else self._frozen(self.read(x))
-            if chosen and isinstance(value, Array) and isinstance(x.example, Tensor) and is_float(value.dtype):
-                return convert(value, chosen)
             if isinstance(value, Array | Complex):
                 return joined(value) if isinstance(x.example, Tensor) else Scalar(joined(value))
             return value
@@ -393,17 +402,6 @@ class Interpreter:
         if any(r.alias_info for r in schema.returns):
             return self._slots(step, [returned.get(id(x)) for x in step.example])
         return tree_map_only(Tensor, lambda x: Slot(returned[id(x)], x), step.example)
-
-
-def _autocast_dtype(step: Step) -> str | None:
-    """The datatype that autocast gives a call's floats, as its results show. A custom operator shows nothing."""
-    given, returned = (
-        {dtype_name(x.dtype) for x in tree_leaves(tensors) if isinstance(x, Tensor) and x.is_floating_point()}
-        for tensors in ([example_of(x) for x in step.arguments.values()], step.example)
-    )
-    if given and (step.op.namespace != "aten" or (len(returned) != 1 and len(given | returned) > 1)):
-        raise RewriteError("it is not understood, and runs under autocast. Turn autocast off around it.")
-    return returned.pop() if len(returned) == 1 else None
 
 
 def _arrays(value: Any) -> list[Array]:

@@ -11,9 +11,11 @@ from torch.export import ExportedProgram
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from rewrite.capturing.exporting import adopt, trace
+from rewrite.capturing.lock import holding_lock
 from rewrite.capturing.ranges import widest_graph
 
 
+@holding_lock()
 def capture(
     model: Any,
     args: Sequence[Any] = (),

@@ -18,6 +18,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Index, nonnegative
 from hypergraph.wire import Array, Wire, walk
+from rewrite.capturing.casts import exact_casts
 from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
 from rewrite.capturing.exporting import Traced
 from rewrite.capturing.interpreter import Interpreter
@@ -122,6 +123,8 @@ class _Translation:
             interpreter.note("what the model writes to shares no memory with its other inputs and weights")
         if signature.has_numbers:
             interpreter.note("the numbers among the arguments are fixed at their values")
+        for assumption in exact_casts(walk(roots)):
+            interpreter.note(assumption)
         notes = tuple(dict.fromkeys([*self.traced.assumptions, *self._conditions(), *interpreter.assumptions]))
         graph = Hypergraph(tuple(self.inputs), tuple(outputs), effects, tuple(updates), origins, notes, meta)
         graph = dataclasses.replace(graph, activations=activations, transcript=transcript)

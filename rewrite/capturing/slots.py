@@ -9,7 +9,7 @@ from hypergraph.graph import Origin
 from hypergraph.index import Index
 from hypergraph.wire import Array
 from rewrite.capturing.constants import Recipe
-from rewrite.capturing.private import OpOverload
+from rewrite.capturing.private import OpOverload, tree_leaves
 
 
 @dataclass(eq=False)
@@ -43,6 +43,10 @@ class Step:
     example: Any
     origin: Origin
     tracks_gradients: bool
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [x for x in tree_leaves(self.arguments) if isinstance(x, Slot)]
 
 
 def may_be_shared(slot: Slot) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from hypergraph import Hypergraph, Term
 from hypergraph.deadline import Deadline
 from hypergraph.isomorphism import isomorphism
+from rewrite.capturing.lock import holding_lock
 from rewrite.comparing.cuts import Block, open_blocks
 from rewrite.comparing.findings import Finding, Ruling, indented, resting_on
 from rewrite.comparing.finite_sets import listed_inputs, points_of
@@ -56,6 +57,7 @@ class Comparison:
         return {sense: getattr(self, sense).to_json() for sense in SENSES}
 
 
+@holding_lock()
 def compare(
     left: Any,
     right: Any,

@@ -19,6 +19,7 @@ from hypergraph.graph import Hypergraph, is_effect
 from hypergraph.index import Ix, nonnegative
 from hypergraph.wire import Array
 from rewrite.capturing import Signature
+from rewrite.capturing.lock import holding_lock
 from rewrite.comparing import actions
 from rewrite.comparing.actions import KINDS, Move
 from rewrite.comparing.cuts import captured
@@ -38,6 +39,7 @@ _SHIFT, _SWAP = "the circular shift by one place", "the swap of the first two po
 _Sides = tuple[Hypergraph, Hypergraph]
 
 
+@holding_lock()
 def equivariant(
     model: Any,
     args: tuple[Any, ...] = (),

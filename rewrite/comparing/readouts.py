@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
+from rewrite.capturing.lock import holding_lock
 from rewrite.comparing.cuts import open_blocks
 from rewrite.comparing.deciding import Decider
 from rewrite.comparing.findings import Finding, Status, Witness, listed, plain, shown
@@ -93,6 +94,7 @@ class Access(Finding):
         return super().to_json() | fields | arrays | {"barrier": barrier}
 
 
+@holding_lock()
 def accessibility(
     model: Any,
     args: tuple[Any, ...] = (),

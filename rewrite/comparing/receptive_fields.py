@@ -15,6 +15,7 @@ from torch import Tensor
 from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
+from rewrite.capturing.lock import holding_lock
 from rewrite.comparing.cuts import open_blocks
 from rewrite.comparing.deducing import Deducer
 from rewrite.comparing.dependence import dependence
@@ -73,6 +74,7 @@ class Locality:
         return f"Locality({' by '.join(map(str, self.depends.shape))} marks; causal: {self.causal.status})"
 
 
+@holding_lock()
 def locality(
     model: Any,
     args: tuple[Any, ...] = (),

@@ -90,7 +90,11 @@ def top(w: Writer, wire: Wire, op: ops.TopK) -> Array:
     axes = layout([x], [wire.degree])
     at, count = axes.index(wire.degree), w.spell(op.k)
     text = view(w, x, apart(axes), full=True) + ".byte()" * (x.dtype == "bool")
-    if not op.stable:
+    if op.nan_last and op.stable:
+        text += f".neg().argsort(dim={at}, stable=True).narrow({at}, 0, {count})"
+    elif op.nan_last:
+        text += f".neg().topk({count}, {at}, largest=False).indices"
+    elif not op.stable:
         text += f".topk({count}, {at}).indices"
     elif op.k == 1:
         text += f".argmax({at}, keepdim=True)"

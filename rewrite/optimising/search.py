@@ -8,6 +8,7 @@ from typing import Any
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
+from rewrite.capturing.lock import holding_lock
 from rewrite.optimising import measuring
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cost import CostModel, amount
@@ -19,6 +20,7 @@ _TILE_SIZES = 3
 """How many choices of tile sizes are timed."""
 
 
+@holding_lock()
 def optimize(
     model: Any,
     args: Sequence[Any] = (),
@@ -68,6 +70,7 @@ def optimize(
     return form
 
 
+@holding_lock()
 def forms(
     model: Any,
     args: Sequence[Any] = (),

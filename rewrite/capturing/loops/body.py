@@ -125,7 +125,7 @@ class Body:
                 if isinstance(read, Earlier):
                     if x.wire is not self.steps[self.begin + t - read.lag][read.place] or x.index != read.view.index:
                         return False
-                elif self.image(x) != read.at(t):
+                elif not _same(self.image(x), read.at(t)):
                     return False
         return True
 
@@ -174,6 +174,14 @@ class Body:
                 elif (whole := _read_backwards(x, y)) is not None:
                     guess.setdefault((read.place, read.lag), whole)
         return guess
+
+
+def _same(x: Array, expected: Array | None) -> bool:
+    """A constant is known by its value, whether the model multiplies by it or divides by its reciprocal."""
+    value = b.value_of(x)
+    if value is None or expected is None:
+        return x == expected
+    return x == expected or (x.type == expected.type and value == b.value_of(expected))
 
 
 def _from_outside(x: Array, later: Array) -> Moving | Counting | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,8 @@ from hypergraph import build as b
 from hypergraph.ops import Type
 from hypergraph.wire import Array
 from rewrite.capturing.opaque import opaque_edge
-from rewrite.capturing.operators.registry import Call, handler_of, invoke, require
+from rewrite.capturing.operators.reductions import root
+from rewrite.capturing.operators.registry import Call, Handler, handler_of, require
 from rewrite.capturing.private import tree_leaves, tree_map
 
 _REAL = {"complex64": "float32", "complex128": "float64"}
@@ -45,13 +45,11 @@ def translate_call(call: Call, values: Mapping[str, Any]) -> Any:
     """The result of a call, or `Unsupported`."""
     leaves = [x for value in values.values() for x in (value if isinstance(value, list) else [value])]
     if not any(map(_is_complex, leaves)) and not any(t.dtype in _REAL for t in call.types):
-        handler = handler_of(call)
-        return invoke(handler.function, handler.parameters, call, values)
+        return handler_of(call)(call, values)
     real = dataclasses.replace(call, types=[Type(t.shape, _REAL.get(t.dtype, t.dtype)) for t in call.types])
     values = tree_map(_split, dict(values))
     if call.name in _SPECIAL:
-        function = _SPECIAL[call.name]
-        return invoke(function, inspect.signature(function), real, values)
+        return _SPECIAL[call.name](real, values)
     handler = handler_of(call)
     require(handler.complex and all(t.dtype in _REAL for t in call.types))
     count = sum(isinstance(x, Array | Complex) for x in tree_leaves(values))
@@ -61,7 +59,7 @@ def translate_call(call: Call, values: Mapping[str, Any]) -> Any:
         chosen = tree_map(
             lambda x: parts(_pair(real, x))[next(supply)] if isinstance(x, Array | Complex) else x, values
         )
-        return invoke(handler.function, handler.parameters, real, chosen)
+        return handler(real, chosen)
 
     if handler.complex == "bilinear":
         require(count == 2)
@@ -101,7 +99,7 @@ def _times(call: Call, x: Any, y: Any) -> Complex:
     return Complex(_sum(call, (1, p, r), (-1, q, s)), _sum(call, (1, p, s), (1, q, r)))
 
 
-def _plus(call: Call, x: Any, y: Any, alpha: Any = 1) -> Complex:
+def _plus(call: Call, x: Any, y: Any, *, alpha: Any = 1) -> Complex:
     z, w = _pair(call, x), _pair(call, y) if alpha == 1 else _times(call, y, alpha)
     combine = b.sub if call.name == "sub" else b.add
     return Complex(combine(z.real, w.real), combine(z.imag, w.imag))
@@ -131,18 +129,14 @@ def _exp(call: Call, z: Complex) -> Complex:
     return _polar(call, call.array(1) if b.value_of(z.real) == 0 else b.pointwise("exp", z.real), z.imag)
 
 
-def _converted(call: Call, x: Any, *_: Any, copy: bool = False) -> Complex:
-    return _pair(call, x)
-
-
-_SPECIAL: dict[str, Callable[..., Any]] = {
+_NOT_LINEAR: dict[str, Callable[..., Any]] = {
     "complex": lambda call, x, y: Complex(*b.broadcast(x, y)),
     "polar": _polar,
     "view_as_complex": lambda call, x: Complex(x.select(-1, 0), x.select(-1, 1)),
     "view_as_real": lambda call, z: b.concat([z.real.insert(-1), z.imag.insert(-1)], -1),
     "real": lambda call, z: z.real,
     "imag": lambda call, z: z.imag,
-    "abs": lambda call, z: b.pointwise("sqrt", _norm(z)),
+    "abs": lambda call, z: root(_norm(z)),
     "exp": _exp,
     "mul": _times,
     "div": _over,
@@ -150,5 +144,6 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "sub": _plus,
     "index": lambda call, z, indices: z.map(lambda part: handler_of(call).function(call, part, indices)),
     **dict.fromkeys(("conj", "_conj", "conj_physical"), _conjugate),
-    **dict.fromkeys(("to", "_to_copy", "type_as", "resolve_conj"), _converted),
 }
+_SPECIAL = {name: Handler(function) for name, function in _NOT_LINEAR.items()}
+_SPECIAL |= dict.fromkeys(("to", "_to_copy", "type_as", "resolve_conj"), Handler(_pair, ignores="other"))

@@ -72,8 +72,18 @@ def _spread(x: Array, k: int, step: int, start: Ix, extent: Ix) -> Array:
 
 
 @handles("convolution")
-def _convolution(call: Call, x: Array, kernel: Array, bias: Any, *options: Any) -> Array:
-    stride, padding, dilation, transposed, extra, groups = options
+def _convolution(
+    call: Call,
+    x: Array,
+    kernel: Array,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    extra: Any,
+    groups: int,
+) -> Array:
     if transposed:
         return _transposed(call, x, kernel, bias, stride, padding, extra, groups, dilation)
     return _conv(call, x, kernel, bias, stride, padding, dilation, groups)
@@ -104,8 +114,8 @@ def _largest(windows: Array, count: int) -> Array:
     return windows
 
 
-@handles("max_pool1d max_pool2d max_pool3d")
-def _max_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Array:
+@handles("max_pool1d max_pool2d max_pool3d", ignores="ceil_mode")
+def _max_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any) -> Array:
     require(is_float(x.dtype))
     count = int(call.name[-2])
     options = [_each(option, count) for option in (window, stride or window, padding, dilation)]
@@ -124,7 +134,7 @@ def _avg_pool(
     space, axes, padding = call.shape[-count:], range(-count, 0), _each(padding, count)
     total = b.reduce("sum", _windows(widened(x), space, [window, stride or window, padding, 1], 0), axes)
     if divisor or (not ceil and (counts_padding or not any(padding))):
-        return call.array(b.div(total, divisor or product(_each(window, count))))
+        return call.array(b.divide(total, divisor or product(_each(window, count))))
     extents = [n + 2 * p * counts_padding for n, p in zip(x.shape[-count:], padding, strict=True)]
     ones = b.constant(1, total.dtype, extents)
     inside = _windows(ones, space, [window, stride or window, 0 if counts_padding else padding, 1], 0)
@@ -141,8 +151,9 @@ def _bins(x: Array, k: int, count: Ix) -> list[Array]:
     return [x.narrow(k, start, stop - start).move(k, -1).insert(k) for start, stop in edges]
 
 
-@handles("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_avg_pool(call: Call, x: Array, sizes: Any) -> Array:
+@handles("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", ignores="output_size")
+@handles("_adaptive_avg_pool2d _adaptive_avg_pool3d", ignores="output_size")
+def _adaptive_avg_pool(call: Call, x: Array) -> Array:
     axes, x = range(-int(call.name[-2]), 0), widened(x)
     if all(call.shape[k] == 1 for k in axes):
         return call.array(b.reduce("mean", x, axes, keep=True))
@@ -151,8 +162,8 @@ def _adaptive_avg_pool(call: Call, x: Array, sizes: Any) -> Array:
     return call.array(x)
 
 
-@handles("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_max_pool(call: Call, x: Array, sizes: Any) -> list[Array]:
+@handles("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", ignores="output_size")
+def _adaptive_max_pool(call: Call, x: Array) -> list[Array]:
     count = int(call.name[-2])
     places = b.arange(product(x.shape[-count:])).reshape(x.shape[-count:]).expand(x.shape)
     for k in range(-1, -count - 1, -1):
@@ -166,11 +177,11 @@ def _place_of_largest(windows: Array, places: Array) -> Array:
     return b.take_along(places, b.top_positions(windows, 1, -1, stable=True), -1).select(-1, 0)
 
 
-@handles("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
-def _max_pool_with_places(call: Call, x: Array, window: Any, stride: Any, *rest: Any) -> list[Array]:
+@handles("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", ignores="ceil_mode")
+def _max_pool_with_places(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any) -> list[Array]:
     require(is_float(x.dtype))
     count = int(call.name[8])
-    options = [_each(option, count) for option in (window, stride or window, *rest[:2])]
+    options = [_each(option, count) for option in (window, stride or window, padding, dilation)]
     places = b.arange(product(x.shape[-count:])).reshape(x.shape[-count:]).expand(x.shape)
     for k in range(-1, -count - 1, -1):
         line, at = (
@@ -202,10 +213,10 @@ def _fold(call: Call, x: Array, size: Any, window: Any, dilation: Any, padding: 
     return x
 
 
-@handles("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
-def _nearest(call: Call, x: Array, sizes: Any, *scales: Any) -> Array:
+@handles("upsample_nearest1d upsample_nearest2d upsample_nearest3d", ignores="output_size")
+def _nearest(call: Call, x: Array, first: Any, second: Any = None, third: Any = None) -> Array:
     """Only whole multiples: at other ratios, which entry is nearest depends on how torch rounds."""
-    given = scales[0] if isinstance(scales[0], list) else [*scales, *[None] * 3]
+    given = first if isinstance(first, list) else [first, second, third]
     for k in range(2, x.rank):
         times = exact_quotient(call.shape[k], x.shape[k])
         require(times is not None and given[k - 2] in (None, times))

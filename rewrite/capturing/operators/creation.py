@@ -17,32 +17,32 @@ from rewrite.capturing.operators.registry import Call, handles, require
 from rewrite.capturing.positional import combine, convert
 
 
-@handles("zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided new_empty_strided", "linear")
-def _zeros(call: Call, *_: Any) -> Array:
+@handles("zeros zeros_like new_zeros zero", "linear", ignores="self size")
+@handles("empty empty_like new_empty empty_strided new_empty_strided", "linear", ignores="self size stride")
+def _zeros(call: Call) -> Array:
     if "empty" in call.name:
         call.context.note("no entry of a torch.empty is read before it is written")
     return b.constant(0, call.dtype, call.shape)
 
 
-@handles("ones ones_like new_ones")
-def _ones(call: Call, *_: Any) -> Array:
+@handles("ones ones_like new_ones", ignores="self size")
+def _ones(call: Call) -> Array:
     return b.constant(1, call.dtype, call.shape)
 
 
-@handles("full full_like new_full scalar_tensor")
-def _full(call: Call, *args: Any) -> Array:
-    return call.array(args[-1]).expand(call.shape)
+@handles("full full_like new_full scalar_tensor", ignores="self size")
+def _full(call: Call, value: Any) -> Array:
+    return call.array(value).expand(call.shape)
 
 
-@handles("eye")
-def _eye(call: Call, *_: Any) -> Array:
+@handles("eye", ignores="n m")
+def _eye(call: Call) -> Array:
     i, j = (b.position(call.shape, p) for p in positions(call.shape))
     return convert(combine("eq", i, j), call.dtype)
 
 
-@handles("arange")
-def _arange(call: Call, *args: Any) -> Array:
-    start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
+@handles("arange", ignores="end")
+def _arange(call: Call, start: Any = 0, step: Any = 1) -> Array:
     start, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, step))
     if isinstance(start, int | Index) and isinstance(step, int | Index):
         return convert(b.position(call.shape, start + step * positions(call.shape)[0]), call.dtype)
@@ -101,8 +101,8 @@ def _bernoulli(call: Call, x: Array, p: float) -> Array:
     return draw_like(call, like, x.type, "bernoulli", p=call.exact(p))
 
 
-@handles("rand randn rand_like randn_like")
-def _random(call: Call, like: Any) -> Array:
+@handles("rand randn rand_like randn_like", ignores="self size")
+def _random(call: Call) -> Array:
     return draw_like(call, call.examples.get("self"), call.types[0], "normal" if "randn" in call.name else "uniform")
 
 

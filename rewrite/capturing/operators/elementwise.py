@@ -11,7 +11,7 @@ import torch
 
 from hypergraph import build as b
 from hypergraph.dtypes import BITS, is_float, is_integer
-from hypergraph.exact import Irrational
+from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array
 from rewrite.capturing import private
 from rewrite.capturing.operators.registry import Call, handles, require, widened
@@ -19,7 +19,6 @@ from rewrite.capturing.positional import combine, convert, negate, select
 from rewrite.capturing.sizes import dtype_name
 
 _MAX_PRODUCT = 8
-_LN2 = Irrational(Fraction(1), ln2=1)
 _f = b.pointwise
 
 
@@ -45,13 +44,13 @@ def minus(x: Array) -> Array:
 
 
 @handles("add sub subtract rsub")
-def _add(call: Call, x: Any, y: Any, scale: Any = 1, *, alpha: Any = 1) -> Array:
+def _add(call: Call, x: Any, y: Any, *, alpha: Any = 1) -> Array:
     x, y = _promoted(call, x, y)[:: -1 if call.name == "rsub" else 1]
     if x.dtype == "bool":
-        require(scale == alpha == 1)
+        require(alpha == 1)
         return _f("or", x, y)
     _exact_arithmetic(x)
-    y = combine("mul", y, call.array(alpha if scale == 1 else scale, y.dtype))
+    y = combine("mul", y, call.array(alpha, y.dtype))
     return call.array(combine("add", x, y if call.name == "add" else minus(y)))
 
 
@@ -74,12 +73,15 @@ def _neg(call: Call, x: Array) -> Array:
 def _div(call: Call, x: Any, y: Any, *, rounding_mode: str | None = None) -> Array:
     if call.name != "floor_divide" and rounding_mode is None:
         x, y = _promoted(call, x, y) if private.schema(call.op).is_mutable else (call.array(x), call.array(y))
-        return call.array(b.div(x, y))
+        return call.array(b.divide(x, y))
     x, y = _promoted(call, x, y)
     _exact_arithmetic(x)
     x, y = call.context.detach(x), call.context.detach(y)
     if rounding_mode != "trunc" or _never_negative(x, y):
         return call.array(_f("floordiv", x, y))
+    if is_float(x.dtype):
+        # torch rounds this quotient before it truncates it, and the one that it floors not at all.
+        return call.array(_truncated(b.divide(x, y)))
     return call.array(b.mul(_f("sign", x), _f("sign", y), _f("floordiv", _f("abs", x), _f("abs", y))))
 
 
@@ -175,9 +177,17 @@ def _hardtanh(call: Call, x: Array, low: Any = 0, high: Any = 6) -> Array:
     return _f("clamp_max", call.array(high), _f("relu", x) if low == 0 else _f("clamp_min", call.array(low), x))
 
 
-@handles("abs sign relu sqrt rsqrt exp expm1 log log1p sin cos erf tanh sigmoid silu")
-def _named(call: Call, x: Array) -> Array:
-    return _f(call.name, call.array(x))
+_RECORDS = {operator: name for name, function in POINTWISE.items() for operator in function.aten.split()}
+
+
+@handles(" ".join(_RECORDS))
+def _recorded(call: Call, x: Any, y: Any = None) -> Array:
+    """The operators that the records of the pointwise functions name."""
+    name = _RECORDS[call.name]
+    operands = [call.array(operand) for operand in (x, y) if operand is not None]
+    if name in ("floor", "round") and not is_float(call.dtype):
+        return operands[0]
+    return _f(name, *operands)
 
 
 def _softplus(x: Array) -> Array:
@@ -189,21 +199,14 @@ def _truncated(x: Array) -> Array:
 
 
 def _hardsigmoid(x: Array) -> Array:
-    return b.div(_f("clamp_max", 6, _f("relu", b.add(x, 3))), 6)
+    return b.divide(_f("clamp_max", 6, _f("relu", b.add(x, 3))), 6)
 
 
 _FORMULAS: dict[str, Callable[[Array], Array]] = {
-    "reciprocal": lambda x: _f("recip", x),
-    "absolute": lambda x: _f("abs", x),
     "sgn": lambda x: _f("sign", x),
-    "floor": lambda x: _f("floor", x),
-    "round": lambda x: _f("round", x),
     "ceil": lambda x: minus(_f("floor", minus(x))),
     "trunc": _truncated,
     "frac": lambda x: b.sub(x, _truncated(x)),
-    "exp2": lambda x: _f("exp", b.mul(x, _LN2)),
-    "log2": lambda x: b.div(_f("log", x), _LN2),
-    "log10": lambda x: b.div(_f("log", x), _f("log", b.constant(10, x.dtype))),
     "tan": lambda x: b.div(_f("sin", x), _f("cos", x)),
     "sinh": lambda x: b.div(b.sub(_f("expm1", x), _f("expm1", minus(x))), 2),
     "cosh": lambda x: b.div(b.add(_f("exp", x), _f("exp", minus(x))), 2),
@@ -217,9 +220,9 @@ _FORMULAS: dict[str, Callable[[Array], Array]] = {
 
 @handles(" ".join(_FORMULAS))
 def _formula(call: Call, x: Array) -> Array:
-    if call.name in ("floor", "round", "ceil", "trunc") and not is_float(x.dtype):
+    if call.name in ("ceil", "trunc") and not is_float(x.dtype):
         return x
-    one_step = call.name in ("reciprocal", "absolute", "sgn", "floor", "round")
+    one_step = call.name == "sgn"
     return call.array(_FORMULAS[call.name](call.array(x) if one_step else widened(call.array(x))))
 
 

@@ -93,9 +93,19 @@ def _embedding(call: Call, table: Array, index: Array, padding: int, by_frequenc
 
 
 @handles("embedding_bag.padding_idx")
-def _bags(call: Call, table: Array, index: Array, starts: Array, *options: Any) -> list[Array]:
+def _bags(
+    call: Call,
+    table: Array,
+    index: Array,
+    starts: Array,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Array | None,
+    has_end: bool,
+    padding: int | None,
+) -> list[Array]:
     """Only bags of one length, as a 2-D input gives. The other three results serve only torch's backward pass."""
-    by_frequency, mode, sparse, weights, has_end, padding = options
     count = call.shape[0]
     length = exact_quotient(index.shape[0], count)
     require(length is not None and mode in (0, 1) and not (by_frequency or sparse or has_end) and padding is None)
@@ -134,8 +144,8 @@ def _take_along(call: Call, x: Array, index: Array, dim: int | None) -> Array:
     return b.take_along(x, wrapped(index, x.shape[dim]), dim)
 
 
-@handles("one_hot")
-def _one_hot(call: Call, index: Array, classes: Any) -> Array:
+@handles("one_hot", ignores="num_classes")
+def _one_hot(call: Call, index: Array) -> Array:
     return convert(combine("eq", index.insert(-1), b.arange(call.shape[-1])), call.dtype)
 
 
@@ -161,23 +171,15 @@ def _scattered(call: Call, x: Array, index: Array, source: Array, k: int, add: b
 
 @handles("scatter scatter_add scatter_reduce")
 def _scatter(
-    call: Call,
-    x: Array,
-    dim: int,
-    index: Array,
-    source: Any,
-    how: str | None = None,
-    *,
-    reduce: str | None = None,
-    include_self: bool = True,
+    call: Call, x: Array, dim: int, index: Array, source: Any, *, reduce: str | None = None, include_self: bool = True
 ) -> Array:
-    require(x.rank and x.rank == index.rank and (how or reduce) in (None, "add", "sum", "mean"))
-    if how == "mean" or not include_self:
+    require(x.rank and x.rank == index.rank and reduce in (None, "add", "sum", "mean"))
+    if reduce == "mean" or not include_self:
         require(is_float(x.dtype))
-        count = _scatter(call, b.constant(0, x.dtype, x.shape), dim, index, 1, "sum")
+        count = _scatter(call, b.constant(0, x.dtype, x.shape), dim, index, 1, reduce="sum")
         kept = x if include_self else b.where(b.pointwise("eq", count, 0), x, 0)
-        total = _scatter(call, kept, dim, index, source, "sum")
-        return b.div(total, b.pointwise("maximum", b.add(count, int(include_self)), 1)) if how == "mean" else total
+        total = _scatter(call, kept, dim, index, source, reduce="sum")
+        return b.div(total, b.pointwise("maximum", b.add(count, int(include_self)), 1)) if reduce == "mean" else total
     k, source = dim % x.rank, call.array(source)
     source = _cropped(source, index.shape) if source.rank else source.expand(index.shape)
     add = call.name != "scatter" or reduce is not None
@@ -232,8 +234,8 @@ def _index_put(call: Call, x: Array, indices: Sequence[Array | None], values: Ar
     return result.permute([order.index(k) for k in range(x.rank)]).reshape(call.shape)
 
 
-@handles("slice_scatter")
-def _slice_scatter(call: Call, x: Array, value: Array, dim: int, start: Any, stop: Any, step: Ix) -> Array:
+@handles("slice_scatter", ignores="end")
+def _slice_scatter(call: Call, x: Array, value: Array, dim: int, start: Any, step: Ix) -> Array:
     k = dim % x.rank
     return replace_slice(x, call.array(value), k, slice_start(start, x.shape[k]), step)
 

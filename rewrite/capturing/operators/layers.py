@@ -18,6 +18,7 @@ from rewrite.capturing.operators.registry import Call, Unsupported, handles, req
 from rewrite.capturing.operators.views import along
 from rewrite.capturing.positional import combine, convert, negate
 
+_BCE_EPSILON = 1e-12
 _f = b.pointwise
 
 
@@ -79,7 +80,7 @@ def _normalise(call: Call, name: str, x: Array, count: int, affine: list[Array |
 
 
 @handles("layer_norm")
-def _layer_norm(call: Call, x: Array, shape: list[Ix], gain: Any, bias: Any, eps: float, *_: Any) -> Array:
+def _layer_norm(call: Call, x: Array, shape: list[Ix], gain: Any, bias: Any, eps: float) -> Array:
     return _normalise(call, "layer_norm", x, len(shape), [gain, bias], eps)
 
 
@@ -104,7 +105,7 @@ def _by_channel(x: Array, values: Array | None) -> Any:
 
 
 @handles("group_norm")
-def _group_norm(call: Call, x: Array, groups: int, gain: Any, bias: Any, eps: float, *_: Any) -> Array:
+def _group_norm(call: Call, x: Array, groups: int, gain: Any, bias: Any, eps: float) -> Array:
     grouped = widened(x).reshape((x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     plain = definitions.define("layer_norm", [grouped], 2, eps=call.exact(eps)).reshape(x.shape)
     return call.array(_affine(plain, _by_channel(plain, gain), _by_channel(plain, bias)))
@@ -112,7 +113,7 @@ def _group_norm(call: Call, x: Array, groups: int, gain: Any, bias: Any, eps: fl
 
 @handles("batch_norm instance_norm")
 def _batch_norm(
-    call: Call, x: Array, gain: Any, bias: Any, mean: Any, variance: Any, train: bool, rate: float, eps: float, *_: Any
+    call: Call, x: Array, gain: Any, bias: Any, mean: Any, variance: Any, train: bool, rate: float, eps: float
 ) -> Array:
     x = widened(x)
     if train:
@@ -132,10 +133,12 @@ def _batch_norm(
 
 
 @handles("_native_batch_norm_legit_no_training")
-def _frozen_batch_norm(call: Call, x: Array, gain: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> list[Array]:
+def _frozen_batch_norm(
+    call: Call, x: Array, gain: Any, bias: Any, mean: Any, variance: Any, rate: float, eps: float
+) -> list[Array]:
     require(all(t.shape == (0,) for t in call.types[1:]))
     unused = [b.constant(0, t.dtype, t.shape) for t in call.types[1:]]
-    return [_batch_norm(call, x, gain, bias, mean, variance, False, *rest), *unused]
+    return [_batch_norm(call, x, gain, bias, mean, variance, False, rate, eps), *unused]
 
 
 def _reduced(losses: Array, reduction: int) -> Array:
@@ -180,8 +183,15 @@ def _cross_entropy(
 
 @handles("binary_cross_entropy")
 def _binary_cross_entropy(call: Call, x: Array, target: Array, weight: Any, reduction: int) -> Array:
-    yes, no = (_f("clamp_min", log, -100) for log in (_f("log", x), _f("log1p", minus(x))))
+    # Near 0 and 1, torch's gradient is not that of the logarithms: it divides by no less than an epsilon.
+    fixed = call.context.detach(x)
+    saturated = _f("le", b.mul(fixed, b.sub(1, fixed)), _BCE_EPSILON)
+    p = x if fixed == x else b.where(saturated, fixed, x)
+    yes, no = (_f("clamp_min", log, -100) for log in (_f("log", p), _f("log1p", minus(p))))
     losses = b.sub(b.mul(b.sub(target, 1), no), b.mul(target, yes))
+    if fixed != x:
+        slope = b.where(saturated, b.div(b.sub(fixed, call.context.detach(target)), _BCE_EPSILON), 0)
+        losses = b.add(losses, b.mul(b.sub(x, fixed), slope))
     return _reduced(_affine(losses, weight, None), reduction)
 
 

@@ -35,9 +35,11 @@ def _addmm(call: Call, base: Array, x: Array, y: Array, *, beta: Any, alpha: Any
 
 
 @handles("_grouped_mm transformers::grouped_mm_fallback")
-def _grouped(call: Call, x: Array, matrices: Array, ends: Array | None, *options: Any) -> Array:
+def _grouped(
+    call: Call, x: Array, matrices: Array, ends: Array | None, bias: Any = None, out_dtype: Any = None
+) -> Array:
     """Consecutive groups of rows, each times its own matrix. Rows after the last group give zeros."""
-    require(ends is not None and (x.rank, matrices.rank) == (2, 3) and not any(options))
+    require(ends is not None and (x.rank, matrices.rank) == (2, 3) and bias is None and out_dtype is None)
     assert ends is not None
     call.context.note("the offsets of a grouped matrix product do not decrease")
     rows, count = x.shape[0], matrices.shape[0]

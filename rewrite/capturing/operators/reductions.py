@@ -21,7 +21,8 @@ def _sum(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
     require(call.dtype != "bool")
     if call.name == "mean":
         # The sum could overflow 16 bits where the mean does not.
-        return call.array(b.reduce("mean", widened(call.array(x)), axes_of(x, dim), keep))
+        total = b.reduce("sum", widened(call.array(x)), axes := axes_of(x, dim), keep)
+        return call.array(b.divide(total, product(x.shape[k] for k in axes)) if axes else total)
     return b.reduce("sum", call.array(x), axes_of(x, dim), keep)
 
 
@@ -49,14 +50,17 @@ def _quantify(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Arra
     return call.array(b.reduce("max" if call.name == "any" else "min", x, axes_of(x, dim), keep))
 
 
-def _ranked(x: Array, count: Ix, dim: int, largest: bool, stable: bool) -> Array:
+def _ranked(x: Array, count: Ix, dim: int, largest: bool, stable: bool, sorts: bool = False) -> Array:
+    """A sort takes NaN to be the largest number, while a search for either extreme finds it first."""
     require(x.rank)
     key = x if is_float(x.dtype) else convert(x, "int64")
-    return b.top_positions(key if largest else minus(key), count, dim, stable)
+    return b.top_positions(
+        key if largest else minus(key), count, dim, stable, sorts and not largest and is_float(x.dtype)
+    )
 
 
-@handles("argmax argmin")
-def _argmax(call: Call, x: Array, dim: int | None, keep: bool) -> Array:
+@handles("argmax argmin", ignores="keepdim")
+def _argmax(call: Call, x: Array, dim: int | None) -> Array:
     x, dim = (x.reshape([product(x.shape)]), 0) if dim is None else (x, dim)
     return _ranked(x, 1, dim, call.name == "argmax", True).reshape(call.shape)
 
@@ -71,20 +75,20 @@ def _extreme_and_place(call: Call, x: Array, dim: int, keep: bool) -> list[Array
 def _topk(call: Call, x: Array, count: Ix, dim: int, largest: bool, ordered: bool) -> list[Array]:
     if not ordered:
         call.context.note("topk(sorted=False) gives its results in sorted order")
-    places = _ranked(x, count, dim, largest, False)
+    places = _ranked(x, count, dim, largest, False, sorts=True)
     return [b.take_along(x, places, dim), places]
 
 
 @handles("sort argsort")
-def _sort(call: Call, x: Array, *args: Any, stable: bool = False, dim: int = -1, descending: bool = False) -> Any:
-    dim, descending = args or (dim, descending)
+def _sort(call: Call, x: Array, *, stable: bool = False, dim: int, descending: bool) -> Any:
     require(x.rank)
-    places = _ranked(x, x.shape[dim], dim, descending, stable)
+    places = _ranked(x, x.shape[dim], dim, descending, stable, sorts=True)
     return places if call.name == "argsort" else [b.take_along(x, places, dim), places]
 
 
-@handles("softmax _softmax _safe_softmax special_softmax log_softmax _log_softmax special_log_softmax")
-def _softmax(call: Call, x: Array, dim: int, *_: Any) -> Array:
+@handles("softmax _safe_softmax special_softmax log_softmax special_log_softmax")
+@handles("_softmax _log_softmax", ignores="half_to_float")
+def _softmax(call: Call, x: Array, dim: int) -> Array:
     require(x.rank)
     x = call.array(x)
     if call.name == "_safe_softmax":
@@ -98,8 +102,8 @@ def safe_softmax(call: Call, x: Array, dim: int) -> Array:
     return b.where(empty, 0, definitions.along("softmax", b.where(empty, 0, x), dim))
 
 
-@handles("logsumexp special_logsumexp")
-def _logsumexp(call: Call, x: Array, dim: Any, keep: bool) -> Array:
+@handles("logsumexp special_logsumexp", ignores="keepdim")
+def _logsumexp(call: Call, x: Array, dim: Any) -> Array:
     axes = axes_of(x, dim)
     moved, degree = b.to_back(call.array(x), axes), x.rank - len(axes)
     rows = moved.reshape((*moved.shape[:degree], product(moved.shape[degree:])))
@@ -164,10 +168,9 @@ def root(x: Array) -> Array:
     return b.pointwise("sqrt", b.pointwise("relu", x))
 
 
-@handles("var std var_mean std_mean")
-def _variance(call: Call, x: Array, *args: Any, correction: Any = 1, keepdim: bool = False) -> Any:
-    named = dict(zip(list(call.examples)[1:], args, strict=False))
-    mean, variance = moments(widened(x), axes_of(x, named.get("dim")), named.get("unbiased", correction))
+@handles("var std var_mean std_mean", ignores="keepdim")
+def _variance(call: Call, x: Array, *, dim: Any = None, unbiased: bool | None = None, correction: Any = 1) -> Any:
+    mean, variance = moments(widened(x), axes_of(x, dim), correction if unbiased is None else unbiased)
     spread = call.array(root(variance) if call.name.startswith("std") else variance).reshape(call.shape)
     return [spread, call.array(mean).reshape(call.shape)] if call.name.endswith("mean") else spread
 
@@ -187,8 +190,8 @@ def vector_norm(call: Call, x: Array, order: Any, axes: list[int]) -> Array:
     return power(b.pointwise("relu", total), call.array(1 / order, x.dtype))
 
 
-@handles("linalg_vector_norm norm")
-def _norm(call: Call, x: Array, order: Any, dim: Any = None, keep: bool = False) -> Array:
+@handles("linalg_vector_norm norm", ignores="keepdim")
+def _norm(call: Call, x: Array, order: Any, dim: Any = None) -> Array:
     norm = vector_norm(call, call.array(x), 2 if order is None else order, axes_of(x, dim))
     return call.array(norm).reshape(call.shape)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -22,9 +23,13 @@ from rewrite.capturing.private import OpOverload
 from rewrite.capturing.sizes import Sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Extension = Literal["linear", "bilinear"]
+"""How an operator extends from real arrays to complex ones."""
 
-_PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"})
-"""Keywords that affect no value, beyond the datatype of the result."""
+_PLACEMENT = frozenset(
+    "dtype layout device pin_memory memory_format non_blocking copy implicit cudnn_enable cudnn_enabled".split()
+)
+"""Arguments of any operator that affect no value, beyond the datatype of the result."""
 
 
 class Unsupported(Exception):
@@ -86,25 +91,58 @@ class Call:
         return self.context.exact(float(x))
 
 
-@dataclass(frozen=True)
 class Handler:
-    function: Callable[..., Any]
-    complex: Literal["linear", "bilinear"] | None
-    parameters: inspect.Signature
+    """A function of a `Call` and of an operator's arguments. No argument can go unnoticed.
+
+    The function must read each of its parameters, and a call with an argument that it neither takes nor `ignores` is
+    not understood. A keyword-only parameter takes the argument of its name, and the others take the rest in order.
+    """
+
+    def __init__(self, function: Callable[..., Any], complex: Extension | None = None, ignores: str = "") -> None:
+        self.function, self.complex = function, complex
+        self._ignored = _PLACEMENT | set(ignores.split())
+        self._signature = inspect.signature(function)
+        _, *parameters = self._signature.parameters.values()
+        self._named = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY}
+        for p in parameters:
+            if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) or not _reads(function, p.name):
+                raise TypeError(f"{function.__name__} must name and read each parameter, and does not read {p}")
+
+    def __call__(self, call: Call, values: Mapping[str, Any]) -> Any:
+        args, kwargs = [], {}
+        for a in private.schema(call.op).arguments:
+            if a.name in self._ignored:
+                continue
+            if not a.kwarg_only and a.name not in self._named:
+                args.append(values[a.name])
+            elif values[a.name] is not None:
+                kwargs[a.name] = values[a.name]
+        try:
+            self._signature.bind(call, *args, **kwargs)
+        except TypeError:
+            raise Unsupported from None
+        return self.function(call, *args, **kwargs)
+
+
+def _reads(function: Callable[..., Any], name: str) -> bool:
+    loads = (step.argval for step in dis.get_instructions(function) if "LOAD_FAST" in step.opname)
+    # From Python 3.13, one instruction may load two names.
+    is_loaded = any(name in (names if isinstance(names, tuple) else (names,)) for names in loads)
+    return is_loaded or name in function.__code__.co_cellvars
 
 
 HANDLERS: dict[str, Handler] = {}
 
 
-def handles(names: str, complex: Literal["linear", "bilinear"] | None = None) -> Callable[[Function], Function]:
-    """Register a function of a `Call` and the arguments, for all overloads of a name or for a "name.overload".
+def handles(names: str, complex: Extension | None = None, *, ignores: str = "") -> Callable[[Function], Function]:
+    """Register a `Handler`, for all overloads of a name or for a "name.overload".
 
-    An operator outside aten is "namespace::name".
-    `complex` says how the operator extends from real arrays to complex ones.
+    An operator outside aten is "namespace::name". `ignores` has the arguments, as the schemas name them, that say
+    nothing which the types of the results do not.
     """
 
     def register(function: Function) -> Function:
-        HANDLERS.update(dict.fromkeys(names.split(), Handler(function, complex, inspect.signature(function))))
+        HANDLERS.update(dict.fromkeys(names.split(), Handler(function, complex, ignores)))
         return function
 
     return register
@@ -140,16 +178,6 @@ def handler_of(call: Call) -> Handler:
     if found is None:
         raise Unsupported
     return found
-
-
-def invoke(function: Callable[..., Any], parameters: inspect.Signature, call: Call, values: Mapping[str, Any]) -> Any:
-    args, kwargs = unbind(call.op, values)
-    kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT and value is not None}
-    try:
-        parameters.bind(call, *args, **kwargs)
-    except TypeError:
-        raise Unsupported from None
-    return function(call, *args, **kwargs)
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def scalar_call(context: Context, name: str, args: Sequence[Any], example: Any) 
             return convert(x if isinstance(x, Array) else b.position((), x), dtype)
         return b.constant(context.exact(x) if isinstance(x, float) else x, dtype)
 
-    functions: dict[str, Any] = {"add": b.add, "sub": b.sub, "mul": b.mul, "neg": b.neg, "truediv": b.div}
+    functions: dict[str, Any] = {"add": b.add, "sub": b.sub, "mul": b.mul, "neg": b.neg, "truediv": b.divide}
     functions["sym_float"] = lambda x: x
     if dtype == "float64":
         functions |= {f"_sym_{f}": lambda x, f=f: b.pointwise(f, x) for f in ("sqrt", "sin", "cos", "tanh")}

@@ -61,19 +61,20 @@ def _detach(call: Call, x: Array) -> Array:
     return call.context.detach(x)
 
 
-@handles("to _to_copy type_as")
-def _to(call: Call, x: Array, *_: Any, copy: bool = False) -> Array:
+@handles("to _to_copy type_as", ignores="other")
+def _to(call: Call, x: Array) -> Array:
     return call.array(x)
 
 
-@handles("copy fill", "linear")
-def _copy(call: Call, x: Array, source: Any, *_: Any) -> Array:
+@handles("copy fill", "linear", ignores="self")
+def _copy(call: Call, source: Any) -> Array:
     require(not call.examples["self"].is_complex() or isinstance(source, Array))
     return call.array(source).expand(call.shape)
 
 
-@handles("view reshape _unsafe_view view_as reshape_as flatten unflatten unsqueeze ravel", "linear")
-def _reshape(call: Call, x: Array, *_: Any) -> Array:
+@handles("view reshape _unsafe_view view_as reshape_as ravel", "linear", ignores="size shape other")
+@handles("flatten unflatten unsqueeze", "linear", ignores="start_dim end_dim dim sizes")
+def _reshape(call: Call, x: Array) -> Array:
     require(x.dtype == call.dtype)
     return x.reshape(call.shape)
 
@@ -86,8 +87,8 @@ def _squeeze(call: Call, x: Array, dim: Any = None) -> Array:
     return x.reshape(call.shape)
 
 
-@handles("expand expand_as broadcast_to", "linear")
-def _expand(call: Call, x: Array, *_: Any) -> Array:
+@handles("expand expand_as broadcast_to", "linear", ignores="size other")
+def _expand(call: Call, x: Array) -> Array:
     return x.expand(call.shape)
 
 
@@ -121,8 +122,8 @@ def _select(call: Call, x: Array, dim: int, position: Any) -> Array:
     return read_back(x.select(dim, from_front(position, x.shape[dim])))
 
 
-@handles("slice", "linear")
-def _slice(call: Call, x: Array, dim: int, start: Any, stop: Any, step: Ix) -> Array:
+@handles("slice", "linear", ignores="end")
+def _slice(call: Call, x: Array, dim: int, start: Any, step: Ix) -> Array:
     return read_back(x.narrow(dim, slice_start(start, x.shape[dim]), call.shape[dim], step))
 
 
@@ -131,10 +132,9 @@ def _narrow(call: Call, x: Array, dim: int, start: Any, length: Ix) -> Array:
     return x.narrow(dim, from_front(start, x.shape[dim]), length)
 
 
-@handles(
-    "split split_with_sizes chunk unsafe_split unsafe_chunk unsafe_split_with_sizes tensor_split.sections", "linear"
-)
-def _split(call: Call, x: Array, sizes: Any, dim: int) -> list[Array]:
+@handles("split split_with_sizes unsafe_split unsafe_split_with_sizes", "linear", ignores="split_size split_sizes")
+@handles("chunk unsafe_chunk tensor_split.sections", "linear", ignores="chunks sections")
+def _split(call: Call, x: Array, dim: int) -> list[Array]:
     lengths = [t.shape[dim] for t in call.types]
     return [x.narrow(dim, sum(lengths[:k], 0), length) for k, length in enumerate(lengths)]
 
@@ -162,14 +162,14 @@ def along(x: Array, dim: int, extent: Ix, source: Any) -> Array:
     return x.reindex((*x.shape[:k], extent, *x.shape[k + 1 :]), lambda *p: (*p[:k], source(p[k]), *p[k + 1 :]))
 
 
-@handles("repeat tile", "linear")
-def _repeat(call: Call, x: Array, counts: Any) -> Array:
+@handles("repeat tile", "linear", ignores="repeats dims")
+def _repeat(call: Call, x: Array) -> Array:
     require(0 not in x.shape)
     return x.reindex(call.shape, lambda *p: [i % n for i, n in zip(p[len(p) - x.rank :], x.shape, strict=True)])
 
 
-@handles("repeat_interleave.self_int", "linear")
-def _interleave(call: Call, x: Array, count: Ix, dim: int | None, output_size: Any = None) -> Array:
+@handles("repeat_interleave.self_int", "linear", ignores="output_size")
+def _interleave(call: Call, x: Array, count: Ix, dim: int | None) -> Array:
     require(nonnegative(count - 1))
     x, dim = (x.reshape([product(x.shape)]), 0) if dim is None else (x, dim)
     return along(x, dim, call.shape[dim], lambda i: i // count)
@@ -191,8 +191,8 @@ def _roll(call: Call, x: Array, shifts: list[Ix], dims: list[int]) -> Array:
     return x.reshape(call.shape)
 
 
-@handles("unfold", "linear")
-def _windows(call: Call, x: Array, dim: int, size: Ix, step: Ix) -> Array:
+@handles("unfold", "linear", ignores="size")
+def _windows(call: Call, x: Array, dim: int, step: Ix) -> Array:
     require(x.rank)
     k = dim % x.rank
     return x.reindex(call.shape, lambda *p: (*p[:k], p[k] * step + p[-1], *p[k + 1 : -1]))
@@ -221,8 +221,8 @@ def _triangle(call: Call, x: Array, offset: Ix) -> Array:
     return select(b.holds(x.shape, i + offset - j if call.name == "tril" else j - i - offset), x, call.array(0))
 
 
-@handles("as_strided")
-def _as_strided(call: Call, x: Array, shape: Any, strides: list[Ix], offset: Ix | None) -> Array:
+@handles("as_strided", ignores="size")
+def _as_strided(call: Call, x: Array, strides: list[Ix], offset: Ix | None) -> Array:
     example = call.examples["self"]
     require(example.is_contiguous())
     start = 0 if offset is None else offset - call.context.sizes.of(example.storage_offset())

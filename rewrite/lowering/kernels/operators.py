@@ -45,7 +45,7 @@ def compute(r: Registers, wire: Wire, xs: Sequence[Array]) -> Array:
         result = _reduce(r, op.name, xs[0], [k for k in axes_of(xs[0]) if k >= wire.degree], working(wire.dtype))
     elif isinstance(op, ops.Gather):
         result = _gather(r, wire, xs[0], xs[1:])
-    elif isinstance(op, ops.TopK) and op.k == 1:
+    elif isinstance(op, ops.TopK) and op.k == 1 and not op.nan_last:
         result = _reduce(r, "argmax", xs[0], [k for k in axes_of(xs[0]) if k >= wire.degree], working(xs[0].dtype))
     else:
         raise Obstacle(f"Triton has no {op.label} that fits")
