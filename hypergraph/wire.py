@@ -54,6 +54,8 @@ class Wire:
     dtype: str
     depth: int
     """The length of the longest path from a leaf."""
+    varies: bool
+    """Whether the value depends on an input, a weight or a draw."""
     digest: bytes
     """A hash of the whole computation up to here, the same in every process."""
     free: frozenset[Symbol]
@@ -81,6 +83,7 @@ class Wire:
             raise AxisError(f"{op.label} has no result number {self.port}")
         self.ports, self.shape, self.dtype = len(results), tiled + results[self.port].shape, results[self.port].dtype
         self.depth = max((x.wire.depth + 1 for x in operands), default=0)
+        self.varies = op.variable or any(x.wire.varies for x in operands)
         free = [x.free for x in operands]
         if isinstance(op, Scan):
             free[op.carries :] = [symbols - op.symbols for symbols in free[op.carries :]]

@@ -17,7 +17,7 @@ from rules.congruence import Congruence
 from rules.coupling import require_independent
 from rules.induction import obligations, require_values
 from rules.normal.equality import difference
-from rules.normal.meaning import Meaning
+from rules.normal.normaliser import Normaliser
 from rules.normal.terms import TooHard
 from rules.proof import Axiom, Fact, Induction, Instance, Lemma, Proof, ProofError, Step
 from rules.ranges import input_ranges
@@ -172,9 +172,9 @@ class Checker:
         """Simplifying an index relies on every read being in range, so no wire is used before that is known."""
         require_well_formed(arrays, self._valid)
 
-    def _meaning(
+    def _normaliser(
         self, cuts: frozenset[Wire], signs: SignAnalysis, unroll: bool = False, defined: bool = False
-    ) -> Meaning:
+    ) -> Normaliser:
         for wire in self._unmet:
             self._classes.find(wire)
         self._unmet = []
@@ -187,28 +187,28 @@ class Checker:
             users = (user for w in members(wire) for user in self._domains.get(w, ()))
             return ANY.intersection(*map(definedness.domain_of, users)) if defined else ANY
 
-        return Meaning(cuts, self._classes.find, signs, extent, fact, unroll)
+        return Normaliser(cuts, self._classes.find, signs, extent, fact, unroll)
 
-    def _rests_on(self, step: Step, meaning: Meaning) -> list[Pair]:
+    def _rests_on(self, step: Step, normaliser: Normaliser) -> list[Pair]:
         if self.proof.conventions:
-            narrowed = (w for wire in meaning.narrowed for w in self._classes.members(wire))
+            narrowed = (w for wire in normaliser.narrowed for w in self._classes.members(wire))
             users = sorted((user for w in narrowed for user in self._domains.get(w, ())), key=lambda w: w.digest)
-            self._exposed[step] = [*definedness.exposed(meaning.spelled, self.needed), *users]
-        alike = ((w, used) for used in dict.fromkeys(meaning.informed) for w in self._classes.members(used))
+            self._exposed[step] = [*definedness.exposed(normaliser.spelled, self.needed), *users]
+        alike = ((w, used) for used in dict.fromkeys(normaliser.informed) for w in self._classes.members(used))
         pairs = [(w, used) for w, used in alike if w in self._ranges or w in self._domains]
-        return pairs + [(alike[0], w) for alike in meaning.leaves.values() for w in alike[1:]]
+        return pairs + [(alike[0], w) for alike in normaliser.leaves.values() for w in alike[1:]]
 
     def _lemma(self, step: Lemma) -> list[Pair]:
         sides = [step.left.array, step.right.array]
         if step.left.type != step.right.type or any(isinstance(x.wire.op, ops.Position) for x in sides):
             raise ProofError("its two sides have different types")
         self._validate(sides)
-        meaning = self._meaning(step.cuts, self.signs, step.unroll, step.defined)
-        meaning.write_out = step.write_out
+        normaliser = self._normaliser(step.cuts, self.signs, step.unroll, step.defined)
+        normaliser.write_out = step.write_out
         left, right = (step.defined and self._is_needed(x.wire) for x in sides)
-        if (rest := difference(meaning, sides[0], sides[1], (left, right))) is not None:
+        if (rest := difference(normaliser, sides[0], sides[1], (left, right))) is not None:
             raise ProofError(f"the normal forms differ by {str(rest)[:300]}")
-        return self._rests_on(step, meaning)
+        return self._rests_on(step, normaliser)
 
     def _is_needed(self, wire: Wire) -> bool:
         return wire in self.needed or (wire.op == ops.Map("copy") and wire.inputs[0] in self.needed)
@@ -217,11 +217,11 @@ class Checker:
         stated = [x for x in step.invariants if x is not None] + [w.array for w in step.claims if w is not None]
         self._validate([step.scan.array, (step.beside or step.scan).array, *stated])
         duties = list(obligations(step))
-        meaning = self._meaning(step.cuts, self.signs.given(self.signs.carries(step.beside or step.scan)))
+        normaliser = self._normaliser(step.cuts, self.signs.given(self.signs.carries(step.beside or step.scan)))
         for duty in duties:
-            if (rest := difference(meaning, duty.left, duty.right, context=duty.given)) is not None:
+            if (rest := difference(normaliser, duty.left, duty.right, context=duty.given)) is not None:
                 raise ProofError(f"{duty.what} is off by {str(rest)[:300]}")
-        return self._rests_on(step, meaning)
+        return self._rests_on(step, normaliser)
 
     def _instance(self, step: Instance) -> list[Pair]:
         if not 0 <= step.axiom < len(self.proof.axioms):

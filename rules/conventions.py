@@ -13,10 +13,11 @@ from hypergraph.broadcast import finest
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
+from hypergraph.passes.users import users
 from hypergraph.signs import ANY
 from hypergraph.wire import Array, Wire, walk
 from rules.definedness import domain_of, may_be_undefined, with_nan_comparisons
-from rules.normal.meaning import Meaning
+from rules.normal.normaliser import Normaliser
 from rules.normal.terms import TooHard, data_of
 from rules.signs import FINITE, SignAnalysis
 
@@ -134,10 +135,7 @@ def _read_coins(graph: Hypergraph) -> Hypergraph:
     """
     uniform = {w for w in graph.effects if isinstance(w.op, ops.Draw) and w.op.name == "uniform"}
     coins: dict[Wire, Array] = {}
-    readers: dict[Wire, list[Wire]] = {}
-    for wire in graph.wires if uniform else ():
-        for source in wire.inputs:
-            readers.setdefault(source, []).append(wire)
+    readers = users(graph.wires)
     for call in graph.effects:
         if isinstance(call.op, ops.Opaque) and call.op.name == "aten.bernoulli.default" and len(call.operands) == 1:
             chance = b.value_of(call.operands[0])
@@ -145,7 +143,7 @@ def _read_coins(graph: Hypergraph) -> Hypergraph:
                 coins[call] = Wire(ops.Draw(call.type, "bernoulli", call.op.serial, (("p", chance),))).array
     results = {x.wire for x in graph.results}
     for draw in uniform - results:
-        if len(readers.get(draw, ())) != 1 or not isinstance(draw.op, ops.Draw):
+        if len(readers[draw]) != 1 or not isinstance(draw.op, ops.Draw):
             continue
         (test,) = readers[draw]
         k = test.inputs.index(draw)
@@ -181,7 +179,7 @@ def read_masks(graph: Hypergraph, exactly: bool = False) -> tuple[Hypergraph, li
         return graph, []
     for wire in graph.wires:
         op = wire.op
-        if masked.isdisjoint(wire.inputs) or isinstance(op, ops.TopK) or op == ops.Map("exp"):
+        if masked.isdisjoint(wire.inputs) or op.ranks or op == ops.Map("exp"):
             continue
         normalises = isinstance(op, ops.Defined) and op.name in _NORMALISES
         if op.label == "attention" and not masked.isdisjoint(wire.inputs[:3]):
@@ -190,9 +188,11 @@ def read_masks(graph: Hypergraph, exactly: bool = False) -> tuple[Hypergraph, li
         passes = passes or isinstance(op, ops.Concat | ops.Gather | ops.Scatter) or _keeps_mask(wire, masked)
         if not normalises and not passes:
             return graph, []
-        rows += [wire] * (normalises or isinstance(op, ops.Reduce))
-        masked |= {wire} if passes or op.label == "log_softmax" else set()
-    ranked = any(isinstance(w.op, ops.TopK) and w.inputs[0] in masked for w in graph.wires)
+        if normalises or isinstance(op, ops.Reduce):
+            rows.append(wire)
+        if passes or op.label == "log_softmax":
+            masked.add(wire)
+    ranked = any(w.op.ranks and w.inputs[0] in masked for w in graph.wires)
     if exactly and (
         ranked or any(x.wire in masked for x in graph.results) or any(w.dtype == "float16" for w in masked)
     ):
@@ -207,14 +207,15 @@ def read_masks(graph: Hypergraph, exactly: bool = False) -> tuple[Hypergraph, li
     result, notes = graph.rebuild(change), ["a mask value of finfo.min is read as −∞"]
     analysis = SignAnalysis()
     for wire in rows:
-        targets = 1 if isinstance(wire.op, ops.Defined) else wire.operands[0].rank - wire.degree
+        targets = 1 if isinstance(wire.op, ops.Defined) else len(wire.targets)
         row = images[wire]
         if wire.op.label == "attention" and dict(getattr(wire.op, "params", ())).get("causal"):
             return graph, []
         empty = _can_be_empty(b.reduce("max", row, range(row.rank - targets, row.rank)), analysis)
         if empty == "by position" or (exactly and empty):
             return graph, []
-        notes += ["no row is fully masked"] * (empty == "by data" and len(notes) == 1)
+        if empty:
+            notes[1:] = ["no row is fully masked"]
     return result, notes
 
 
@@ -222,7 +223,7 @@ def _keeps_mask(wire: Wire, masked: set[Wire]) -> bool:
     """Whether an edge leaves `finfo.min` enormous or makes it zero: a wide cast, or a multiple by an integer."""
     if isinstance(wire.op, ops.Cast):
         return wire.dtype in LOWEST
-    if not isinstance(wire.op, ops.Contract) or wire.operands[0].rank > wire.degree:
+    if not isinstance(wire.op, ops.Contract) or not wire.is_pointwise:
         return False
     others = [x for x in wire.operands if x.wire not in masked]
     if len(others) != len(wire.operands) - 1:
@@ -248,10 +249,10 @@ def _is_peak(wire: Wire) -> bool:
 def _can_be_empty(peak: Array, analysis: SignAnalysis) -> str | None:
     cone = walk([peak.wire], lambda w: is_float(w.dtype) and analysis.of(w) <= FINITE and _has_data(w))
     cuts = frozenset(w for w in cone if is_float(w.dtype) and analysis.of(w) <= FINITE and _has_data(w))
-    meaning = Meaning(cuts, lambda w: w, analysis)
+    normaliser = Normaliser(cuts, lambda w: w, analysis)
     try:
-        ((point, _),) = meaning.points(peak.shape)
-        value = meaning.read(peak, point, False)
+        ((point, _),) = normaliser.points(peak.shape)
+        value = normaliser.read(peak, point, False)
     except TooHard:
         return "by data"
     guards = [t.guard for t, c in value.terms if c < 0 and any(f.name == "inf" for f, _ in t.powers)]
@@ -321,8 +322,6 @@ def index_ranges(graph: Hypergraph) -> dict[Wire, Ix]:
     """Integer wires that the graph uses whole as indices, each with the size that they must fit."""
     ranges: dict[Wire, Ix] = {}
     for wire in graph.wires:
-        if isinstance(wire.op, ops.Gather | ops.Scatter):
-            sizes = wire.operands[0].shape[wire.degree :]
-            uses = zip(wire.operands[1:], sizes, strict=False)
-            ranges.update({x.wire: n for x, n in uses if not isinstance(x.wire.op, ops.Position) and covers(x)})
+        uses = zip(wire.operands[wire.op.indices], wire.targets, strict=False)
+        ranges.update({x.wire: n for x, n in uses if not isinstance(x.wire.op, ops.Position) and covers(x)})
     return ranges

@@ -17,12 +17,15 @@ from hypergraph.signs import ANY, FINITE, POSITIVE, Signs
 from hypergraph.wire import Array, Wire, walk
 from rules.normal import algebra as al
 from rules.normal import functions as fn
-from rules.normal.meaning import Meaning
+from rules.normal.normaliser import Normaliser
 from rules.normal.terms import INF, MINUS_INF, Poly, TooHard
 from rules.signs import SignAnalysis
 
 _NOT_NEGATIVE = ANY - {-1, -2}
-_COMPARISONS = (ops.Map("lt"), ops.Map("le"), ops.Map("eq"))
+
+
+def is_comparison(wire: Wire) -> bool:
+    return isinstance(wire.op, ops.Map) and wire.op.function.test and wire.op.jumps
 
 
 def domain_of(wire: Wire) -> Signs:
@@ -95,10 +98,12 @@ def _hazard_of_part(wire: Wire, signs: SignAnalysis) -> str | None:
         is_block = isinstance(w.op, ops.Defined) or _is_matrix_product(w)
         return is_float(w.dtype) and (signs.of(w) in (FINITE, POSITIVE) or (is_block and signs.of(w) <= FINITE))
 
-    meaning = Meaning(frozenset(filter(is_plain, walk(wire.inputs, is_plain))), lambda w: w, signs)
+    normaliser = Normaliser(frozenset(filter(is_plain, walk(wire.inputs, is_plain))), lambda w: w, signs)
     with contextlib.suppress(TooHard, RecursionError):
-        for point, _ in meaning.points(wire.operands[0].shape):
-            if any(happens(values) for _, values in al.cases([meaning.read(x, point, False) for x in wire.operands])):
+        for point, _ in normaliser.points(wire.operands[0].shape):
+            if any(
+                happens(values) for _, values in al.cases([normaliser.read(x, point, False) for x in wire.operands])
+            ):
                 return hazard
         return None
     return hazard
@@ -112,7 +117,7 @@ def _outside_domain(wire: Wire) -> str:
 
 
 def _is_matrix_product(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Contract) and len(wire.operands) > 1 and wire.degree < wire.operands[0].rank
+    return isinstance(wire.op, ops.Contract) and len(wire.operands) > 1 and not wire.is_pointwise
 
 
 def _signs(value: Poly) -> Signs:
@@ -148,11 +153,11 @@ def with_nan_comparisons(graph: Hypergraph, needed: Collection[Wire]) -> Hypergr
         return None if whole is None else x.over(whole)
 
     def compared(wire: Wire, operands: list[Array]) -> Array | None:
-        if wire.op not in _COMPARISONS or operands[0] == operands[1] or not (nan := _either(map(nan_in, operands))):
+        if not is_comparison(wire) or operands[0] == operands[1] or not (nan := _either(map(nan_in, operands))):
             return None
         return b.pointwise("and", b.pointwise(wire.op.label, *operands), b.pointwise("not", nan))
 
-    return graph.rebuild(compared) if any(wire.op in _COMPARISONS for wire in graph.wires) else graph
+    return graph.rebuild(compared) if any(map(is_comparison, graph.wires)) else graph
 
 
 def _nan_at(wire: Wire, operands: list[Array | None], signs: SignAnalysis) -> Array | None:
@@ -179,19 +184,13 @@ def compared_with_infinity(graph: Hypergraph) -> dict[Wire, set[int]]:
     """The float inputs and weights whose own infinities a comparison could tell apart, each with those signs."""
     found: dict[Wire, set[int]] = {}
     for wire in graph.wires:
-        if wire.op not in _COMPARISONS:
+        if not is_comparison(wire):
             continue
         for x, other in (wire.operands, wire.operands[::-1]):
             if (limit := b.value_of(other)) in (math.inf, -math.inf):
                 # After a sum over an axis, an infinity is a mask's or an overflow's.
-                for source in walk([x.wire], lambda w: not is_float(w.dtype) or _sums(w)):
+                for source in walk([x.wire], lambda w: not is_float(w.dtype) or bool(w.targets and not w.op.selects)):
                     if isinstance(source.op, ops.Input | ops.Weight) and is_float(source.dtype):
                         signs = {1 if limit == math.inf else -1} if source is x.wire else {1, -1}
                         found.setdefault(source, set()).update(signs)
     return found
-
-
-def _sums(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Defined) or (
-        isinstance(wire.op, ops.Contract) and wire.degree < wire.operands[0].rank
-    )

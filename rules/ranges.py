@@ -12,7 +12,7 @@ from hypergraph.wire import Array, Wire, walk
 from rules.conventions import covers
 from rules.normal import algebra as al
 from rules.normal.guards import implies, possible
-from rules.normal.meaning import Meaning
+from rules.normal.normaliser import Normaliser
 from rules.normal.terms import TooHard
 from rules.signs import NONNEGATIVE, SignAnalysis
 
@@ -25,17 +25,17 @@ def input_ranges(graphs: Iterable[Hypergraph], signs: SignAnalysis) -> dict[Wire
     A label that one graph lets be −100 and the other lets count from the back is in range where both are defined.
     """
     uses: dict[Wire, list[tuple[Array, Ix]]] = {}
-    for wire in (w for graph in graphs for w in graph.wires if isinstance(w.op, ops.Gather | ops.Scatter)):
-        for index, size in zip(wire.operands[1:], wire.operands[0].shape[wire.degree :], strict=False):
+    for wire in (w for graph in graphs for w in graph.wires):
+        for index, size in zip(wire.operands[wire.op.indices], wire.targets, strict=False):
             if covers(index) and (found := _as_function(index.wire)):
                 uses.setdefault(found[0], []).append((found[1], size))
     ranges = {}
     for leaf, indices in uses.items():
         with suppress(TooHard):
-            meaning = Meaning(frozenset(), lambda w: w, signs)
+            normaliser = Normaliser(frozenset(), lambda w: w, signs)
             known = frozenset([_ENTRY] if signs.of(leaf) <= NONNEGATIVE else [])
             allowed = []
-            for guard, values in al.cases([meaning.read(x, (), False) for x, _ in indices], known):
+            for guard, values in al.cases([normaliser.read(x, (), False) for x, _ in indices], known):
                 places = [(al.to_index(p), size) for p, (_, size) in zip(values, indices, strict=True)]
                 allowed.append(guard.union(*([x, size - 1 - x] for x, size in places if x is not None)))
             for _, size in indices:

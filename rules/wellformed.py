@@ -64,6 +64,6 @@ def _require_value(wire: Wire) -> None:
     elif isinstance(op, ops.Defined):
         require_well_formed([unfold(wire)], set(wire.inputs))
     elif isinstance(op, ops.Gather) or (isinstance(op, ops.Reduce) and op.name != "prod" and "int" in wire.dtype):
-        has_entry = all(nonnegative(n - 1) for n in wire.operands[0].shape[wire.degree :])
+        has_entry = all(nonnegative(n - 1) for n in wire.targets)
         if not has_entry and 0 not in wire.shape:
             raise ProofError(f"a {op.label} may have no entry to take")

@@ -174,11 +174,11 @@ POINTWISE["not"] = _logic(1, np.logical_not, "~{0}", "~{0}", on="bool")
 # Steps.
 
 _STEP = {"derivative": (None,), "jumps": True, "rounding": "none"}
-_method("floor", np.floor, "tl.floor({0})", 1, signs=_ROUNDED, family="", **_STEP)
+_method("floor", np.floor, "tl.floor({0})", 1, signs=_ROUNDED, values={0: 0}, family="", **_STEP)
 _BELOW = call("floor", X)
 _IS_EVEN = call("eq", 2 * call("floor", _BELOW / 2), _BELOW)
 _method(
-    "round", np.round, None, 1, signs=_ROUNDED, parity=-1, family="", **_STEP,
+    "round", np.round, None, 1, signs=_ROUNDED, parity=-1, values={0: 0}, family="", **_STEP,
     recipe=where(call("or", X < _BELOW + 0.5, call("and", X <= _BELOW + 0.5, _IS_EVEN)), _BELOW, -call("floor", -X)),
 )  # fmt: skip
 _method(
@@ -285,7 +285,7 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 _TANH = "tl.where(tl.abs({0}) < 0.04, {0} * (1 - {0} * {0} * (1 / 3)), 1 - 2 / (tl.exp2(2.8853900817779268 * {0}) + 1))"
 _method(
     "erf", _erf, "tl.erf({0})", 12, derivative=(G * _exp(-(X * X)) * Irrational(Fraction(4), 2, Fraction(-1, 2)),),
-    signs=_SATURATES, slope=1, parity=-1, values={0: 0},
+    signs=_SATURATES, slope=1, parity=-1, values={-INF: -1, 0: 0, INF: 1},
 )  # fmt: skip
 _method(
     "sigmoid", _logistic, "tl.sigmoid({0})", 12, definition=1 / (1 + _exp(-X)),

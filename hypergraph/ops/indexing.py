@@ -18,6 +18,7 @@ class Concat(Op):
     """The operands end to end along their one target axis."""
 
     kind = "concat"
+    family = "bifunctoriality"
 
     def infer(self, operands: Sequence[Type]) -> Types:
         fits = len({t.dtype for t in operands}) == 1 and all(len(t.shape) == 1 for t in operands)
@@ -37,6 +38,7 @@ class Gather(Op):
     """`source[i, j, ...]`, with one integer operand for each target axis of the source. None is negative."""
 
     kind = "gather"
+    family = "gather and scatter"
     indices = slice(1, None)
 
     def infer(self, operands: Sequence[Type]) -> Types:
@@ -60,6 +62,7 @@ class Scatter(Op):
     """From `base[n]`, `index[k]` and `source[k]`: `base`, with `source` written or added at `index`."""
 
     kind = "scatter"
+    family = "gather and scatter"
     indices = slice(1, 2)
     add: bool
 

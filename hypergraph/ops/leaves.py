@@ -37,6 +37,7 @@ class Input(Leaf):
     """An argument, named by its position among the flattened arguments: "0", "1" and so on."""
 
     kind = "input"
+    variable = True
     name: str
 
 
@@ -45,6 +46,7 @@ class Weight(Leaf):
     """A parameter or buffer, by its `state_dict` name."""
 
     kind = "weight"
+    variable = True
     name: str
 
 
@@ -104,6 +106,7 @@ class Draw(Leaf):
     """
 
     kind = "draw"
+    variable = True
     name: str
     serial: int
     params: Params = ()

@@ -52,6 +52,10 @@ class Map(Op):
         return self.function.extreme
 
     @property
+    def family(self) -> str:
+        return self.function.family
+
+    @property
     def commutes(self) -> bool:
         return self.function.commutes
 

@@ -37,6 +37,10 @@ class Op:
     """Whether it folds all its target axes into one number, whatever their order."""
     entrywise: ClassVar[bool] = False
     """Whether, with no target axes, it is arithmetic on single entries."""
+    ranks: ClassVar[bool] = False
+    """Whether its result is distinct positions, in the order of its operand's entries."""
+    variable: ClassVar[bool] = False
+    """Whether it is a leaf whose value differs from one call to the next."""
     indices: ClassVar[slice] = slice(0)
     """The operands that are positions in the target axes of the first."""
 
@@ -74,6 +78,11 @@ class Op:
     def commutes(self) -> bool:
         """Whether the order of the operands changes neither the value nor the gradient."""
         return False
+
+    @property
+    def family(self) -> str:
+        """The laws that a proof names when a step changes this operator."""
+        return "maxima" if self.extreme else "associativity" if self.reduces else ""
 
     @property
     def jumps(self) -> bool:

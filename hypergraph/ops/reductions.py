@@ -88,6 +88,8 @@ class TopK(Op):
     """
 
     kind = "topk"
+    family = "gather and scatter"
+    ranks = True
     k: Ix
     stable: bool = False
     nan_last: bool = False

@@ -64,7 +64,7 @@ def compare(
 
         result = comparing.compare(models[-2], models[-1], example.args, **options, progress=progress)
     report(str(result), result.to_json(), as_json, output)
-    senses = require or ["function", *["shadow"] * (options["cut"] is not None)]
+    senses = require or (["function"] if options["cut"] is None else ["function", "shadow"])
     statuses = {getattr(result, sense).status for sense in senses}
     code = Exit.DIFFERENT if "different" in statuses else Exit.UNKNOWN if "unknown" in statuses else Exit.DONE
     raise click.exceptions.Exit(code)

@@ -43,7 +43,7 @@ def open_models(specs: Sequence[str], request: Request) -> tuple[list[Any], Exam
     opener = _Opener(request, specs)
     models = [opener.open(spec) for spec in specs]
     if unused := [name for name in request.sizes if name not in opener.used]:
-        known = f" The settings are: {', '.join(dict.fromkeys(opener.settings))}." * bool(opener.settings)
+        known = f" The settings are: {', '.join(dict.fromkeys(opener.settings))}." if opener.settings else ""
         raise RewriteError(f"--size {unused[0]} is no setting of the model and no name in --input.{known}")
     if request.graph and not any(spec.lower().endswith(".cyb") for spec in specs):
         raise RewriteError("--graph supplies the sizes of a .cyb file, and none was given")

@@ -45,7 +45,7 @@ def find(spec: str) -> Any:
     for part in path.split("."):
         if not hasattr(found, part):
             own = [k for k, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
-            raise RewriteError(f"{place} has no {path!r}" + f". It defines: {', '.join(own[:20])}" * bool(own))
+            raise RewriteError(f"{place} has no {path!r}" + (f". It defines: {', '.join(own[:20])}" if own else ""))
         found = getattr(found, part)
     return found
 

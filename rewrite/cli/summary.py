@@ -8,7 +8,8 @@ from typing import Any
 
 from hypergraph import Hypergraph, Term, ops
 from hypergraph.index import Ix, product
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Wire
+from rules.conventions import type_name
 
 _MAX_LISTED = 12
 
@@ -38,10 +39,10 @@ class Summary:
         graph = self.graph
         return {
             "model": self.name,
-            "inputs": [_type(wire) for wire in graph.inputs],
-            "outputs": [_type(x) for x in graph.outputs],
+            "inputs": [type_name(wire) for wire in graph.inputs],
+            "outputs": [type_name(x) for x in graph.outputs],
             "parameters": _number(self.parameters),
-            "weights": {name: _type(wire) for name, wire in graph.weights.items()},
+            "weights": {name: type_name(wire) for name, wire in graph.weights.items()},
             "updates": [target.op.label for target, _ in graph.updates],
             "settings": [s.name for s in graph.sizes],
             "sizes": {k: _number(n) for k, n in self.model.sizes.items()} if isinstance(self.model, Term) else {},
@@ -69,21 +70,17 @@ class Summary:
         }
         lines = [self.name]
         for title, entries in rows.items():
-            more = len(entries) - _MAX_LISTED
-            entries = [*filter(None, entries[:_MAX_LISTED]), *[f"and {more:,} more"] * (more > 0)]
-            lines += [f"  {'' if k else title:<12}{entry}" for k, entry in enumerate(entries)]
+            if len(entries) > _MAX_LISTED:
+                entries = [*entries[:_MAX_LISTED], f"and {len(entries) - _MAX_LISTED:,} more"]
+            lines += [f"  {'' if k else title:<12}{entry}" for k, entry in enumerate(entries) if entry]
         head, *kernels = str(self.cost).removeprefix("predicted: ").splitlines()
         return "\n".join([*lines, f"  {'predicted':<12}{head}", *(f"    {line}" for line in kernels)])
 
 
 def _kind(wire: Wire) -> str:
     if isinstance(wire.op, ops.Contract):
-        return "multiply" if wire.degree == wire.operands[0].rank else "sum" if len(wire.operands) == 1 else "contract"
+        return "multiply" if wire.is_pointwise else "sum" if len(wire.operands) == 1 else "contract"
     return wire.op.label
-
-
-def _type(x: Wire | Array) -> str:
-    return f"{x.dtype}{list(x.shape)}"
 
 
 def _number(n: Ix) -> int | str:

@@ -6,6 +6,7 @@ the stated probability of error needs no assumption about the distributions.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -18,8 +19,8 @@ import numpy as np
 from hypergraph import ops
 from hypergraph.deadline import Deadline
 from hypergraph.evaluate import Values
-from hypergraph.graph import Hypergraph, is_random
-from hypergraph.index import positions
+from hypergraph.graph import Hypergraph
+from hypergraph.passes.batch import Unbatchable, batched
 from hypergraph.wire import Array, Wire
 from rewrite.proving.locating import describe, first_apart
 from rewrite.proving.points import Point, Run, Undefined, is_defined
@@ -170,17 +171,10 @@ class _Samples:
 
 def _batched(graph: Hypergraph, count: int) -> list[Array] | None:
     """The results with a new first axis along which the draws are independent, if every edge broadcasts."""
-    image: dict[Wire, Wire] = {}
-
-    def lifted(x: Array) -> Array:
-        wide = x.insert(0, count)
-        return Array(image[x.wire], (positions(wide.shape)[0], *wide.index), wide.shape) if x.wire in image else wide
-
-    for wire in graph.wires:
-        if isinstance(wire.op, ops.Draw):
-            image[wire] = Wire(dataclasses.replace(wire.op, type=ops.Type((count, *wire.shape), wire.dtype)))
-        elif is_random(wire) or not image.keys().isdisjoint(wire.inputs):
-            if not wire.op.broadcasts:
-                return None
-            image[wire] = Wire(wire.op, [lifted(x) for x in wire.operands], wire.degree + 1)
-    return [lifted(x) for x in graph.results]
+    draws = {w: op for w in graph.wires if isinstance(op := w.op, ops.Draw)}
+    wide = {w: Wire(dataclasses.replace(op, type=w.array.insert(0, count).type)).array for w, op in draws.items()}
+    with contextlib.suppress(Unbatchable):
+        return (
+            None if any(w.op.is_random and w not in draws for w in graph.wires) else batched(graph.results, count, wide)
+        )
+    return None

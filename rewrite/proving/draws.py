@@ -30,13 +30,13 @@ _SPARE = 1 << 30
 
 
 def used_draws(graph: Hypergraph) -> list[Wire]:
-    needed = set(walk(x.wire for x in graph.results))
-    return [w for w in graph.wires if w in needed and isinstance(w.op, ops.Draw)]
+    """In the order in which they are made."""
+    return sorted((w for w in walk(x.wire for x in graph.results) if isinstance(w.op, ops.Draw)), key=_serial)
 
 
 def match_draws(problem: Problem, deadline: Deadline) -> tuple[tuple[Wire, Array], ...]:
     """A matching under which the results seem to agree, or nothing if none was found. It is only a guess."""
-    ours, theirs = (sorted(used_draws(g), key=_serial) for g in (problem.left, problem.right))
+    ours, theirs = used_draws(problem.left), used_draws(problem.right)
     sizes = problem.sampler.sizes(3)
     found = problem.ordinary(sizes, deadline) if problem.effort(sizes) < _MOST_EFFORT else None
     tester = _Tester(problem, found[0], ours, theirs, deadline) if found else None

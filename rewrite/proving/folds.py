@@ -71,15 +71,13 @@ def _side_by_side(checker: Checker, graphs: list[Hypergraph], deadline: Deadline
         if (pair := next((pair for pair in itertools.product(*own) if pair not in tried), None)) is None:
             return
         tried.add(pair)
-        shared = frozenset(w for w in set(graphs[0].wires).intersection(graphs[1].wires) if w.operands and _is_out(w))
+        shared = frozenset(
+            w for w in set(graphs[0].wires).intersection(graphs[1].wires) if w.operands and not w.in_loop
+        )
         loops = list(map(Loop.of, pair))
         changes = [_follow(checker, loops[k], loops[1 - k], graphs[1 - k], shared, deadline) for k in (0, 1)]
         side = min((0, 1), key=lambda k: (not changes[k], pair[k].ports - len(changes[k])))
         graphs[side] = _swapped(graphs[side], changes[side]) if changes[side] else graphs[side]
-
-
-def _is_out(x: Wire | Array) -> bool:
-    return all(s.kind != "loop" for s in x.free)
 
 
 def _follow(
@@ -121,8 +119,13 @@ def _after(graph: Hypergraph, sources: Sequence[Array], barred: Sequence[Array])
     reached, spoilt = dict.fromkeys(x.wire for x in sources), {x.wire for x in barred}
     for wire in graph.wires:
         if not spoilt.isdisjoint(wire.inputs) or (isinstance(wire.op, ops.Scan) and wire not in reached):
-            spoilt.update([wire] * any(w in spoilt or w in reached for w in wire.inputs))
+            if any(w in spoilt or w in reached for w in wire.inputs):
+                spoilt.add(wire)
         elif any(w in reached for w in wire.inputs):
             reached[wire] = None
     reads = [*graph.results, *(x for wire in graph.wires for x in wire.operands)]
-    return [x for x in dict.fromkeys([*(w.array for w in reached), *reads]) if x.wire in reached and _is_out(x)]
+    return [
+        x
+        for x in dict.fromkeys([*(w.array for w in reached), *reads])
+        if x.wire in reached and all(s.kind != "loop" for s in x.free)
+    ]

@@ -10,8 +10,9 @@ from hypergraph import ops
 from hypergraph.dtypes import is_float
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph, Origin
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Wire, walk
-from rewrite.proving.points import Run, spelled_out
+from rewrite.proving.points import COMPUTES_NOTHING, Run, spelled_out
 from rewrite.proving.verdict import Where
 
 
@@ -24,7 +25,8 @@ def diverging(left: Hypergraph, right: Hypergraph, result: int, run: Run) -> Whe
     # Most of a large model's numbers are weights that both sides have. Joining those computes nothing.
     weights = {w for w in shared if isinstance(w.op, ops.Weight)}
     for wire in (*cones[0], *cones[1]):
-        weights |= {wire} if wire.op in (ops.Concat(), ops.Map("copy")) and weights.issuperset(wire.inputs) else set()
+        if wire.op in COMPUTES_NOTHING and weights.issuperset(wire.inputs):
+            weights.add(wire)
     pools = [_pool(run.values[w] for w in cone if w in run.values and w not in weights) for cone in cones]
     shared |= weights
 
@@ -45,22 +47,18 @@ def first_apart(
 
     Wires with the same `mark` are counterparts.
     """
-    varying: set[Wire] = set()
-    for wire in walk(roots):
-        if isinstance(wire.op, ops.Input | ops.Weight | ops.Draw) or not varying.isdisjoint(wire.inputs):
-            varying.add(wire)
     fronts = []
     for side, root in enumerate(roots):
         settled: dict[Wire, bool] = {}
 
         def stop(wire: Wire, side: int = side, settled: dict[Wire, bool] = settled) -> bool:
             if wire not in settled:
-                settled[wire] = wire not in varying or not wire.operands or agrees(side, wire)
+                settled[wire] = not wire.varies or not wire.operands or agrees(side, wire)
             return settled[wire]
 
         apart = [w for w in walk([root], stop) if not stop(w)]
         fronts.append([w for w in apart if all(map(stop, w.inputs))][:32] or [root])
-    reads = {w: {mark(x) for x in w.inputs if x in varying} for front in fronts for w in front}
+    reads = {w: {mark(x) for x in w.inputs if x.varies} for front in fronts for w in front}
     pairs = [(a, b) for a in fronts[0] for b in fronts[1]]
     return max(pairs, key=lambda pair: len(reads[pair[0]] & reads[pair[1]]))
 
@@ -74,13 +72,8 @@ def origin_of(graph: Hypergraph, wire: Wire) -> Origin:
     """A wire that is only part of a call takes the origin of the first wire after it that has one."""
     if isinstance(wire.op, ops.Input | ops.Weight):
         return Origin(f"{type(wire.op).__name__.lower()} {wire.op.name}")
-    after = {wire}
-    for later in graph.wires:
-        if later is wire or not after.isdisjoint(later.inputs):
-            if later in graph.origins:
-                return graph.origins[later]
-            after.add(later)
-    return graph.origin(wire)
+    after = downstream(graph.wires, [wire])
+    return graph.origin(next((w for w in graph.wires if w in after and w in graph.origins), wire))
 
 
 def _pool(values: Iterable[Values]) -> Values:

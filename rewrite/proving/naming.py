@@ -7,30 +7,11 @@ from collections import Counter
 from hypergraph import ops
 from hypergraph.wire import Wire, walk
 
-_FAMILIES = {
-    "gather and scatter": {"gather", "scatter", "topk"},
-    "exp and log": {
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "sigmoid",
-        "tanh",
-        "silu",
-        "softplus",
-        "elu",
-        "erf",
-        "gelu",
-        "gelu_tanh",
-    },
-    "maxima": {"max", "min", "maximum", "minimum", "clamp_min", "clamp_max", "relu", "abs", "sign"},
-    "selection": {"where", "and", "or", "not", "lt", "le", "eq"},
-    "angle sums": {"sin", "cos"},
-    "powers": {"recip", "sqrt", "rsqrt", "pow"},
-    "bifunctoriality": {"concat"},
-    "distributivity": {"add"},
-    "associativity": {"contract", "prod"},
-}
+_FAMILIES = (
+    *("gather and scatter", "exp and log", "maxima", "selection", "angle sums", "powers"),
+    *("bifunctoriality", "distributivity", "associativity"),
+)
+"""The most telling first."""
 
 
 def law_of(left: Wire, right: Wire, cuts: frozenset[Wire]) -> str:
@@ -39,12 +20,12 @@ def law_of(left: Wire, right: Wire, cuts: frozenset[Wire]) -> str:
         for root in (left, right)
     ]
     a, b = (Counter(w.op.label for w in region) for region in regions)
-    changed = set((a - b) + (b - a))
-    defined = sorted(changed & {w.op.label for region in regions for w in region if isinstance(w.op, ops.Defined)})
-    laws = [f"the definition of {' and '.join(defined)}"] * bool(defined)
-    laws += [name for name, labels in _FAMILIES.items() if labels & changed]
+    changed = [w.op for region in regions for w in region if a[w.op.label] != b[w.op.label]]
+    laws = sorted({op.family for op in changed}.intersection(_FAMILIES), key=_FAMILIES.index)
+    if defined := sorted({op.label for op in changed if isinstance(op, ops.Defined)}):
+        laws = [f"the definition of {' and '.join(defined)}", *(() if "attention" in defined else laws)]
     if laws:
-        return ", ".join(laws[: 1 + (len(laws) > 1 and not (defined and "attention" in defined))])
+        return ", ".join(laws[:2])
     if len(regions[0]) > 1 and set(a) <= {"add", "contract"}:
         return "associativity" if len(a) == 1 else "distributivity"
     reads = [Counter((x.index, x.shape) for w in region for x in w.operands) for region in regions]

@@ -12,18 +12,16 @@ from typing import Protocol
 
 import numpy as np
 
-from hypergraph import ops
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.index import product
 from hypergraph.wire import Array, Wire
-from rewrite.proving.points import Run, Undefined
+from rewrite.proving.points import COMPUTES_NOTHING, Run, Undefined
 from rewrite.proving.views import find_view, rearrangements
 
 _TOLERANCE = 1e-8
 _DRIFT_DEPTH = 64
 _MOST_POOLED = 4e6
-_COMPUTES_NOTHING = (ops.Concat(), ops.Map("copy"))
 
 
 class Pairing(Protocol):
@@ -66,7 +64,7 @@ class ByValue:
     def wholes(self, wire: Wire) -> list[Wire]:
         """Larger left wires of which a right wire seems to be a part, as it is in a loop over tiles or tokens."""
         value, (pool, owners) = self.run.values.get(wire), self._pool
-        if value is None or value.dtype.kind != "f" or wire.free or wire.op in _COMPUTES_NOTHING or not wire.operands:
+        if value is None or value.dtype.kind != "f" or wire.free or wire.op in COMPUTES_NOTHING or not wire.operands:
             return []
         telling = np.unique(value[np.isfinite(value) & (value != 0)])
         found: set[int] | None = None
@@ -81,7 +79,7 @@ class ByValue:
     def _pool(self) -> tuple[Values, Values]:
         """The numbers that the left side computes, in order, and for each the place of its wire in `wires`."""
         values = {k: self.run.values[w] for k, w in enumerate(self.wires) if w.operands and not w.free}
-        values = {k: x for k, x in values.items() if x.dtype.kind == "f" and self.wires[k].op not in _COMPUTES_NOTHING}
+        values = {k: x for k, x in values.items() if x.dtype.kind == "f" and self.wires[k].op not in COMPUTES_NOTHING}
         if not 0 < sum(x.size for x in values.values()) < _MOST_POOLED:
             return np.zeros(0), np.zeros(0, int)
         pool = np.concatenate([x.ravel() for x in values.values()])
@@ -108,14 +106,15 @@ class ByStructure:
     """Pairs the wires that depend on the same leaves and are the last to do so. It needs no values."""
 
     def __init__(self, left: Hypergraph, right: Hypergraph) -> None:
-        self.support: dict[Wire, int] = {}
+        self.leaves: dict[Wire, int] = {}
+        """For each wire, a bit for each input, weight and draw that it depends on."""
         bits = itertools.count()
         for wire in (*left.wires, *right.wires):
-            if wire not in self.support:
-                own = 1 << next(bits) if isinstance(wire.op, ops.Input | ops.Weight | ops.Draw) else 0
+            if wire not in self.leaves:
+                own = 1 << next(bits) if wire.op.variable else 0
                 for source in wire.inputs:
-                    own |= self.support[source]
-                self.support[wire] = own
+                    own |= self.leaves[source]
+                self.leaves[wire] = own
         self.wanted = set(self._exits(right))
         self.exits: dict[object, list[Wire]] = defaultdict(list)
         for wire in self._exits(left):
@@ -128,11 +127,9 @@ class ByStructure:
                 yield from itertools.islice(rearrangements(source, wire.shape, 24), 2)
 
     def _key(self, wire: Wire) -> object:
-        return self.support[wire], product(wire.shape), wire.dtype
+        return self.leaves[wire], product(wire.shape), wire.dtype
 
     def _exits(self, graph: Hypergraph) -> list[Wire]:
-        leaving = {x for w in graph.wires for x in w.inputs if self.support[x] != self.support[w]}
+        leaving = {x for w in graph.wires for x in w.inputs if self.leaves[x] != self.leaves[w]}
         leaving |= {x.wire for x in graph.results}
-        return [
-            w for w in graph.wires if w in leaving and self.support[w] and not w.in_loop
-        ]
+        return [w for w in graph.wires if w in leaving and self.leaves[w] and not w.in_loop]

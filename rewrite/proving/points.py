@@ -22,6 +22,8 @@ from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import call_opaque
 
+COMPUTES_NOTHING = (ops.Concat(), ops.Map("copy"))
+
 
 class Undefined(RewriteError):
     """A graph has no value at a point, or none that float64 can be trusted to give."""

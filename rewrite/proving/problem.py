@@ -103,12 +103,9 @@ class Problem:
         return (point, runs[0]) if point else None
 
     def result_name(self, number: int) -> str:
-        count = len(self.left.outputs)
-        return (
-            f"output {number}"
-            if number < count
-            else f"the value written to {self.left.updates[number - count][0].op.label}"
-        )
+        if number < (count := len(self.left.outputs)):
+            return f"output {number}"
+        return f"the value written to {conventions.leaf_name(self.left.updates[number - count][0])}"
 
     def counterexample(self, point: Point, where: Where, deadline: Deadline, **findings: Any) -> Counterexample:
         """A point in the user's terms."""

@@ -16,13 +16,14 @@ from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.evaluate import Values
 from hypergraph.index import Symbol
 from hypergraph.wire import Wire
+from rewrite.proving.gaps import FAINT, difference, gap, largest
 from rewrite.proving.locating import diverging
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import MOST_EFFORT, Problem
 from rewrite.proving.rounding import trusted
 from rewrite.proving.sampling import ORDINARY, representable
 from rewrite.proving.sides import Call
-from rewrite.proving.steering import boundaries
+from rewrite.proving.thresholds import boundaries
 from rewrite.proving.verdict import Counterexample, Difference
 
 PLAIN = 1e-6
@@ -30,7 +31,6 @@ PLAIN = 1e-6
 
 _LEAST = 2e-7
 """Below float32's precision a difference is mentioned, but is no counterexample."""
-_FAINT = 1e-12
 _Change = Callable[..., dict[Wire, Values]]
 
 
@@ -66,8 +66,8 @@ class Refuter:
         searching = deadline.share(0.8, seconds)
         with contextlib.suppress(OutOfTime):
             points = itertools.islice(self._series, count)
-            steered = ((p, False) for p in boundaries(self.problem, searching)) if thorough else ()
-            for point, ordinary in itertools.chain(points, steered):
+            near_thresholds = ((p, False) for p in boundaries(self.problem, searching)) if thorough else ()
+            for point, ordinary in itertools.chain(points, near_thresholds):
                 self._consider(point, self.problem.evaluated(point, searching), ordinary, searching)
                 if self._best and self._best.strength >= PLAIN and (found := self._finish(deadline)):
                     return found
@@ -98,7 +98,7 @@ class Refuter:
 
     def _consider(self, point: Point, run: Run | None, ordinary: bool, deadline: Deadline) -> None:
         self.tried, self.defined = self.tried + 1, self.defined + (run is not None)
-        least = 10 * self._best.strength if self._best else _FAINT
+        least = 10 * self._best.strength if self._best else FAINT
         if run and (differences := self._confirmed(point, run, min(least, PLAIN), deadline)):
             found = _Find(point, ordinary or bool(self._best and self._best.ordinary), differences)
             self._best = found if not self._best or found.strength > self._best.strength else self._best
@@ -116,16 +116,8 @@ class Refuter:
         found = {}
         count = len(problem.left.results)
         for number, ((a, a_error), (b, b_error)) in enumerate(zip(values[:count], values[count:], strict=True)):
-            gap = _gap(a, b)
-            real = gap > a_error + b_error
-            if real.any():
-                finite = np.where(real & np.isfinite(gap), gap, 0)
-                entry = tuple(map(int, np.unravel_index(np.argmax(finite if finite.any() else real), gap.shape)))
-                relative = float(finite.max()) / _largest(a, b) if finite.any() else _FAINT
-                ends = float(a[entry].real), float(b[entry].real)
-                found[number] = Difference(
-                    problem.result_name(number), entry, *ends, int(real.sum()), gap.size, relative
-                )
+            if (apart := gap(a, b) > a_error + b_error).any():
+                found[number] = difference(problem.result_name(number), a, b, apart)
         return found
 
     def _finish(self, deadline: Deadline) -> Counterexample | None:
@@ -168,7 +160,7 @@ class Refuter:
         for k, d in found.differences.items():
             if left[k].shape != right[k].shape or left[k].size != d.size:
                 return None
-            if _gap(left[k], right[k]).max() >= abs(d.left - d.right) / 2:
+            if gap(left[k], right[k]).max() >= abs(d.left - d.right) / 2:
                 return True
         return False
 
@@ -220,25 +212,14 @@ def _rounded(x: Values, digits: int) -> Values:
     return representable(np.asarray(np.round(x / unit) * unit + 0.0))
 
 
-def _gap(a: Values, b: Values) -> Values:
-    if a.dtype.kind not in "fc":
-        return np.where(a == b, 0, np.maximum(1, np.abs(a.astype(np.float64) - b.astype(np.float64))))
-    with np.errstate(all="ignore"):
-        return np.where(a == b, 0, np.abs(a - b))
-
-
-def _largest(a: Values, b: Values) -> float:
-    return max(float(np.abs(x[np.isfinite(x)].astype(complex)).max(initial=1e-300)) for x in (a, b))
-
-
 def _strength(left: Sequence[Values], right: Sequence[Values]) -> float:
     """The largest relative difference. One that only involves infinities counts as faint."""
     strength = 0.0
     for a, b in zip(left, right, strict=True):
-        gap = _gap(a, b)
-        finite = float(gap[np.isfinite(gap)].max(initial=0)) / _largest(a, b)
+        gaps = gap(a, b)
+        finite = float(gaps[np.isfinite(gaps)].max(initial=0)) / largest(a, b)
         # An entry that is small beside its neighbours can still be wrong in every digit.
         with np.errstate(all="ignore"):
-            local = np.any(np.isinf(gap) | (gap > 1e-3 * (np.abs(a * 1.0) + np.abs(b * 1.0))) & (gap > 0))
-        strength = max(strength, finite, _FAINT * bool(local))
+            local = np.any(np.isinf(gaps) | (gaps > 1e-3 * (np.abs(a * 1.0) + np.abs(b * 1.0))))
+        strength = max(strength, finite, FAINT if local else 0)
     return strength

@@ -49,7 +49,7 @@ def conflict(left: Hypergraph, right: Hypergraph) -> str | None:
 def nesting(left: Hypergraph, right: Hypergraph) -> list[str]:
     """The assumption that a verdict makes of results in different containers."""
     unlike = _places(left).keys() != _places(right).keys()
-    return ["the results are nested differently: only their tensors are compared, in order"] * unlike
+    return ["the results are nested differently: only their tensors are compared, in order"] if unlike else []
 
 
 def _places(graph: Hypergraph) -> Places:

@@ -17,12 +17,13 @@ import numpy as np
 
 from hypergraph import ops
 from hypergraph.deadline import Deadline
-from hypergraph.dtypes import LOWEST, is_float
+from hypergraph.dtypes import is_float
 from hypergraph.evaluate import Values
-from hypergraph.ops import POINTWISE
 from hypergraph.signs import ANY
 from hypergraph.wire import Array, Wire
+from rewrite.proving.gaps import gap
 from rewrite.proving.points import Point, Run, Undefined, is_defined, is_real
+from rules.definedness import is_comparison
 
 GAIN = 1024
 NOISE = GAIN * 2.0**-52
@@ -30,11 +31,6 @@ MARGIN = 16
 """A difference counts if it is this many times what the noise does."""
 
 _TINY, _HUGE = 1e-290, 1e290
-_CANCELS = {"gelu", "gelu_tanh", "mod"}
-"""Their error is relative to the operand, as they subtract inside."""
-_COMPARISONS = ("lt", "le", "eq")
-_SELECTS = {"copy", "detach", "where", "and", "or", "not"}
-_EXACT = _SELECTS | {"maximum", "minimum", "clamp_min", "clamp_max", "relu", "abs", "sign", "floor", "round"}
 
 
 def trusted(
@@ -93,7 +89,7 @@ class _Noisy(Run):
         elif rounds and is_real(wire):
             result = self._guarded(wire, operands, result)
         # A comparison with a NaN is false, in torch as here, unless that NaN stands for an overflow.
-        if not is_real(wire) and not is_defined(operands) and (self._overflowed or op.label not in _COMPARISONS):
+        if not is_real(wire) and not is_defined(operands) and (self._overflowed or not is_comparison(wire)):
             raise Undefined(f"{op.label} is given something that is not a number")
         if _may_hide(wire):
             self.records.append((wire, given, result))
@@ -119,13 +115,13 @@ class _Noisy(Run):
                 ordinary = ordinary & (operands[0] != 0)
             self._overflowed |= bool(np.any(ordinary & np.isinf(result)))
             result = np.where(ordinary & np.isinf(result), math.nan, result)
-            if wire.op.name in _CANCELS:
+            if _cancels(wire.op):
                 return np.asarray(
                     self._shaken(result) + (self._shaken(operands[0]) - operands[0] if ordinary.all() else 0)
                 )
             return self._shaken(result, underflow=wire.op.name != "add" and ordinary & (operands[0] != 0))
         sizes = [np.abs(x[np.isfinite(x) & (x != 0)]) for x in operands if x.dtype.kind == "f"]
-        power = math.prod(self.shape(wire.operands[0].shape[wire.degree :])) if isinstance(wire.op, ops.Reduce) else 1
+        power = math.prod(self.shape(wire.targets)) if isinstance(wire.op, ops.Reduce) else 1
         if np.prod([x.max(initial=1) for x in sizes]) ** power > _HUGE:
             raise Undefined(f"{wire.op.label} may overflow")
         return self._shaken(result, underflow=np.prod([x.min(initial=1) for x in sizes]) ** power < _TINY)
@@ -148,7 +144,7 @@ def _rounds(wire: Wire, operands: Sequence[Values]) -> bool:
     if any(x.dtype.kind == "c" for x in operands):
         return True
     if isinstance(op, ops.Contract) or op in (ops.Map("add"), ops.Scatter(add=True)):
-        if isinstance(op, ops.Contract) and wire.operands[0].rank == wire.degree:
+        if isinstance(op, ops.Contract) and wire.is_pointwise:
             signs = sum(x.size == 1 and abs(x.item()) == 1 for x in operands)
             if signs >= len(operands) - 1:
                 return False
@@ -158,8 +154,12 @@ def _rounds(wire: Wire, operands: Sequence[Values]) -> bool:
                 return False
         return True
     if isinstance(op, ops.Map):
-        return op.name not in _EXACT and not POINTWISE[op.name].test
+        return op.function.rounding != "none"
     return isinstance(op, ops.Opaque) or op == ops.Reduce("prod")
+
+
+def _cancels(op: ops.Op) -> bool:
+    return isinstance(op, ops.Map) and op.function.rounding == "cancels"
 
 
 def _to_shake(wire: Wire, operands: Sequence[Values]) -> Collection[int]:
@@ -181,26 +181,24 @@ def _may_hide(wire: Wire) -> bool:
     if not wire.operands or not is_float(wire.operands[0].dtype):
         return False
     if isinstance(op, ops.Map):
-        return op.name != "add" and op.name not in _SELECTS
-    return isinstance(op, ops.TopK) or (isinstance(op, ops.Cast) and op.dtype not in LOWEST)
+        return op.name != "add" and (op.selects is None or bool(op.extreme))
+    return op.jumps
 
 
 def _spread(values: Sequence[Values]) -> Values:
     """How far the noisy runs lie from the first, which has no noise."""
-    first, *others = (x if x.dtype.kind in "fc" else x.astype(np.float64) for x in values)
-    gaps = [np.where(x == first, 0, np.abs(x - first)) for x in others]
-    spread: Values = np.nan_to_num(np.maximum.reduce(np.broadcast_arrays(*gaps)), nan=math.inf, posinf=math.inf)
+    spread: Values = np.maximum.reduce(np.broadcast_arrays(*(gap(values[0], x) for x in values[1:])))
     return spread
 
 
 def _check_steady(wire: Wire, operands: Sequence[list[Values]], results: Sequence[Values], plain: _Noisy) -> None:
     """Raise `Undefined` if the noise on an operation's operands could do far more than it was seen to do."""
     op = wire.op
-    if isinstance(op, ops.TopK):
+    if not op.entrywise:
         if any(not np.array_equal(x, results[0]) for x in results):
-            raise Undefined("rounding decides the order in a top-k")
+            raise Undefined(f"rounding decides the result of {op.label}")
         return
-    if isinstance(op, ops.Map) and op.name in _COMPARISONS:
+    if is_comparison(wire):
         # An entry that is compared with itself carries the same noise on both sides.
         gaps = [np.nan_to_num(np.where(a == b, 0, a - b), nan=math.inf, posinf=math.inf) for a, b in operands]
         spread = _spread(gaps)
@@ -210,11 +208,12 @@ def _check_steady(wire: Wire, operands: Sequence[list[Values]], results: Sequenc
 
     def function(values: Sequence[Values]) -> Values:
         if isinstance(op, ops.Map):
-            return np.asarray(POINTWISE[op.name].numpy(*values))
+            return np.asarray(op.function.numpy(*values))
         return plain._call(wire, list(values))
 
     allowed = 64 * MARGIN * (_spread(results) + NOISE * np.abs(results[0]) + _TINY)
-    allowed = allowed + 64 * MARGIN * NOISE * np.abs(operands[0][0]) * (op.label in _CANCELS)
+    if _cancels(op):
+        allowed = allowed + 64 * MARGIN * NOISE * np.abs(operands[0][0])
     for k, x in enumerate(operands[0]):
         reach = MARGIN * _spread([given[k] for given in operands])
         if not reach.any():

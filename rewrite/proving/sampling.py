@@ -69,10 +69,8 @@ class Sampler:
 
     def sizes(self, least: int) -> dict[Symbol, int]:
         """Distinct sizes from `least` up, as far as their ranges allow."""
-        chosen: dict[Symbol, int] = {}
-        for k, s in enumerate(self.symbols):
-            chosen[s] = int(min(max(least + k * (least > 1), s.least), s.most))
-        return chosen
+        step = 1 if least > 1 else 0
+        return {s: int(min(max(least + k * step, s.least), s.most)) for k, s in enumerate(self.symbols)}
 
     def telling_sizes(self) -> list[dict[Symbol, int]]:
         """Small sizes, then sizes just past each window and tile length in the graphs."""
@@ -139,10 +137,9 @@ class Sampler:
             return value
         if sign in ("positive", "negative", "nonzero"):
             value = np.where(value == 0, 1, value)
-        result: Values = (
-            value if sign == "nonzero" else np.abs(value) * (-1 if sign in ("negative", "nonpositive") else 1)
-        )
-        return np.asarray(result)
+        if sign == "nonzero":
+            return value
+        return np.asarray(-np.abs(value) if sign in ("negative", "nonpositive") else np.abs(value))
 
     def settle(self, sizes: Mapping[Symbol, int], defined: Callable[[Point], bool]) -> Point | None:
         """An ordinary point at which the graphs are defined. Learns which leaves need taming for that."""
@@ -165,7 +162,8 @@ class Sampler:
                 point = freer
             else:
                 self.tame |= set(group)
-                groups += [group[: len(group) // 2], group[len(group) // 2 :]] * (len(group) > 1)
+                if half := len(group) // 2:
+                    groups += [group[:half], group[half:]]
         return point
 
     def _floats(self, leaf: Wire, shape: tuple[int, ...], recipe: Recipe, generator: np.random.Generator) -> Values:
@@ -183,8 +181,8 @@ class Sampler:
             x = np.round(x + (leaf in self.tame))
         elif not is_input and len(shape) > 1:
             x /= math.sqrt(max(1, math.prod(shape[1:]) if len(shape) > 3 else min(shape[-2:]), shape[-1] // 4))
-        if recipe.style == "shifted":
-            x = x + generator.choice([-10, -3, 3, 10]) * is_input
+        if recipe.style == "shifted" and is_input:
+            x = x + generator.choice([-10, -3, 3, 10])
         elif recipe.style == "mixed":
             x = x * 10.0 ** generator.integers(-3, 4, shape)
         elif recipe.style == "repeated" and shape and x.size and is_input:
@@ -222,12 +220,11 @@ class Sampler:
         bounds: dict[Wire, int] = {}
         for wire in reversed(self.wires):
             uses: list[tuple[Wire, int]] = []
-            if isinstance(wire.op, ops.Gather | ops.Scatter):
-                extents = wire.operands[0].shape[wire.degree :]
-                known = [(w, n) for w, n in zip(wire.inputs[1:], extents, strict=False) if not wire.free - set(sizes)]
-                uses += [(w, max(1, compute(n, sizes))) for w, n in known]
-            if wire in bounds and not isinstance(wire.op, ops.TopK) and wire.op != ops.Map("mod"):
-                sources = wire.inputs[:1] if isinstance(wire.op, ops.Gather) else wire.inputs
+            if wire.free <= sizes.keys():
+                indices = zip(wire.inputs[wire.op.indices], wire.targets, strict=False)
+                uses += [(w, max(1, compute(n, sizes))) for w, n in indices]
+            if wire in bounds and (wire.op.entrywise or not wire.op.jumps) and wire.op != ops.Map("mod"):
+                sources = wire.inputs[wire.op.selects or slice(None)]
                 uses += [(w, bounds[wire]) for w in sources if is_integer(w.dtype)]
             for source, extent in uses:
                 bounds[source] = min(extent, bounds.get(source, extent))

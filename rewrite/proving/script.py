@@ -146,7 +146,7 @@ def save_script(example: Counterexample, path: str | os.PathLike[str]) -> None:
 
 def _listed(items: Any, brackets: str) -> str:
     lines = "".join(f"\n    {item}," for item in items)
-    return brackets[0] + lines + "\n" * bool(lines) + brackets[1]
+    return f"{brackets[0]}{lines}\n{brackets[1]}" if lines else brackets
 
 
 def _literal(value: Any, names: dict[int, str]) -> str:
@@ -157,7 +157,9 @@ def _literal(value: Any, names: dict[int, str]) -> str:
         if value.numel() > 1 and not any(value.stride()):
             return f"torch.tensor({value[(0,) * value.ndim].item()!r}, dtype={value.dtype}).expand({shape})"
         if value.numel() <= 256 and not value.is_complex():
-            return f"torch.tensor({value.tolist()!r}, dtype={value.dtype})" + f".reshape({shape})" * (0 in shape)
+            return f"torch.tensor({value.tolist()!r}, dtype={value.dtype})" + (
+                f".reshape({shape})" if 0 in shape else ""
+            )
         return f"unpack({base64.b64encode(value.numpy().tobytes()).decode()!r}, {value.dtype}, {shape})"
     if isinstance(value, tuple | list):
         parts = "".join(f"{_literal(x, names)}, " for x in value).rstrip()
@@ -166,5 +168,5 @@ def _literal(value: Any, names: dict[int, str]) -> str:
         return "{" + ", ".join(f"{key!r}: {_literal(x, names)}" for key, x in value.items()) + "}"
     if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype):
         return repr(value)
-    fields = _literal(dict(getattr(value, "__dict__", {})), names)
-    return f"__import__('types').SimpleNamespace(**{fields})"
+    attributes = _literal(dict(getattr(value, "__dict__", {})), names)
+    return f"__import__('types').SimpleNamespace(**{attributes})"

@@ -17,8 +17,8 @@ from rewrite.proving import interfaces, results
 from rewrite.proving.checking import resting_on
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
+from rewrite.proving.facts import facts_of, infinities_of, infinities_tested, is_broken
 from rewrite.proving.folds import without_folds
-from rewrite.proving.knowledge import facts_of, infinities_of, infinities_tested, is_broken
 from rewrite.proving.locating import describe
 from rewrite.proving.pairing import ByStructure, ByValue, Pairing
 from rewrite.proving.points import Point, Run, Undefined
@@ -141,7 +141,6 @@ class _Search:
         self.sweep: Sweep | None = None
         self.obstacle = ""
         """Why no counterexample could be looked for."""
-        self.random = problem.is_random
 
     def run(self) -> Verdict:
         try:
@@ -159,7 +158,7 @@ class _Search:
         deadline.check()
         if self.sweep.done:
             return self._equal()
-        if self.random and (draws := match_draws(problem, deadline)):
+        if self.problem.is_random and (draws := match_draws(problem, deadline)):
             self.claim = dataclasses.replace(self.claim, draws=draws)
             self.sweep = Sweep(Checker(self.claim))
         matched = Problem.of(self.claim, problem.sides, problem.call, deadline) if self.claim.draws else problem
@@ -258,7 +257,7 @@ class _Search:
         """Most differences show at once, and then no time goes into a proof."""
         if self.obstacle:
             return None
-        if self.random:
+        if self.problem.is_random:
             return None if self.claim.draws else refute_random(self.problem, self.deadline, 1)
         if found := self.refuter.at(point, run, self.deadline):
             return found
@@ -268,7 +267,7 @@ class _Search:
         if self.obstacle:
             return None
         self.report("looking for a counterexample")
-        if self.random:
+        if self.problem.is_random:
             with contextlib.suppress(OutOfTime):
                 return refute_random(self.problem, self.deadline.share(0.3), points // 16)
             return None
@@ -279,8 +278,8 @@ class _Search:
         checker = self.sweep.checker
         proof = dataclasses.replace(checker.proof, steps=checker.explain(checker.goals))
         count = len(proof.steps)
-        how = f"proved in {count} step{'s' * (count != 1)}" if count else "the two hypergraphs are the same"
-        sense = "in distribution, " * self.random
+        how = {0: "the two hypergraphs are the same", 1: "proved in 1 step"}.get(count, f"proved in {count} steps")
+        sense = "in distribution, " if self.problem.is_random else ""
         assumptions = resting_on(proof, check(proof) if proof.axioms else checker.assumptions(proof.steps))
         return Verdict("equal", f"{sense}for all inputs and weights; {how}", proof, assumptions=assumptions)
 
@@ -295,12 +294,14 @@ class _Search:
             lines.append(f"No counterexample was looked for, as {self.obstacle}.")
         elif refuter.tried:
             lines.append(f"{refuter.tried} points were tried, and both sides were defined at {refuter.defined}.")
-        lines += [f"An apparent difference did not count: {refuter.unconfirmed}."] * bool(refuter.unconfirmed)
+        if refuter.unconfirmed:
+            lines.append(f"An apparent difference did not count: {refuter.unconfirmed}.")
         graphs: Sequence[Hypergraph] = (self.problem.left, self.problem.right)
         if calls := sorted({name for graph in graphs for name in graph.opaque}):
             lines.append(f"Nothing is known of {', '.join(calls)}; rules= can state an axiom.")
         if self.sweep and not self.sweep.done:
-            lines += [f"One attempt stopped because {self.sweep.gave_up}."] * bool(self.sweep.gave_up)
+            if self.sweep.gave_up:
+                lines.append(f"One attempt stopped because {self.sweep.gave_up}.")
             lines += self.sweep.smallest_left()
             suspect = describe((self.sweep.left, self.sweep.right), self.sweep.suspects())
         return Verdict("unknown", "\n".join(lines), suspect=suspect)

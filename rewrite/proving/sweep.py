@@ -64,8 +64,6 @@ class Sweep:
         """Pairs that seem equal and were not proved, inputs first."""
         self.gave_up = ""
         self._originals: dict[Wire, list[Wire]] = defaultdict(list)
-        self._depth: dict[Wire, int] = {}
-        self._varying: set[Wire] = set()
         self._wasted = 0.0
         self._failed: dict[tuple[object, ...], float] = {}
 
@@ -80,7 +78,7 @@ class Sweep:
         for wire in self.right.wires:
             deadline.check()
             moved = self._moved(wire)
-            if wire.operands and moved not in self.ours and wire not in self.proved and self._varies(moved):
+            if wire.operands and moved not in self.ours and wire not in self.proved and moved.varies:
                 self._pair(wire, moved, pairing, effort, deadline)
             self.image[wire] = self.proved.get(wire, moved)
             self._originals[self.image[wire]].append(wire)
@@ -117,7 +115,7 @@ class Sweep:
 
         def reach(wire: Wire, side: int, behind: int) -> None:
             if wire not in marks:
-                heapq.heappush(heap, (-self._depth_of(wire), next(order), wire))
+                heapq.heappush(heap, (-wire.depth, next(order), wire))
             old = marks.get(wire, (0, behind))
             marks[wire] = (old[0] | side, min(old[1], behind))
 
@@ -131,14 +129,15 @@ class Sweep:
             side, behind = marks[wire]
             shared = side == _BOTH and wire not in (left, right)
             known = wire in self._originals and wire in self.ours and wire not in (left, right)
-            allowance -= known and not shared
+            if known and not shared:
+                allowance -= 1
             stops = behind >= depth if shared else known and allowance < 0
             # Masks and tables are always spelled out: what they are is often the reason for an equation.
-            if wire.operands and stops and self._varies(wire) and not (wire.dtype == "bool" and depth):
+            if wire.operands and stops and wire.varies and not (wire.dtype == "bool" and depth):
                 cuts.append(wire)
             else:
                 for source in wire.inputs:
-                    reach(source, side, behind + (shared and wire.op != _COPY))
+                    reach(source, side, behind + 1 if shared and wire.op != _COPY else behind)
         return frozenset(cuts)
 
     def _moved(self, wire: Wire) -> Wire:
@@ -224,15 +223,3 @@ class Sweep:
                 reads = tuple((numbers[x.wire], x.index, x.shape) for x in wire.operands)
                 pattern.append((wire.op, wire.degree, wire.port, reads))
         return pattern
-
-    def _depth_of(self, root: Wire) -> int:
-        for wire in walk([root], self._depth.__contains__) if root not in self._depth else ():
-            if wire not in self._depth:
-                self._depth[wire] = 1 + max((self._depth[w] for w in wire.inputs), default=0)
-                if isinstance(wire.op, ops.Input | ops.Weight | ops.Draw) or not self._varying.isdisjoint(wire.inputs):
-                    self._varying.add(wire)
-        return self._depth[root]
-
-    def _varies(self, wire: Wire) -> bool:
-        self._depth_of(wire)
-        return wire in self._varying

@@ -78,16 +78,17 @@ class Counterexample:
     """Whether the models themselves were run on it, and differed."""
 
     def __str__(self) -> str:
-        lines = [*map(str, self.differences), *[self.finding] * bool(self.finding)]
+        lines = [*map(str, self.differences), *self.finding.splitlines()]
         if self.differences:
             lines.append(f"It {'shows' if self.ordinary else 'was not seen'} at ordinary magnitudes.")
-        lines += ["It was replayed on the models themselves."] * self.replayed
+        if self.replayed:
+            lines.append("It was replayed on the models themselves.")
         return "\n".join([*lines, "The first operations that diverge:", _indented(self.where)])
 
     def to_json(self) -> dict[str, Any]:
         differences = [{k: _plain(v) for k, v in dataclasses.asdict(d).items()} for d in self.differences]
-        fields = {name: getattr(self, name) for name in ("ordinary", "finding", "replayed")}
-        return {"where": self.where.to_json(), "differences": differences, **fields}
+        flags = {name: getattr(self, name) for name in ("ordinary", "finding", "replayed")}
+        return {"where": self.where.to_json(), "differences": differences, **flags}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -182,5 +183,5 @@ def _indented(value: object) -> str:
 
 
 def _section(title: str, lines: Sequence[str], most: int = 12) -> str:
-    shown = [*lines[:most], *[f"and {len(lines) - most} more"] * (len(lines) > most)]
+    shown = [*lines[:most], f"and {len(lines) - most} more"] if len(lines) > most else lines
     return f"{title}\n" + _indented("\n".join(shown)) if lines else ""

@@ -199,7 +199,7 @@ class _Finder:
                 if extent == bias.shape[0] and matrix.shape[k] == count:
                     rows = Array(bias, (part,), matrix.shape)
                     if [j for j in range(matrix.rank) if rows.uses(j)] == [k]:
-                        return rows.reindex([count], lambda i, k=k: [i * (j == k) for j in range(matrix.rank)])
+                        return rows.reindex([count], lambda i, k=k: [i if j == k else 0 for j in range(matrix.rank)])
         return None
 
     def _holders(self, target: Values) -> list[Wire]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,9 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hypergraph import ops
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
+from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import walk
 from rewrite.capturing import Signature
+from rewrite.proving.gaps import difference, gap, largest
 from rewrite.proving.locating import describe, diverging
 from rewrite.proving.points import Point, Run, Undefined, to_numpy
 from rewrite.proving.problem import MOST_EFFORT, Problem
@@ -38,7 +41,6 @@ _MARGIN = 16
 _MOST_COPIED = 5e8
 """A model with more weights than this is not copied to float64."""
 _MASKED = -3e38
-"""`finfo.min` and −∞ are one mask value."""
 
 Results = list[Tensor]
 
@@ -210,43 +212,34 @@ class Witness:
 
     def _of_values(self, own: list[Results], wide: list[Results], convert: Callable[[Tensor], Tensor]) -> Testimony:
         differences, warnings = {}, []
-        for number, (own_a, own_b, a, b) in enumerate(zip(*own, *wide, strict=False)):
-            name = self.problem.result_name(number)
+        for number, tensors in enumerate(zip(*own, *wide, strict=False)):
+            name, (own_a, own_b, a, b) = self.problem.result_name(number), map(_values, tensors)
             # A difference in float64 alone comes from running a model in a datatype that it was not written for.
-            if own_a.isfinite().all() and not _apart(own_a, own_b).any():
+            if not np.isnan(own_a).any() and not _apart(own_a, own_b).any():
                 continue
-            apart = _apart(a, b)
-            if apart.any():
-                apart = _apart(a, b, self._rounding(convert, wide)[number])
-                warnings += [] if apart.any() else [f"rounding alone takes the two sides apart in {name}"]
-            if apart.any():
-                differences[number] = _difference(name, a, b, apart)
+            if _apart(a, b).any():
+                if (apart := _apart(a, b, self._rounding(convert, number, a, b))).any():
+                    differences[number] = difference(name, a, b, apart)
+                    continue
+                warnings.append(f"rounding alone takes the two sides apart in {name}")
             for side, (x, other) in zip(_SIDES, ((own_a, own_b), (own_b, own_a)), strict=True):
-                if count := int((~x.isfinite() & (other.double() > _MASKED) & other.isfinite()).sum()):
-                    warnings.append(
-                        f"in its own datatypes, the {side} side alone is not finite in {count:,} entries of {name}"
-                    )
+                if count := int((~np.isfinite(x) & np.isfinite(other)).sum()):
+                    warnings.append(f"the {side} side alone is not finite in {count:,} entries of {name}")
         return Testimony(tuple(differences.values()), result=min(differences, default=0), warnings=tuple(warnings))
 
-    def _rounding(self, convert: Callable[[Tensor], Tensor], plain: list[Results]) -> Results:
-        """For each result, how far rounding may move its entries on the two sides together."""
-        if not self._noisy:
-            for seed in range(3):
-                try:
-                    with _Noise(seed) as noise:
-                        self._noisy.append((self._results(convert), noise.coarsest))
-                except CannotRun:  # Some code does not run under a dispatch mode.
-                    break
-        inputs = self.problem.call.tensors(self.problem.sides[0].graph)
-        coarsest = max((eps for _, eps in self._noisy), default=max(map(_eps, [*plain[0], *plain[1]])))
-        allowances = []
-        for number, pair in enumerate(zip(*plain, strict=False)):
-            # A jump, as of a floor or a comparison, is a difference even where rounding sets it off.
-            most = math.sqrt(coarsest) * max(map(_largest, (*pair, *inputs)))
-            moves = [_gap(noisy[k][number], pair[k]) for noisy, _ in self._noisy for k in (0, 1)]
-            spread = torch.stack(moves).amax(0).clamp(max=most) if moves else torch.tensor(most)
-            allowances.append((_MARGIN * (spread + spread.mean())).clamp(max=most))
-        return allowances
+    def _rounding(self, convert: Callable[[Tensor], Tensor], number: int, a: Values, b: Values) -> Values:
+        """How far rounding may take the entries of one result apart."""
+        with contextlib.suppress(CannotRun):  # Some code does not run under a dispatch mode.
+            for seed in range(len(self._noisy), 3):
+                with _Noise(seed) as noise:
+                    self._noisy.append((self._results(convert), noise.coarsest))
+        coarsest = max((eps for _, eps in self._noisy), default=_eps(torch.float32))
+        inputs = map(_values, self.problem.call.tensors(self.problem.sides[0].graph))
+        # A jump, as of a floor or a comparison, is a difference even where rounding sets it off.
+        most = math.sqrt(coarsest) * largest(a, b, *inputs)
+        moves = [gap(_values(run[k][number]), plain) for run, _ in self._noisy for k, plain in enumerate((a, b))]
+        spread = np.minimum(np.max(moves, axis=0) if moves else np.inf, most)
+        return np.asarray(np.minimum(_MARGIN * (spread + spread.mean()), most))
 
 
 class _Noise(TorchDispatchMode):
@@ -262,8 +255,10 @@ class _Noise(TorchDispatchMode):
         reads_floats = any(isinstance(x, Tensor) and x.is_floating_point() for x in args)
         if reads_floats and not func.is_view and func is not torch.ops.aten.clone.default:
             for x in _floats_in(result):
-                self.coarsest = max(self.coarsest, _eps(x))
-                factor = 1 + _eps(x) * (2 * torch.rand(x.shape, generator=self.generator, dtype=torch.float64) - 1)
+                self.coarsest = max(self.coarsest, _eps(x.dtype))
+                factor = 1 + _eps(x.dtype) * (
+                    2 * torch.rand(x.shape, generator=self.generator, dtype=torch.float64) - 1
+                )
                 wide = x.double()
                 # Masks and counts are exact.
                 exact = ((wide == wide.round()) & (wide.abs() <= 64)) | (wide <= _MASKED)
@@ -277,39 +272,19 @@ def _floats_in(result: Any) -> Iterator[Tensor]:
             yield x
 
 
-def _eps(x: Tensor) -> float:
-    return max(torch.finfo(torch.float32).eps, torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
+def _eps(dtype: torch.dtype) -> float:
+    return max(torch.finfo(torch.float32).eps, torch.finfo(dtype).eps)
 
 
-def _ordinary(x: Tensor) -> Tensor:
-    """The magnitudes of the entries, with zero for a NaN, an infinity or a mask value."""
-    size = x.detach().double().abs()
-    return torch.where(size < -_MASKED, size, 0)
+def _values(x: Tensor) -> Values:
+    """`finfo.min` and −∞ are one mask value."""
+    values = to_numpy(as_pairs(x))
+    return np.where(values <= _MASKED, -math.inf, values) if x.is_floating_point() else values
 
 
-def _largest(x: Tensor) -> float:
-    return float(_ordinary(as_pairs(x)).max()) if x.numel() else 0.0
-
-
-def _gap(a: Tensor, b: Tensor) -> Tensor:
-    """The distance, entry by entry. It is infinite where only one of the two is NaN."""
-    if not a.is_floating_point() and not b.is_floating_point():
-        return torch.where(a == b, 0, (a.double() - b.double()).abs().clamp(min=1))
-    a, b = a.double(), b.double()
-    alike = (a == b) | (a.isnan() & b.isnan()) | ((a <= _MASKED) & (b <= _MASKED))
-    return torch.where(alike, 0, (a - b).abs().nan_to_num(math.inf, math.inf))
-
-
-def _apart(a: Tensor, b: Tensor, allowance: Tensor | float = 0) -> Tensor:
-    if not a.is_floating_point():
-        return _gap(a, b) > 0
-    size = _ordinary(a)
-    return _gap(a, b) > allowance + _CLOSE * (size + (size[size > 0].median() if size.any() else 0))
-
-
-def _difference(name: str, a: Tensor, b: Tensor, apart: Tensor) -> Difference:
-    gap = torch.where(apart, _gap(a, b), 0)
-    finite = gap.nan_to_num(posinf=0)
-    entry = tuple(map(int, torch.unravel_index((finite if finite.any() else gap).argmax(), gap.shape)))
-    relative = float(finite.max()) / (max(_largest(a), _largest(b)) or 1)
-    return Difference(name, entry, float(a[entry]), float(b[entry]), int(apart.sum()), gap.numel(), relative)
+def _apart(a: Values, b: Values, allowance: Values | float = 0) -> Values:
+    if a.dtype.kind != "f":
+        return gap(a, b) > 0
+    size = np.where(np.isfinite(a), np.abs(a), 0)
+    usual = np.median(size[size > 0]) if size.any() else 0
+    return np.asarray(gap(a, b) > allowance + _CLOSE * (size + usual))

@@ -8,31 +8,31 @@ from hypergraph import index as ix
 from hypergraph.index import Ix, Symbol
 from hypergraph.wire import Array
 from rules.normal import algebra as al
-from rules.normal import binding, moves, sums
+from rules.normal import binding, identities, sums
 from rules.normal import functions as fn
 from rules.normal.extremes import same_sets
 from rules.normal.guards import span, tidy
-from rules.normal.meaning import Meaning
-from rules.normal.terms import ALWAYS, Guard, Poly, free_symbols, fresh
+from rules.normal.normaliser import Normaliser
+from rules.normal.terms import ALWAYS, ZERO, Guard, Poly, free_symbols, fresh
 
 _MAX_DEPTH = 32
 
 
 def difference(
-    meaning: Meaning, a: Array, b: Array, defined: tuple[bool, bool] = (False, False), context: Guard = ALWAYS
+    normaliser: Normaliser, a: Array, b: Array, defined: tuple[bool, bool] = (False, False), context: Guard = ALWAYS
 ) -> Poly | None:
     """None if two arrays are equal wherever the context holds. Otherwise a difference that did not vanish."""
-    for point, _ in meaning.points(a.shape):
-        if same_sets(meaning, [(a, defined[0]), (b, defined[1])], point, context):
+    for point, _ in normaliser.points(a.shape):
+        if same_sets(normaliser, [(a, defined[0]), (b, defined[1])], point, context):
             continue
-        left, right = meaning.read(a, point, defined[0]), meaning.read(b, point, defined[1])
-        if (rest := _residue(meaning, left, right, context, 0)) is not None:
-            return difference(meaning, a, b, defined, context) if meaning.drop_idle_rectifiers() else rest
+        left, right = normaliser.read(a, point, defined[0]), normaliser.read(b, point, defined[1])
+        if (rest := _residue(normaliser, left, right, context, 0)) is not None:
+            return difference(normaliser, a, b, defined, context) if normaliser.drop_idle_rectifiers() else rest
     return None
 
 
 def _residue(
-    meaning: Meaning, a: Poly, b: Poly, context: Guard, depth: int, decided: moves.Decided = ()
+    normaliser: Normaliser, a: Poly, b: Poly, context: Guard, depth: int, decided: identities.Decided = ()
 ) -> Poly | None:
     if a is b or tidy(context) is None:
         return None
@@ -43,36 +43,36 @@ def _residue(
         if not all(p.is_finite for p in current):
             return next(p for p in current if not p.is_finite)
         rest = current[0] if len(current) == 1 else al.assume(al.sub(*current), guard)
-        if rest.terms and not _vanishes(meaning, rest, guard, depth, decided):
+        if rest.terms and not _vanishes(normaliser, rest, guard, depth, decided):
             return rest
     return None
 
 
-def _vanishes(meaning: Meaning, p: Poly, guard: Guard, depth: int, decided: moves.Decided) -> bool:
+def _vanishes(normaliser: Normaliser, p: Poly, guard: Guard, depth: int, decided: identities.Decided) -> bool:
     """Whether `p` is zero where the guard holds, after one more change of view."""
     if depth >= _MAX_DEPTH:
         return False
-    zero = al.join([])
     taken = free_symbols(guard).union(*(q.symbols for q, _ in decided))
     if (narrowed := _narrow(p, guard, taken)) is not None:
         values, extra = narrowed
         moved = frozenset(ix.substitute(x, values) for x in guard | extra)
         signs = tuple((al.substitute(q, values), sign) for q, sign in decided)
-        return _residue(meaning, al.substitute(p, values), zero, moved, depth + 1, signs) is None
+        return _residue(normaliser, al.substitute(p, values), ZERO, moved, depth + 1, signs) is None
     scope = p.symbols | taken
-    for view in (sums.looked_up, sums.reordered, *[sums.written_out] * meaning.write_out):
-        if (other := view(p, meaning.tables, scope)) is not p:
-            return _residue(meaning, other, zero, guard, depth + 1, decided) is None
-    if (changed := _cleared(p, guard) or moves.expanded(p)) is not None:
-        return _residue(meaning, changed, zero, guard, depth + 1, decided) is None
-    if (general := moves.generalised(p, guard, taken)) is not None:
-        return _residue(meaning, general[0], zero, general[1], depth + 1, decided) is None
-    inside = moves.summands(p, taken)
-    if inside is not None and all(_residue(meaning, q, zero, guard, depth + 1, decided) is None for q in inside):
+    views = (sums.looked_up, sums.reordered)
+    for view in (*views, sums.written_out) if normaliser.write_out else views:
+        if (other := view(p, normaliser.tables, scope)) is not p:
+            return _residue(normaliser, other, ZERO, guard, depth + 1, decided) is None
+    if (changed := _cleared(p, guard) or identities.expanded(p)) is not None:
+        return _residue(normaliser, changed, ZERO, guard, depth + 1, decided) is None
+    if (general := identities.generalised(p, guard, taken)) is not None:
+        return _residue(normaliser, general[0], ZERO, general[1], depth + 1, decided) is None
+    inside = identities.summands(p, taken)
+    if inside is not None and all(_residue(normaliser, q, ZERO, guard, depth + 1, decided) is None for q in inside):
         return True
-    cases = moves.by_sign(p, decided)
+    cases = identities.by_sign(p, decided)
     return cases is not None and all(
-        _residue(meaning, q, zero, guard | more, depth + 1, signs) is None for q, more, signs in cases
+        _residue(normaliser, q, ZERO, guard | more, depth + 1, signs) is None for q, more, signs in cases
     )
 
 

@@ -16,7 +16,8 @@ from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal import functions as fn
 from rules.normal.guards import subtract, tidy
-from rules.normal.meaning import Meaning, extreme, function_value, is_spelled_out
+from rules.normal.normaliser import Normaliser, extreme
+from rules.normal.pointwise import function_value, is_spelled_out
 from rules.normal.terms import ONE, Guard, Poly, free_symbols, number, poly
 from rules.signs import FINITE, NONNEGATIVE
 
@@ -28,11 +29,11 @@ _INCREASING = {"relu"} | {
 """The functions that never fall, over all the extended reals."""
 
 
-def same_sets(meaning: Meaning, sides: list[tuple[Array, bool]], point: Shape, context: Guard) -> bool:
+def same_sets(normaliser: Normaliser, sides: list[tuple[Array, bool]], point: Shape, context: Guard) -> bool:
     """Whether two entries, each with whether it is known to be defined, are the extreme of one set."""
     signs = sorted({_extreme(x.wire) for x, _ in sides} - {0})
-    for elements, sign in itertools.product((Meaning.elements, _pushed_in), signs):
-        sets = [elements(meaning, x.wire, x.at(point), sign, defined) for x, defined in sides]
+    for elements, sign in itertools.product((Normaliser.elements, _pushed_in), signs):
+        sets = [elements(normaliser, x.wire, x.at(point), sign, defined) for x, defined in sides]
         if all(_covers(whole, part, context) for whole, part in (sets, sets[::-1])):
             return True
     return False
@@ -55,11 +56,11 @@ def _covers(whole: Poly, part: Poly, context: Guard) -> bool:
     return True
 
 
-def _pushed_in(meaning: Meaning, wire: Wire, point: Shape, sign: int, defined: bool) -> Poly:
-    """As `Meaning.elements`, but `f(max(x))` is the set of all `f(x)`, if `f` increases and there is some `x`."""
-    if found := _increasing(meaning, wire, point):
+def _pushed_in(normaliser: Normaliser, wire: Wire, point: Shape, sign: int, defined: bool) -> Poly:
+    """As `Normaliser.elements`, but `f(max(x))` is the set of all `f(x)`, if `f` increases and there is some `x`."""
+    if found := _increasing(normaliser, wire, point):
         x, function = found
-        inner = _pushed_in(meaning, x.wire, x.at(point), sign, False)
+        inner = _pushed_in(normaliser, x.wire, x.at(point), sign, False)
         if fn.exists(inner) is ONE:
             parts = []
             for t, _ in inner.terms:
@@ -68,13 +69,13 @@ def _pushed_in(meaning: Meaning, wire: Wire, point: Shape, sign: int, defined: b
                     value = al.scale(function(al.scale(u.powers[0][0].args[0], sign)), sign)
                     parts.append(binding.bind(variables, al.guarded(u.guard, fn.members(value))))
             return al.settle(al.join(parts))
-    return meaning.elements(wire, point, sign, defined)
+    return normaliser.elements(wire, point, sign, defined)
 
 
-def _increasing(meaning: Meaning, wire: Wire, point: Shape) -> tuple[Array, Callable[[Poly], Poly]] | None:
+def _increasing(normaliser: Normaliser, wire: Wire, point: Shape) -> tuple[Array, Callable[[Poly], Poly]] | None:
     """An operand, and the wire's entry as a function of that operand's that never decreases."""
     op, operands = wire.op, wire.operands
-    if wire in meaning.cuts or wire.dtype not in LOWEST or any(x.rank > wire.degree for x in operands):
+    if wire in normaliser.cuts or wire.dtype not in LOWEST or not wire.is_pointwise:
         return None
     if isinstance(op, ops.Map) and op.name in _INCREASING:
         return operands[0], functools.partial(function_value, op.name)
@@ -87,8 +88,8 @@ def _increasing(meaning: Meaning, wire: Wire, point: Shape) -> tuple[Array, Call
     if len(operands) == 2 and op in (ops.Contract(), ops.Map("add")):
         combine, allowed = (al.mul, NONNEGATIVE) if isinstance(op, ops.Contract) else (al.add, FINITE)
         for x, other in (operands, operands[::-1]):
-            if _holds_extreme(meaning, x.wire) and meaning.signs.read(other) <= allowed:
-                return x, lambda y: combine(y, meaning.read(other, point, False))  # noqa: B023
+            if _holds_extreme(normaliser, x.wire) and normaliser.signs.read(other) <= allowed:
+                return x, lambda y: combine(y, normaliser.read(other, point, False))  # noqa: B023
     return None
 
 
@@ -99,7 +100,7 @@ def _leak(wire: Wire) -> Fraction | None:
     test, y, low = wire.operands
     if test.wire.op not in (ops.Map("lt"), ops.Map("le")) or low.wire.op != ops.Contract():
         return None
-    if any(x.rank > low.wire.degree for x in low.wire.operands):
+    if not low.wire.is_pointwise:
         return None
     zero, compared = (test.over(x) for x in test.wire.operands)
     others = [low.over(x) for x in low.wire.operands if low.over(x) != y]
@@ -107,7 +108,7 @@ def _leak(wire: Wire) -> Fraction | None:
     return slope if value_of(zero) == 0 and compared == y and isinstance(slope, Fraction) and slope > 0 else None
 
 
-def _holds_extreme(meaning: Meaning, wire: Wire) -> bool:
-    while wire not in meaning.cuts and isinstance(wire.op, ops.Map) and wire.op.name in _INCREASING:
+def _holds_extreme(normaliser: Normaliser, wire: Wire) -> bool:
+    while wire not in normaliser.cuts and isinstance(wire.op, ops.Map) and wire.op.name in _INCREASING:
         wire = wire.inputs[0]
-    return wire not in meaning.cuts and bool(extreme(wire))
+    return wire not in normaliser.cuts and bool(extreme(wire))

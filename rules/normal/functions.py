@@ -9,6 +9,8 @@ from functools import lru_cache
 
 from hypergraph.exact import Exact, Irrational
 from hypergraph.index import Shape, Symbol, interval, nonnegative
+from hypergraph.ops import POINTWISE
+from hypergraph.signs import signs_between
 from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal.guards import implies
@@ -70,7 +72,8 @@ def _primes(value: Number) -> list[tuple[int, int]]:
         for k in (2, 3):
             while n > 1 and (root := _whole_root(n, k)) ** k == n:
                 n, exponent = root, exponent * k
-        found += [(n, exponent)] * (n > 1)
+        if n > 1:
+            found.append((n, exponent))
     return found
 
 
@@ -97,8 +100,7 @@ def _factor_signs(f: Factor, exponent: Number = 1) -> Signs:
         assert isinstance(f.tag, tuple)
         found = frozenset(f.tag[1])
     elif f.name == "index":
-        low, high = interval(f.index[0])
-        found = frozenset(s for s, fits in ((-1, low < 0), (0, low <= 0 <= high), (1, high > 0)) if fits)
+        found = signs_between(*interval(f.index[0]))
     elif f.name in ("base", "recip?"):
         found = signs(f.args[0])
     if exponent != int(exponent):
@@ -379,24 +381,23 @@ def _largest(elements: Poly) -> Poly:
     return al.join([shift, al.scale(single(factor("sup", inner)), size)])
 
 
-_PARITY = {"sin": -1, "erf": -1, "round": -1, "cos": 1}
-
-
 def unknown(name: str, *args: Poly, tag: object = None) -> Poly:
-    """A function of which no more is known than its symmetries and its value at zero."""
+    """A function of which no more is known than its symmetry and its values at some points."""
+
+    function = POINTWISE.get(name)
 
     def at(*current: Poly) -> Poly:
         first = current[0]
+        exact = function.values if function else {}
+        point = first.number if first.is_finite else math.inf if first is INF else -math.inf
+        if point in exact:
+            return number(Fraction(exact[point]))
         if not all(p.is_finite for p in current):
-            if name != "erf":
-                raise TooHard(f"{name} of an infinity")
-            return number(1 if first is INF else -1)
+            raise TooHard(f"{name} of an infinity")
         if name == "floor" and (whole := math.floor(dict(first.terms).get(UNIT, 0))):
             return al.add(at(al.sub(first, number(whole))), number(whole))
-        if name in (*_PARITY, "floor") and first is ZERO:
-            return number(name == "cos")
-        if name in _PARITY and _lead(first) < 0:
-            return al.scale(single(factor(name, al.scale(first, -1))), _PARITY[name])
+        if function and function.parity and _lead(first) < 0:
+            return al.scale(single(factor(name, al.scale(first, -1))), function.parity)
         return single(factor(name, *current, tag=tag))
 
     return al.by_cases(at, *args)

@@ -23,8 +23,7 @@ from hypergraph.index import (
     symbols_of,
     terms_of,
 )
-from hypergraph.ops import TopK
-from rules.normal.terms import Captured, Datum, Factor, Guard, Number, Term, data_of, free_symbols, reads_of, tick
+from rules.normal.terms import Captured, Datum, Guard, Number, Term, data_of, free_symbols, reads_of, tick
 
 
 def negate(x: Ix) -> Ix:
@@ -161,22 +160,13 @@ def _irredundant(guard: Guard) -> Guard | None:
 
 def _repeats_a_rank(guard: Guard) -> bool:
     """Whether a guard has two places in one ranking hold the same position, which cannot be."""
-    ranks = [(d, f) for d in set(data_of(guard)) if (f := rank_of(d))]
+    ranks = [(d, f) for d in set(data_of(guard)) if (f := d.value.factor) and f.ranked is not None]
     return any(
         (f.tag, f.args) == (g.tag, g.args)
         and not any(feasible([*guard, x]) for x in (a.ix - b.ix - 1, b.ix - a.ix - 1))
         and not feasible([*guard, f.index[0] - g.index[0], g.index[0] - f.index[0]])
         for (a, f), (b, g) in itertools.combinations(ranks, 2)
     )
-
-
-def rank_of(unknown: Datum) -> Factor | None:
-    """The entry of a top-k that an unknown is, if it is one."""
-    match unknown.value.terms:
-        case [(t, 1)] if not t.guard and not t.bound and len(t.powers) == 1 and t.powers[0][1] == 1:
-            f = t.powers[0][0]
-            return f if f.name == "apply" and isinstance(f.tag, tuple) and isinstance(f.tag[0], TopK) else None
-    return None
 
 
 def _witnessed(guard: Guard) -> list[Datum]:
@@ -197,10 +187,8 @@ def _witnessed(guard: Guard) -> list[Datum]:
 
 
 def _claim(unknown: Datum) -> Term | None:
-    match unknown.value.terms:
-        case [(t, 1)] if not t.guard and not t.bound and [f.name for f, _ in t.powers] == ["exists"]:
-            return next((member for member, _ in t.powers[0][0].args[0].terms), None)
-    return None
+    f = unknown.value.factor
+    return next((member for member, _ in f.args[0].terms), None) if f and f.name == "exists" else None
 
 
 def _set_to_one(x: Ix, atom: Atom) -> Ix:

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from hypergraph.index import Symbol
+from hypergraph.ops import POINTWISE
 from rules.normal import algebra as al
 from rules.normal import functions as fn
 from rules.normal.terms import ALWAYS, ONE, ZERO, Number, Poly, Term, poly, single
@@ -85,8 +86,8 @@ def _one_term(t: Term, sign: Number, variables: Collection[Symbol]) -> tuple[Pol
             return through(f.args[0], e, lambda y: fn.power(y, e, POSITIVE if e < 0 else NONNEGATIVE))
         case [(f, 1)] if f.name == "log":
             return through(f.args[0], 1, lambda y: fn.log(y, POSITIVE))
-        case [(f, 1)] if f.name == "erf":
-            return through(f.args[0], 1, lambda y: fn.unknown("erf", y))
+        case [(f, 1)] if f.name in POINTWISE and POINTWISE[f.name].slope > 0:
+            return through(f.args[0], 1, lambda y: fn.unknown(f.name, y))
     for f, e in t.powers:
         # As in a sigmoid: u / (a + b·u) = (1 − a / (a + b·u)) / b.
         others = [(g, d) for g, d in t.powers if g is not f]

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from hypergraph import index as ix
-from hypergraph import ops
 from hypergraph.index import Ix, Symbol
 from rules.normal import algebra as al
 from rules.normal import binding
@@ -37,7 +36,7 @@ def written_out(p: Poly, tables: Tables, avoid: Collection[Symbol]) -> Poly:
     """`p` with the short sums written out that run along a table, a top-k, or an axis that is read at a number."""
     reads = [f for f in factors(p) if f.name in ("load", "apply")]
     axes = {(f.tag, k) for f in reads for k, x in enumerate(f.index) if isinstance(x, int)}
-    axes |= {(f.tag, k) for f in reads for k in range(len(f.index)) if f.tag in tables or _is_rank(f)}
+    axes |= {(f.tag, k) for f in reads for k in range(len(f.index)) if f.tag in tables or f.ranked is not None}
 
     def write(variables: tuple[Symbol, ...], body: Poly) -> Poly | None:
         along = [x for f in factors(body) for k, x in enumerate(f.index) if (f.tag, k) in axes and not data_of([x])]
@@ -75,15 +74,8 @@ def reordered(p: Poly, tables: Tables, avoid: Collection[Symbol]) -> Poly:
     return rewritten(p, avoid, total=reorder) if any(_permuted(f, tables) is not None for f in factors(p)) else p
 
 
-def _is_rank(f: Factor) -> bool:
-    return f.name == "apply" and isinstance(f.tag, tuple) and isinstance(f.tag[0], ops.TopK)
-
-
 def _permuted(f: Factor, tables: Tables) -> Ix | None:
     """The length of the permutation of which a factor is an entry, if it is one."""
-    if _is_rank(f) and isinstance(f.tag, tuple):
-        extent: Ix = f.tag[3][0][0]
-        return extent
     if f.name == "load" and (table := tables.get(f.tag)) is not None:
         return len(table) if table.ndim == 1 and np.array_equal(np.sort(table), np.arange(len(table))) else None
-    return None
+    return f.ranked

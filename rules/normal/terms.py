@@ -78,12 +78,20 @@ class Factor:
     @cached_property
     def reads(self) -> Reads:
         inner = {read for p in self.args for term, _ in p.terms for read in term.reads} | reads_of(self.index)
-        own = [(f"{self.name != 'load':d}{self.skeleton}", self.index)] * bool(self.index)
+        own = [(f"{self.name != 'load':d}{self.skeleton}", self.index)] if self.index else []
         return frozenset([*own, *((place + self.skeleton[:6], index) for place, index in inner)])
+
+    @property
+    def ranked(self) -> Ix | None:
+        """If this is an entry of a ranking, such as a top-k or a sort, the number of things that are ranked."""
+        if self.name != "apply" or not isinstance(self.tag, tuple) or not self.tag[0].ranks:
+            return None
+        extent: Ix = self.tag[3][0][0]
+        return extent
 
     def __repr__(self) -> str:
         # Shared parts make the full text exponentially long, so arguments are left out.
-        return self.name + str(list(self.index)) * bool(self.index) + "(…)" * bool(self.args)
+        return self.name + (str(list(self.index)) if self.index else "") + ("(…)" if self.args else "")
 
 
 class Term:
@@ -110,7 +118,7 @@ class Term:
         return any(f.name == "member" for f, _ in self.powers)
 
     def __repr__(self) -> str:
-        parts = [f"Σ{list(self.bound)}"] * bool(self.bound) + sorted(f"[{x} >= 0]" for x in self.guard)
+        parts = ([f"Σ{list(self.bound)}"] if self.bound else []) + sorted(f"[{x} >= 0]" for x in self.guard)
         return " ".join(parts + [f"{f}^{e}" if e != 1 else str(f) for f, e in self.powers]) or "1"
 
 
@@ -146,8 +154,16 @@ class Poly:
             return 0
         return self.terms[0][1] if len(self.terms) == 1 and self.terms[0][0] is UNIT else None
 
+    @property
+    def factor(self) -> Factor | None:
+        """The factor that this is, if it is no more than that."""
+        match self.terms:
+            case [(t, 1)] if not t.guard and not t.bound and len(t.powers) == 1 and t.powers[0][1] == 1:
+                return t.powers[0][0]
+        return None
+
     def __repr__(self) -> str:
-        return " + ".join(f"{c}·{t}" for t, c in self.terms[:4]) + " + …" * (len(self.terms) > 4) or "0"
+        return " + ".join(f"{c}·{t}" for t, c in self.terms[:4]) + (" + …" if len(self.terms) > 4 else "") or "0"
 
 
 class Datum(Atom):

@@ -12,7 +12,7 @@ from hypergraph.wire import Wire, walk
 from rewrite.optimising.tiling.regions import is_pointwise
 from rules.normal import algebra, functions
 from rules.normal.guards import implies
-from rules.normal.meaning import Meaning, extreme
+from rules.normal.normaliser import Normaliser, extreme
 from rules.normal.terms import Guard, TooHard, data_of
 from rules.signs import SignAnalysis
 
@@ -26,12 +26,12 @@ def occupied_range(
         return (0,), (extent,)
     # Spelling out a product of matrices takes long, and hardly ever shows a mask.
     products = (w for w in cone if isinstance(w.op, ops.Contract) and len(w.operands) > 1 and not is_pointwise(w))
-    meaning = Meaning(cuts.union(products), lambda w: w, signs)
+    normaliser = Normaliser(cuts.union(products), lambda w: w, signs)
     regions: list[tuple[Guard, Symbol]] = []
     try:
         for wire, k in reductions:
-            ((point, _),) = meaning.points(wire.operands[0].shape)
-            value = algebra.mul(*(meaning.read(x, point, False) for x in wire.operands))
+            ((point, _),) = normaliser.points(wire.operands[0].shape)
+            value = algebra.mul(*(normaliser.read(x, point, False) for x in wire.operands))
             value = functions.members(algebra.scale(value, extreme(wire))) if extreme(wire) else value
             (position,) = symbols_of(point[k])
             regions += [(frozenset(algebra.free_constraints(t)), position) for t, _ in value.terms]

@@ -32,20 +32,13 @@ def facts_of(statements: str | Iterable[str], graphs: Sequence[Hypergraph]) -> t
         names = [(f"args[{k}]", w) for k, w in enumerate(graph.inputs)]
         names += zip(graph.meta.get("input_names", ()), graph.inputs, strict=False)
         names += graph.weights.items()
-        names += [
-            (name, graph.weights[first])
-            for name, first in graph.meta.get("aliases", {}).items()
-            if first in graph.weights
-        ]
+        aliases = graph.meta.get("aliases", {})
+        names += [(name, graph.weights[first]) for name, first in aliases.items() if first in graph.weights]
         for name, wire in names:
             leaves.setdefault(str(name), []).append(wire)
     signs: dict[Wire, Sign] = {}
     for statement in [statements] if isinstance(statements, str) else statements:
-        parts = (
-            re.fullmatch(r"\s*(.+?)\s*(>=|<=|!=|>|<)\s*0(?:\.0*)?\s*", statement)
-            if isinstance(statement, str)
-            else None
-        )
+        parts = re.fullmatch(r"\s*(.+?)\s*(>=|<=|!=|>|<)\s*0(?:\.0*)?\s*", str(statement))
         if parts is None:
             raise RewriteError(
                 f'cannot assume {statement!r}: write a name, one of > >= < <= != and 0, as in "scale >= 0"'

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from fractions import Fraction
 
 from hypergraph import index as ix
-from hypergraph import ops
 from hypergraph.index import Symbol
 from hypergraph.inequalities import Row, solvable
 from rules.normal import algebra as al
@@ -48,21 +47,21 @@ _MAX_MULTIPLE = 12
 def expanded(p: Poly) -> Poly | None:
     """`p` after the first family of identities that changes it, if any does."""
     inside = factors(p)
-    rankings = [f for f in sorted(inside, key=lambda f: f.key) if f.name == "apply" and len(f.args) == 1]
-    tags = dict.fromkeys(f.tag for f in rankings if isinstance(f.tag, tuple) and isinstance(f.tag[0], ops.TopK))
+    rankings = [f for f in sorted(inside, key=lambda f: f.key) if len(f.args) == 1]
+    extents = {f.tag: f.ranked for f in rankings if f.ranked is not None}
     waves = ("sin", "cos")
-    moves: list[tuple[Collection[str], Callable[[Factor], Poly | None]]] = [
+    identities: list[tuple[Collection[str], Callable[[Factor], Poly | None]]] = [
         (["sup"], _flattened),
         (["sup"], _taken_apart),
         (["sup"], _peeled),
-        *((["sup"], functools.partial(_attained, tag)) for tag in tags),
+        *((["sup"], functools.partial(_attained, tag, extent)) for tag, extent in extents.items()),
         (al.TESTS, _sign_of_product),
         (waves, functools.partial(_angle_sum, _units(f.args[0] for f in inside if f.name in waves))),
     ]
-    for names, move in moves:
-        if (changed := replaced(p, names, move, p.symbols)) is not p:
+    for names, identity in identities:
+        if (changed := replaced(p, names, identity, p.symbols)) is not p:
             return changed
-    return next((changed for identity in (_pythagoras, _symmetric) if (changed := identity(p)) is not p), None)
+    return next((changed for last in (_pythagoras, _symmetric) if (changed := last(p)) is not p), None)
 
 
 def _sets(elements: Poly) -> Iterator[tuple[tuple[Symbol, ...], Guard, Poly]]:
@@ -118,10 +117,8 @@ def _peeled(f: Factor) -> Poly | None:
     return None
 
 
-def _attained(tag: object, f: Factor) -> Poly | None:
+def _attained(tag: object, extent: ix.Ix, f: Factor) -> Poly | None:
     """The maximum of a vector is its entry at the position that a top-k puts first."""
-    assert isinstance(tag, tuple)
-    ((extent,),) = tag[3]
     match list(_sets(f.args[0])):
         case [((v,), guard, value)] if guard == tidy(frozenset([v.ix, extent - 1 - v.ix])):
             (position,) = fresh(value.symbols, [((0,), (extent - 1,))])
@@ -158,15 +155,14 @@ def summands(p: Poly, avoid: Collection[Symbol]) -> list[Poly] | None:
 def generalised(p: Poly, guard: Guard, avoid: Collection[Symbol]) -> tuple[Poly, Guard] | None:
     """`p` and the guard, with a new variable for an integer of the data that the guard says something about."""
     for unknown in sorted(set(data_of(guard))):
-        match unknown.value.terms:
-            case [(t, 1)] if len(t.powers) == 1 and (f := t.powers[0][0]).name in ("load", "apply") and f in factors(p):
-                if unknown.value is single(f):
-                    (v,) = fresh({*avoid, *p.symbols}, [(unknown.lows, unknown.highs)])
-                    change = functools.partial(replaced, names=[f.name], change={f: al.from_index(v.ix)}.get)
-                    scope = {*avoid, *p.symbols, v}
-                    holds = change(al.monomial(guard, ()), avoid=scope)
-                    if len(holds.terms) == 1 and (changed := change(p, avoid=scope)) is not p:
-                        return changed, holds.terms[0][0].guard
+        f = unknown.value.factor
+        if f and f.name in ("load", "apply") and f in factors(p):
+            (v,) = fresh({*avoid, *p.symbols}, [(unknown.lows, unknown.highs)])
+            scope = {*avoid, *p.symbols, v}
+            change = functools.partial(replaced, names=[f.name], change={f: al.from_index(v.ix)}.get, avoid=scope)
+            holds = change(al.monomial(guard, ()))
+            if len(holds.terms) == 1 and (changed := change(p)) is not p:
+                return changed, holds.terms[0][0].guard
     return None
 
 
@@ -262,7 +258,7 @@ def _given(p: Poly, decided: Decided) -> tuple[Poly, Guard]:
     p = replaced(p, (*al.TESTS, "recip?", "root?"), change, avoid)
     for t, c in q.terms if sign == 0 else ():
         rest = al.sub(q, poly([(t, c)]))
-        if len(t.powers) == 1 and poly([(t, 1)]) is single(unknown := t.powers[0][0]) and unknown not in factors(rest):
+        if (unknown := poly([(t, 1)]).factor) and unknown not in factors(rest):
             value = al.scale(rest, -1 / Fraction(c))
             p = replaced(p, [unknown.name], {unknown: value}.get, avoid)
             break

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -21,6 +20,7 @@ from rules.normal import algebra as al
 from rules.normal import binding, products
 from rules.normal import functions as fn
 from rules.normal.order import core
+from rules.normal.pointwise import POWERS, compare, divide, function_value, is_spelled_out
 from rules.normal.terms import (
     INF,
     MINUS_INF,
@@ -32,53 +32,12 @@ from rules.normal.terms import (
     factor,
     free_symbols,
     fresh,
-    number,
     single,
 )
 from rules.signs import ANY, FINITE, NONNEGATIVE, NONZERO, POSITIVE, SignAnalysis, Signs, keeps_value, wraps
 
-_HALF = Fraction(1, 2)
 _MAX_UNROLLED = 4096
 _FEW_WRITES = 4
-
-
-_PRIMITIVES: dict[str, Callable[..., Poly]] = {
-    "add": al.add,
-    "mul": al.mul,
-    "and": al.mul,
-    "or": lambda *xs: al.complement(al.mul(*(al.complement(x) for x in xs))),
-    "not": al.complement,
-    "exp": fn.exp,
-    "relu": fn.relu,
-    "sign": lambda x: al.sub(fn.positive(x), fn.positive(al.scale(x, -1))),
-}
-_POWERS = {"recip": Fraction(-1), "sqrt": _HALF, "rsqrt": -_HALF}
-
-
-def is_spelled_out(name: str) -> bool:
-    """Whether `function_value` can say more of a pointwise function than that it is one."""
-    return name in _PRIMITIVES or ops.POINTWISE[name].definition is not None
-
-
-def function_value(name: str, *args: Poly, inside: bool = False) -> Poly:
-    """A pointwise function of normal forms, by the definition in its record.
-
-    `inside` says that the arguments lie in its domain, as all do within a definition of a function that is total.
-    """
-    if name in _PRIMITIVES:
-        return _PRIMITIVES[name](*args)
-    function = ops.POINTWISE[name]
-    if function.definition is not None:
-        operands = dict(zip(OPERANDS, args, strict=False))
-        within = functools.partial(function_value, inside=not function.partial)
-        return function.definition.compute(operands, fn.constant, within)
-    if name in _POWERS:
-        return fn.power(args[0], _POWERS[name], function.domain & FINITE if inside else FINITE)
-    if name == "log":
-        return fn.log(args[0], POSITIVE if inside else FINITE)
-    if name == "where":
-        return fn.select(*args)
-    return _compare(name, *args) if name in ("lt", "le", "eq") else fn.unknown(name, *args)
 
 
 def extreme(wire: Wire) -> int:
@@ -87,7 +46,7 @@ def extreme(wire: Wire) -> int:
 
 
 @dataclass
-class Meaning:
+class Normaliser:
     """Spells wires out as far as `cuts`. Wires to which `identity` gives one answer are one unknown array."""
 
     cuts: frozenset[Wire]
@@ -170,7 +129,7 @@ class Meaning:
         if wire.op in (ops.Map("relu"), ops.Map("abs")) and sign == 1 and not wraps(wire.dtype):
             other = fn.members(ZERO) if wire.op.label == "relu" else of(wire.operands[0], -1)
             return al.settle(al.join([of(wire.operands[0]), other]))
-        product = isinstance(wire.op, ops.Contract) and is_float(wire.dtype) and wire.degree == wire.operands[0].rank
+        product = isinstance(wire.op, ops.Contract) and is_float(wire.dtype) and wire.is_pointwise
         if product and len(wire.operands) == 2 and value_of(wire.operands[0]) == -1:
             return of(wire.operands[1], -1)
         if extreme(wire) != sign:
@@ -212,11 +171,11 @@ class Meaning:
             case ops.Map(name=name):
                 return self._map(name, operands, point, defined)
             case ops.Contract():
-                return self._sum(operands[0].shape[wire.degree :], point, operands, defined)
+                return self._sum(wire.targets, point, operands, defined)
             case ops.Reduce() if wire.dtype == "bool":
                 return self._quantifier(wire, point)
-            case ops.Reduce() if self.unroll and all(isinstance(n, int) for n in operands[0].shape[wire.degree :]):
-                inner = self.points(operands[0].shape[wire.degree :])
+            case ops.Reduce() if self.unroll and all(isinstance(n, int) for n in wire.targets):
+                inner = self.points(wire.targets)
                 return al.mul(*(self.read(operands[0], point + p, defined) for p, _ in inner))
             case ops.Scatter(add=add) if add or _distinct(operands[1]):
                 return self._scatter(wire, point, add)
@@ -232,7 +191,8 @@ class Meaning:
     def _leaf(self, wire: Wire, point: Shape) -> Poly:
         key = self.identity(wire)
         alike = self.leaves.setdefault(key, [])
-        alike += [wire] * (wire not in alike)
+        if wire not in alike:
+            alike.append(wire)
         known, serial = self.signs.of(alike[0]) & self._fact(alike[0]), list(self.leaves).index(key)
         tag = serial, tuple(sorted(known & FINITE))
         value, op = single(factor("load", tag=tag, index=point)), alike[0].op
@@ -243,7 +203,9 @@ class Meaning:
         if known <= FINITE:
             return self._typed(value, alike[0], known)
         state = datum(
-            single(factor("load", tag=(-1 - serial, (-1, 0, 1)), index=point)), (-(-2 in known),), (2 in known,)
+            single(factor("load", tag=(-1 - serial, (-1, 0, 1)), index=point)),
+            (-1 if -2 in known else 0,),
+            (1 if 2 in known else 0,),
         )
         pieces = [({-1 - state}, MINUS_INF), ({state, -state}, value), ({state - 1}, INF)]
         return al.join(al.guarded(frozenset(guard), p) for guard, p in pieces)
@@ -254,7 +216,7 @@ class Meaning:
             return al.monomial(frozenset([datum(value, (0,), (1,)) - 1]), ())
         if is_float(wire.dtype) or "complex" in wire.dtype:
             return value
-        size = wire.operands[0].shape[-1] if isinstance(wire.op, ops.TopK) else self.extent(wire)
+        size = wire.targets[0] if wire.op.ranks else self.extent(wire)
         self.informed.append(wire)
         lows = (min(known),) if known and known <= NONNEGATIVE else (0,) if size is not None else ()
         return al.from_index(datum(value, lows, () if size is None else (size - 1,)))
@@ -262,7 +224,7 @@ class Meaning:
     def _application(self, wire: Wire, point: Shape) -> Poly:
         """An operator of which nothing is known but that it is a function of its target axes."""
         # With ties broken alike, each top-k is a prefix of one ranking.
-        op = ops.TopK(0) if isinstance(wire.op, ops.TopK) else wire.op
+        op = ops.TopK(0) if wire.op.ranks else wire.op
         shapes = [x.shape[wire.degree :] for x in wire.operands]
         variables = fresh(free_symbols(point), [((0,), (n - 1,)) for shape in shapes for n in shape])
         args, rest = [], iter(variables)
@@ -271,7 +233,7 @@ class Meaning:
             listed = self.unroll and all(isinstance(n, int) for n in shape)
             for p in [p for p, _ in self.points(shape)] if listed else [inner]:
                 args.append(self.read(x, point[: wire.degree] + p, False))
-        if isinstance(op, ops.TopK) and len(args) == 1:
+        if op.ranks and len(args) == 1:
             args = [core(args[0], variables, strict=True)[0]]
         if not self.signs.of(wire) <= FINITE:
             return self._leaf(wire, point)
@@ -296,8 +258,8 @@ class Meaning:
         if name == "where":
             return self._where(operands, point, defined)
         if name in ("lt", "le", "eq"):
-            return _compare(name, *(self.read(x, point, False) for x in operands))
-        strict = defined and (is_spelled_out(name) or name in _POWERS or name == "log")
+            return compare(name, *(self.read(x, point, False) for x in operands))
+        strict = defined and (is_spelled_out(name) or name in POWERS or name == "log")
         args = [self.read(x, point, strict) for x in operands]
         function = ops.POINTWISE[name]
         if is_spelled_out(name) and function.domain == ANY:
@@ -309,14 +271,14 @@ class Meaning:
         known = self.signs.read(operands[0]) & self._fact(operands[0].wire) & FINITE
         if name == "log":
             return fn.log(args[0], known & NONNEGATIVE if defined else known)
-        exponent = _POWERS.get(name, args[-1].number if name == "pow" and is_float(operands[0].dtype) else None)
+        exponent = POWERS.get(name, args[-1].number if name == "pow" and is_float(operands[0].dtype) else None)
         if exponent is not None:
             known &= NONZERO if defined and exponent < 0 else FINITE
             return fn.power(args[0], exponent, known & NONNEGATIVE if defined and exponent % 1 else known)
         if name == "pow" and is_float(operands[0].dtype) and known == POSITIVE and all(p.is_finite for p in args):
             return fn.exp(al.mul(args[1], fn.log(args[0], known)))
         if name in ("floordiv", "mod"):
-            return al.by_cases(lambda a, b: _divide(name, a, b), *args)
+            return al.by_cases(lambda a, b: divide(name, a, b), *args)
         return fn.unknown(name, *args)
 
     def _where(self, operands: Sequence[Array], point: Shape, defined: bool) -> Poly:
@@ -420,25 +382,6 @@ def _total(variables: Sequence[Symbol], body: Poly) -> Poly:
     return fn.select(somewhere(MINUS_INF), MINUS_INF, fn.select(somewhere(INF), INF, finite))
 
 
-def _compare(name: str, a: Poly, b: Poly) -> Poly:
-    def decide(x: Poly, y: Poly) -> Poly:
-        if x is y:
-            return number(name != "lt")
-        gap = al.settle(al.sub(y, x))
-        if name == "eq":
-            return fn.is_zero(gap)
-        return fn.positive(gap) if name == "lt" else al.complement(fn.positive(al.scale(gap, -1)))
-
-    return al.by_cases(decide, a, b)
-
-
-def _divide(name: str, a: Poly, b: Poly) -> Poly:
-    top, bottom = al.to_index(a), al.to_index(b)
-    if top is None or not isinstance(bottom, int) or bottom <= 0:
-        return fn.unknown(name, a, b)
-    return al.from_index(top // bottom if name == "floordiv" else top % bottom)
-
-
 def _valid(p: Poly, size: Ix) -> Ix:
     """An integer value as an index, clamped to an axis unless it is known to fit."""
     return datum(fn.clamped(p, al.from_index(size)), (0,), (size - 1,))
@@ -450,4 +393,4 @@ def _distinct(index: Array) -> bool:
         return True
     last = axis(index.rank - 1, index.shape[-1])
     plain = index.index[-1:] == (last.ix,) and not any(last in symbols_of(x) for x in index.index[:-1])
-    return plain and isinstance(index.wire.op, ops.TopK | ops.Position)
+    return plain and (index.wire.op.ranks or isinstance(index.wire.op, ops.Position))

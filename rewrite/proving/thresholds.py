@@ -13,9 +13,7 @@ from hypergraph.wire import Array, Wire
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import Problem
 from rewrite.proving.sampling import Recipe
-
-_TWO_SIDED = {"lt", "le", "eq", "maximum", "minimum", "clamp_min", "clamp_max"}
-_ONE_SIDED = {"abs", "relu", "sign"}
+from rules.definedness import is_comparison
 
 
 def boundaries(problem: Problem, deadline: Deadline) -> Iterator[Point]:
@@ -39,12 +37,11 @@ def _margins(wire: Wire) -> list[Array]:
     op, operands = wire.op, wire.operands
     if not operands or not is_float(operands[0].dtype) or wire.in_loop:
         return []
-    if isinstance(op, ops.Map) and op.name in _TWO_SIDED:
+    if is_comparison(wire) or (op.entrywise and op.extreme):
         return [build.sub(operands[0], x) for x in operands[1:]]
-    if isinstance(op, ops.Map):
-        return [operands[0]] * (op.name in _ONE_SIDED)
     # A square turns where its base does, and squared distances are how narrow bumps are written.
-    return [operands[0]] * (isinstance(op, ops.Contract) and len(operands) == 2 and operands[0] == operands[1])
+    is_square = isinstance(op, ops.Contract) and operands == (operands[0], operands[0])
+    return [operands[0]] if is_square or (op.entrywise and op.family == "maxima") else []
 
 
 def _crossing(margin: Array, ends: list[Point], deadline: Deadline) -> Iterator[Point]:
