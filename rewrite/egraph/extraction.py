@@ -23,13 +23,17 @@ class Node(NamedTuple):
     owner: int
     reads: tuple[int, ...]
     cost: float
+    inputs: tuple[Wire, ...]
 
 
 Choice: TypeAlias = dict[int, Node]
 
 
 class Extractor:
-    """`terms` come oldest first. `price` is the cost of a wire's own edge, and `value` evaluates a size."""
+    """`terms` come oldest first. `price` is the cost of a wire's own edge, and `value` evaluates a size.
+
+    Each of `shortcuts` is a wire, the wires further up that one call computes it from, and the price of that call.
+    """
 
     def __init__(
         self,
@@ -37,12 +41,15 @@ class Extractor:
         classes: Mapping[Wire, int],
         price: Callable[[Wire], float],
         value: Callable[[Ix], int],
+        shortcuts: Sequence[tuple[Wire, tuple[Wire, ...], float]] = (),
     ) -> None:
         self._classes, self._value = classes, value
         self._nodes: dict[int, list[Node]] = defaultdict(list)
         self._readers: dict[int, list[Node]] = defaultdict(list)
-        for age, wire in enumerate(terms):
-            node = Node(age, wire, classes[wire], tuple(dict.fromkeys(classes[w] for w in children(wire))), price(wire))
+        edges = [(wire, children(wire), price(wire)) for wire in terms]
+        known = [(wire, inputs, cost) for wire, inputs, cost in shortcuts if all(w in classes for w in (wire, *inputs))]
+        for age, (wire, inputs, cost) in enumerate([*edges, *known]):
+            node = Node(age, wire, classes[wire], tuple(dict.fromkeys(classes[w] for w in inputs)), cost, inputs)
             if node.owner not in node.reads:
                 self._nodes[node.owner].append(node)
                 for read in node.reads:
@@ -59,7 +66,7 @@ class Extractor:
         built: dict[int, Wire] = {}
         for c in _order(choice, goals) or ():
             wire = choice[c].wire
-            built[c] = replace([wire], {w: built[self._classes[w]] for w in children(wire)})[wire]
+            built[c] = replace([wire], {w: built[self._classes[w]] for w in choice[c].inputs})[wire]
         return {root: built[self._classes[root]] for root in roots}
 
     def _settle(self, priority: Callable[[Node, Mapping[int, float]], float]) -> Choice:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from hypergraph import ops
 from hypergraph.definitions import RUNNING, unfold
 from hypergraph.dtypes import BITS
-from hypergraph.graph import Hypergraph
+from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
 from hypergraph.ops import POINTWISE
 from hypergraph.passes.axes import axes_of, used
@@ -73,6 +73,16 @@ def operations(flops: float) -> str:
     return amount(flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"), 1000)
 
 
+class OwnCall(NamedTuple):
+    """A call of the model that computes a wire from `inputs`, in a `share` of the time that its `edges` take."""
+
+    call: object
+    inputs: tuple[Wire, ...]
+    edges: tuple[Wire, ...]
+    cost: Cost
+    share: float
+
+
 @dataclass
 class CostModel:
     """Prices wires on a target. With `fused`, a nest of tile loops is one kernel and not a loop of calls."""
@@ -85,6 +95,8 @@ class CostModel:
     """The activations that a graph has to compute, beside its results."""
     compiled: bool = False
     """Whether the body of each innermost loop runs under `torch.compile`."""
+    own_calls: Callable[[Sequence[Wire], Mapping[Wire, Origin]], Mapping[Wire, OwnCall]] = lambda *_: {}
+    """Finds the calls of the model that stand under some roots."""
     _costs: dict[Wire, Cost] = field(default_factory=dict)
     _fixed: dict[Wire, bool] = field(default_factory=dict)
 
@@ -132,27 +144,34 @@ class CostModel:
         return self._costs[wire]
 
     def graph(self, graph: Hypergraph) -> Cost:
-        return self.total(self.roots(graph))
+        roots = self.roots(graph)
+        return self.total(roots, calls=self.own_calls(roots, graph.origins))
 
     def roots(self, graph: Hypergraph) -> list[Wire]:
         kept = (x for name in self.keep for x in graph.activations[name])
         return [*(x.wire for x in (*graph.results, *kept)), *graph.effects]
 
-    def total(self, roots: Sequence[Wire], outside: Iterable[Wire] = ()) -> Cost:
+    def total(self, roots: Sequence[Wire], outside: Iterable[Wire] = (), calls: Mapping[Wire, OwnCall] = {}) -> Cost:
         """The cost of computing some wires from those `outside`, each value being freed after its last use."""
-        order = schedule(roots, set(outside))
+        given = set(outside)
+
+        def reads(wire: Wire) -> Sequence[Wire]:
+            return () if wire in given else calls[wire].inputs if wire in calls else children(wire)
+
+        order = [wire for wire in ordered(roots, reads) if wire not in given]
         holder = {w: w for w in order}
         for wire in order:
             holder[wire] = holder.get(wire.inputs[0], wire) if is_view(wire) else wire
-        last = {holder[w]: k for k, wire in enumerate(order) for w in (wire, *children(wire)) if w in holder}
+        last = {holder[w]: k for k, wire in enumerate(order) for w in (wire, *reads(wire)) if w in holder}
         last |= {holder[w]: len(order) for w in roots if w in holder}
         total, held, edges = Cost(), 0.0, set()
         freed: dict[int, float] = {}
         for k, wire in enumerate(order):
-            cost = self.edge(wire)
+            cost = calls[wire].cost if wire in calls else self.edge(wire)
             own = self.size(wire) if cost.kernels and not is_view(wire) else 0
             held, freed[last.get(wire, k)] = held + own, freed.get(last.get(wire, k), 0) + own
-            if (key := (wire.op, wire.operands)) not in edges:
+            key = (calls[wire].call, calls[wire].inputs) if wire in calls else (wire.op, wire.operands)
+            if key not in edges:
                 total += Cost(cost.flops, cost.bytes, held + cost.peak_bytes, cost.seconds, cost.kernels)
                 edges.add(key)
             held -= freed.pop(k, 0)

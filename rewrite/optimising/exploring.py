@@ -110,21 +110,25 @@ class Explorer:
         def time_of(wire: Wire) -> float:
             return self._seconds(wire) * (1 if wire in original else _NOVELTY) + 1e-9 * (wire not in original)
 
-        def extract(price: Price) -> tuple[Wire, ...]:
-            chosen = Extractor(search.engine.terms, search.engine.classes(), price, costs.value).best(roots)
+        calls = costs.own_calls(roots, {})
+
+        def extract(price: Price, with_calls: bool = True) -> tuple[Wire, ...]:
+            shortcuts = [(w, c.inputs, c.share * sum(map(price, c.edges))) for w, c in calls.items() if with_calls]
+            chosen = Extractor(search.engine.terms, search.engine.classes(), price, costs.value, shortcuts).best(roots)
             return tuple(chosen[root] for root in roots)
 
         if tile:
             self._folds(search, roots)
         best = extract(time_of)
         tile = tile and not self.is_late()
-        if tile and (peaks := self._tile(search, [best, extract(lambda w: self._streamed(w, w in original))], signs)):
+        streamed = extract(lambda w: self._streamed(w, w in original), with_calls=False) if tile else best
+        if tile and (peaks := self._tile(search, [best, streamed], signs)):
             options = [extract(lambda w: _NEVER if peaks.get(w) else time_of(w))]
             if not all(peaks.values()) and not self.is_late():
                 # Several regions may share an intermediate, and then it pays to tile all of them or none.
                 options.append(extract(lambda w: _NEVER if w in peaks else time_of(w)))
             forced = any(peaks.values()) and any(map(_is_loop, walk(options[0])))
-            best = min(options + [best] * (not forced), key=lambda wires: _total(wires, time_of))
+            best = min(options + [best] * (not forced), key=lambda wires: _total(wires, time_of, costs))
         prices = self._other_prices(original, time_of) if variety else ()
         found = [best, *(best if self.is_late() else extract(price) for price in prices)]
         self.log.stops[search.stop] = None
@@ -232,8 +236,10 @@ class Explorer:
         ]
 
 
-def _total(roots: Sequence[Wire], price: Price) -> float:
-    return sum(map(price, {(w.op, w.operands): w for w in schedule(roots, set())}.values()))
+def _total(roots: Sequence[Wire], price: Price, costs: CostModel) -> float:
+    shares = {edge: call.share for call in costs.own_calls(roots, {}).values() for edge in call.edges}
+    edges = {(w.op, w.operands): w for w in schedule(roots, set())}.values()
+    return sum(shares.get(w, 1) * price(w) for w in edges)
 
 
 def _is_loop(wire: Wire) -> bool:

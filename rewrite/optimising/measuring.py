@@ -20,14 +20,21 @@ _REACH = 4.0
 _ROUNDS, _LEAST_SECONDS = 3, 0.02
 
 
-def require_runnable(optimiser: Optimiser) -> None:
+def obstacle(optimiser: Optimiser) -> str | None:
+    """Why the model cannot be timed, if it cannot."""
     kinds, target = {device.type for device in optimiser.devices}, optimiser.costs.target
     if optimiser.inputs is None or "meta" in kinds:
-        raise RewriteError("measure=True runs the model, so it needs example inputs and weights that are not on meta")
+        return "runs the model, so it needs example inputs and weights that are not on meta"
     if target.gpu != ("cuda" in kinds):
-        raise RewriteError(f"measure=True cannot time the target {target.name} on {' and '.join(sorted(kinds))}")
+        return f"cannot time the target {target.name} on {' and '.join(sorted(kinds))}"
     if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in optimiser.graph.effects):
-        raise RewriteError("measure=True would repeat this model's calls with side effects. Leave it out.")
+        return "would repeat this model's calls with side effects. Leave it out."
+    return None
+
+
+def require_runnable(optimiser: Optimiser) -> None:
+    if reason := obstacle(optimiser):
+        raise RewriteError(f"measure=True {reason}")
 
 
 def fastest(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None:
@@ -48,7 +55,7 @@ def fastest(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None:
         optimiser.progress(f"timing form {k + 1} of {len(found)}")
         if k not in times:
             runs[k]()  # The first call compiles.
-        times[k] = min(times.get(k, float("inf")), _seconds(runs[k], optimiser.costs.target.gpu))
+        times[k] = min(times.get(k, float("inf")), seconds_per_call(runs[k], optimiser.costs.target.gpu))
     if not times:
         return None
     notes = [
@@ -60,7 +67,7 @@ def fastest(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None:
     return dataclasses.replace(found[best], measured_seconds=times[best], _notes=(*found[best]._notes, *notes))
 
 
-def _seconds(run: Callable[[], object], gpu: bool) -> float:
+def seconds_per_call(run: Callable[[], object], gpu: bool) -> float:
     calls, start = 0, time.perf_counter()
     while not calls or time.perf_counter() - start < _LEAST_SECONDS:
         run()

@@ -26,6 +26,7 @@ from rewrite.optimising import cache as disk
 from rewrite.optimising import segments
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cache import SearchResult
+from rewrite.optimising.calls import OwnCalls
 from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
 from rewrite.optimising.cost import Cost, CostModel
@@ -60,7 +61,7 @@ class Options:
             resolve(self.target)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Priced:
     """A proved graph, before it is tried."""
 
@@ -107,7 +108,18 @@ class Optimiser:
         self.trial = Trial(graph, self.costs, self.inputs, state_of(source), self.deadline)
         self._certifier = Certifier(graph, self.keep, self.deadline)
         self._chains = Chains(self.costs, self.kernels, self.deadline.share(_EXTRACTION_SHARE))
-        self._before = self.costs.graph(graph)
+        self._calls = OwnCalls(graph.transcript, self.costs) if graph.transcript else None
+        if self._calls:
+            self.costs.own_calls = self._calls.cheaper
+        self._is_verbatim = not (options.freeze and any(w.operands and self.costs.is_fixed(w) for w in graph.wires))
+        """Whether the original is all the model's own calls. Work on frozen weights is done ahead instead."""
+        self.original_cost = self.costs.graph(graph)
+        if self._calls and self._is_verbatim:
+            self.original_cost += self._calls.wasted_copies()
+
+    def is_guess(self, graph: Hypergraph) -> bool:
+        """Whether the gain that is predicted for a graph rests on a price that may be far off."""
+        return self._calls is not None and self._calls.is_guess(graph)
 
     def candidates(self, variety: bool = False, rank: int = 0, room: float | None = None) -> list[Priced]:
         """Proved forms in order of preference, the original among them. `rank` and `room` are an `Explorer`'s."""
@@ -123,7 +135,7 @@ class Optimiser:
             if self.options.cache and found and not result.timed_out:
                 self.notes += disk.save(key, result)
         self.notes[:0] = [*result.notes(certifier.read), *certifier.refusals]
-        original = Priced(Proof(self.graph, self.graph), self._before, "the original", self.graph, {})
+        original = Priced(Proof(self.graph, self.graph), self.original_cost, "the original", self.graph, {})
         required = found[:1] if self.kernels else []
         rest = [original, *found[len(required) :]]
         return required + sorted(rest, key=lambda c: c.cost.seconds * (_WORTH if c is original else 1))
@@ -161,7 +173,7 @@ class Optimiser:
                     continue
                 unfused, proof = proofs[0].right, proofs[-1]
                 cost = self.costs.graph(proof.right)
-                label = label_of(proof.right, unfused, certifier.read, cost, self._before)
+                label = label_of(proof.right, unfused, certifier.read, cost, self.original_cost)
                 found.append(Priced(proof, cost, label, unfused, dict(result.for_gradients) | plain))
         except OutOfTime:
             self.notes.append("a form was left out, as the time ran out while its proof was checked")
@@ -186,7 +198,7 @@ class Optimiser:
         def lowered(backend: str) -> Lowered:
             options = {"original": source, "freeze": costs.freeze, "target": costs.target, "keep": keep}
             chosen = graph if backend == written else candidate.unfused
-            calls: Any = "all" if chosen is self.graph and not costs.freeze else "unchanged"
+            calls: Any = "all" if chosen is self.graph and self._is_verbatim else "unchanged"
             return lower(chosen, backend=backend, for_gradients=candidate.for_gradients, own_calls=calls, **options)
 
         tried = []
@@ -198,7 +210,7 @@ class Optimiser:
         lost = tuple(name for name in self.graph.activations if name not in graph.activations)
         opaque = [f"not looked into: the opaque call {name}" for name in graph.opaque]
         notes = tuple(dict.fromkeys([*self.notes, *opaque, *tried]))
-        facts = (self._before, Breakdown(graph, costs), costs.target.name, written, candidate.label, lost, notes)
+        facts = (self.original_cost, Breakdown(graph, costs), costs.target.name, written, candidate.label, lost, notes)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written))
 
 

@@ -10,6 +10,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from rewrite.capturing.lock import holding_lock
 from rewrite.optimising import measuring
+from rewrite.optimising.baseline import best_form
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cost import CostModel, amount
 from rewrite.optimising.form import Form
@@ -62,7 +63,7 @@ def optimize(
                 f"no form fits in {amount(memory_limit)}: the smallest is predicted to need {amount(least)}"
             )
         found = [c for c in found if c.cost.peak_bytes <= memory_limit]
-    form = measuring.fastest(optimiser, found) if measure else next(optimiser.finished(found), None)
+    form = measuring.fastest(optimiser, found) if measure else best_form(optimiser, found)
     if form is None:
         raise RewriteError(
             "no form that fits the memory limit is safe in floating point: " + "; ".join(optimiser.notes)

@@ -119,7 +119,8 @@ class Trial:
     @cached_property
     def _host(self) -> CostModel:
         """The costs where the trial runs, which need not be the target."""
-        return CostModel(resolve(None, self._given[0].device if self._given else None), self.costs.sizes)
+        target = resolve(None, self._given[0].device if self._given else None)
+        return CostModel(target, self.costs.sizes, own_calls=self.costs.own_calls)
 
     def _rows(self, x: Array) -> tuple[int | None, slice]:
         """Evenly spaced positions along the longest axis but the last, the final one included."""
@@ -149,7 +150,9 @@ class Trial:
     def _expected(self) -> dict[float, list[Tensor]]:
         scales = [1.0, _LARGE] if any(is_float(w.dtype) for w in self.original.inputs) else [1.0]
         pure = dataclasses.replace(self._sampled, outputs=self._sampled.results, updates=())
-        code, count = lower(pure).source, len(pure.outputs)
+        if pure.transcript:  # Some rows of an output are no view of an input.
+            pure = dataclasses.replace(pure, transcript=dataclasses.replace(pure.transcript, placements=()))
+        code, count = lower(pure, own_calls="unchanged").source, len(pure.outputs)
         found = {}
         for scale in scales:
             # Inputs that were scaled or drawn may be ones that the model rejects, such as an index out of range.

@@ -135,7 +135,7 @@ def test_measuring_has_the_last_word_and_leaves_the_model_alone():
     state, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     assert rewrite.optimize(model, args).label != "the original"
     clock = iter(range(1000, 0, -1))
-    with mock.patch("rewrite.optimising.measuring._seconds", lambda run, _: (run(), next(clock))[1]):
+    with mock.patch("rewrite.optimising.measuring.seconds_per_call", lambda run, _: (run(), next(clock))[1]):
         form = rewrite.optimize(model, args, measure=True)
     timed = [note for note in form.notes if note.startswith("measured")]
     assert len(timed) > 1 and timed[-1].endswith(form.label) and form.measured_seconds == next(clock) + 1
