@@ -25,6 +25,7 @@ from rewrite.capturing import private
 from rewrite.capturing.activations import marking
 from rewrite.capturing.arguments import fixed_at_one, flat_specs, positional_names, size_names
 from rewrite.capturing.functions import Application, intercepting
+from rewrite.capturing.loops.replay import Replay
 from rewrite.capturing.python_state import PythonState
 from rewrite.capturing.signature import Layout, Signature, take_apart
 from rewrite.capturing.sizes import Range, Sizes, read_symbols
@@ -175,6 +176,8 @@ class _Attempt:
         flat = _Flat(self.owner if isinstance(self.owner, nn.Module) else None, self._run)
         try:
             self.program = self._export(flat, examples, shapes)
+            if self.watcher.replay:
+                self.watcher.replay.restore(self.program.graph_module)
         except Exception as error:
             self.error = error
         finally:
@@ -200,6 +203,7 @@ class _Attempt:
     def _run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         args, kwargs = self.given.call(inputs)
         before, watcher = _buffers(self.owner), self.watcher
+        watcher.replay = replay = Replay()
         with (
             marking(self.owner) as self.activation_trees,
             intercepting(self.entrywise, watcher.source) as self.applications,
@@ -215,6 +219,7 @@ class _Attempt:
         outputs: list[Tensor] = []
         returning = dataclasses.replace(self.given, result=take_apart(result, outputs))
         self.signature = _with_stores(returning, [*args, *kwargs.values()], inputs, outputs)
+        replay.withdraw([*outputs, *replaced.values()])
         return (*outputs, *replaced.values())
 
 

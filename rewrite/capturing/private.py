@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 
 from hypergraph.errors import RewriteError
 
@@ -149,6 +150,52 @@ def python_dispatcher() -> contextlib.AbstractContextManager[None]:
 
 def make_fx(function: Callable[..., Any], tracing_mode: str) -> Any:
     return _find("torch.fx.experimental.proxy_tensor:make_fx")(function, tracing_mode=tracing_mode)
+
+
+def current_tracer() -> Any:
+    """What writes the graph of the trace that is under way."""
+    return _attribute("tracer")(_find("torch.fx.experimental.proxy_tensor:get_proxy_mode")())
+
+
+_tracked = _attribute("tensor_tracker")
+_TRACKED = _find("torch.fx.experimental.proxy_tensor:_ProxyTensor")
+_NO_FUNCTION_MODES = _find("torch._C:DisableTorchFunction")
+_NO_DISPATCH_MODES = _find("torch._C:_DisableTorchDispatch")
+_is_symbolic = _attribute("_has_symbolic_sizes_strides")
+
+
+def node_of(tracer: Any, x: Tensor) -> Node | None:
+    """The node that stands for a tensor at present, unless the tracer follows its values as well."""
+    entry = _tracked(tracer).get(x)
+    return entry.proxy.node if entry and entry.constant is None else None
+
+
+def set_node(tracer: Any, x: Tensor, node: Node) -> None:
+    _tracked(tracer)[x] = _TRACKED(torch.fx.Proxy(node, tracer), None)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Calls reach neither the tracer nor the code that works out fake tensors."""
+    with _NO_FUNCTION_MODES(), _NO_DISPATCH_MODES():
+        yield
+
+
+def is_plain_fake(x: Any) -> bool:
+    """Whether `x` is a fake tensor of which its shape, strides, datatype and device say all."""
+    if type(x) is not _FAKE_TENSOR or x.constant is not None or _is_symbolic(x):
+        return False
+    return x.layout == torch.strided and not x.dtype.is_complex
+
+
+def fake_tensor(like: Any, memory: Tensor | None, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """A fake tensor with the datatype and device of another, in the memory of a third or else in new memory."""
+    if memory is None:
+        meta = torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
+    else:
+        meta = torch.empty(0, dtype=like.dtype, device="meta").set_(memory.untyped_storage(), offset, shape, strides)
+    fake: Tensor = _FAKE_TENSOR(like.fake_mode, meta, like.fake_device)
+    return fake
 
 
 # Symbolic sizes

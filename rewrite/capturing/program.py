@@ -43,7 +43,9 @@ _MASK_ARGUMENT = {"where": 0, "masked_fill": 1, "masked_fill_": 1, "scaled_dot_p
 def translate(traced: Traced, ones: Collection[str] = (), fixed: Collection[str] = ()) -> Hypergraph:
     """Free sizes are at least 2, as torch takes them to be. Those in `ones` may be 1, and those in `fixed` are."""
     program = traced.program
-    check_size(sum(len(m.graph.nodes) for m in program.graph_module.modules() if isinstance(m, GraphModule)))
+    if not traced.prefix:
+        # The calls of a model that was traced here have been counted.
+        check_size(sum(len(m.graph.nodes) for m in program.graph_module.modules() if isinstance(m, GraphModule)))
     return _Translation(traced, ones, fixed).run()
 
 

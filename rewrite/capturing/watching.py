@@ -18,15 +18,18 @@ from torch.overrides import TorchFunctionMode
 
 from hypergraph.errors import RewriteError
 from rewrite.capturing import private
+from rewrite.capturing.loops.replay import Replay
 
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _NUMBER_TESTS = (torch.SymInt.__bool__.__code__, torch.SymFloat.__bool__.__code__)
 
 MAX_CALLS = 100_000
 """The most operator calls that a captured model may make."""
+LOOP_ALLOWANCE = 10
+"""This many calls in a loop count as one, since they are replayed and rolled."""
 
 
-def check_size(calls: int) -> None:
+def check_size(calls: float) -> None:
     if calls > MAX_CALLS:
         raise RewriteError(
             f"the model makes more calls than the limit of {MAX_CALLS:,}. Capture one block of it at a time."
@@ -46,7 +49,8 @@ class Watcher(TorchFunctionMode):
         self.paths = {id(module): path for path, module in modules}
         # Tracing as far as the limit takes minutes, so each module counts as a call beforehand.
         check_size(len(self.paths))
-        self.root, self.calls = root, 0
+        self.root, self.calls = root, 0.0
+        self.replay: Replay | None = None
         self.conditions: list[Any] = []
         self.asked_at: str | None = None
         """The first line at which the model asked whether it is being compiled or exported."""
@@ -69,9 +73,10 @@ class Watcher(TorchFunctionMode):
             raise RuntimeError("a traced tensor has no memory, whose address native code could be given")
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
-        self.calls += 1
-        check_size(self.calls)
         place = self._place(sys._getframe(1))
+        replay = self.replay if self.replay and self.replay.is_in_loop(tuple(place.values()), func, args) else None
+        self.calls += 1 / LOOP_ALLOWANCE if replay else 1
+        check_size(self.calls)
         if torch.initial_seed() != self._seed:
             raise _seed_refusal(f"before {place['source']}")
         self._in_operator = True
@@ -80,7 +85,7 @@ class Watcher(TorchFunctionMode):
                 if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                     # A literal that is made on the meta device would lose its value.
                     return func(*args, **kwargs | {"device": "cpu"}).to("meta")
-                return func(*args, **kwargs)
+                return replay.call(func, args, kwargs) if replay else func(*args, **kwargs)
         finally:
             self._in_operator = False
 

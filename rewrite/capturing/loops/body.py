@@ -14,6 +14,7 @@ from hypergraph.graph import is_effect
 from hypergraph.index import Ix, Shape, positions
 from hypergraph.passes.axes import inlined, plain_axis
 from hypergraph.wire import Array, Wire
+from rewrite.capturing.positional import combine, select
 
 MAX_LAG = 3
 """How many steps back a step may read."""
@@ -125,18 +126,20 @@ class Body:
                 if isinstance(read, Earlier):
                     if x.wire is not self.steps[self.begin + t - read.lag][read.place] or x.index != read.view.index:
                         return False
-                elif not _same(self.image(x), read.at(t)):
+                elif isinstance(read, Counting):
+                    if (number := read.at(t)) is None or b.value_of(number) != b.value_of(x):
+                        return False
+                elif self.image(x) != read.at(t):
                     return False
         return True
 
     def step(self, t: Ix, state: Sequence[Array], plainest: bool = False) -> tuple[dict[int, Array], list[Array]]:
-        """The wires of step `t`, and the next state. If `plainest`, edges drop idle axes, as they do in capture."""
+        """The wires of step `t`, and the next state. If `plainest`, edges are simplified as they are in capture."""
         held = dict(zip(self.carries, state, strict=True))
         for place, reads in self.reads.items():
             found = (r.view.over(held[r.place, r.lag]) if isinstance(r, Earlier) else r.at(t) for r in reads)
             operands, like = [x for x in found if x], self.steps[self.begin][place]
-            as_it_stands = Wire(like.op, operands, like.degree, like.port).array
-            held[place, 0] = reapply(like, operands) if plainest else as_it_stands
+            held[place, 0] = (_as_captured if plainest else _as_it_stands)(like, operands)
         return {place: held[place, 0] for place in self.reads}, [held[place, lag - 1] for place, lag in self.carries]
 
     def step_before(self, t: int, state: Sequence[Array]) -> tuple[list[Array], dict[int, Array]] | None:
@@ -147,12 +150,13 @@ class Body:
         outside = (r.at(t) for own in self.reads.values() for r in own if not isinstance(r, Earlier))
         if not self.carries or not all(x and x.in_bounds() for x in outside):
             return None
-        guess = self._guessed_state(state)
-        if len(guess) < len(self.carries):
-            return None
-        before = [guess[carry] for carry in self.carries]
-        values, following = self.step(t, before, plainest=True)
-        return (before, values) if following == list(state) else None
+        # A zero may have left no trace, as sums drop it.
+        zeros = {key: b.constant(0, x.dtype, x.shape) for key, x in zip(self.carries, state, strict=True)}
+        for guess in (zeros | self._guessed_state(state), zeros):
+            values, following = self.step(t, list(guess.values()), plainest=True)
+            if following == list(state):
+                return list(guess.values()), values
+        return None
 
     def _guessed_state(self, state: Sequence[Array]) -> dict[tuple[int, int], Array]:
         """What the edges behind a state read, where the body reads its carries."""
@@ -176,12 +180,14 @@ class Body:
         return guess
 
 
-def _same(x: Array, expected: Array | None) -> bool:
-    """A constant is known by its value, whether the model multiplies by it or divides by its reciprocal."""
-    value = b.value_of(x)
-    if value is None or expected is None:
-        return x == expected
-    return x == expected or (x.type == expected.type and value == b.value_of(expected))
+def _as_it_stands(like: Wire, operands: Sequence[Array]) -> Array:
+    return Wire(like.op, operands, like.degree, like.port).array
+
+
+def _as_captured(like: Wire, operands: Sequence[Array]) -> Array:
+    if len(operands) == 2 and like.is_pointwise and like.op in (ops.Contract(), ops.Map("add")):
+        return combine("mul" if like.op == ops.Contract() else "add", *operands)
+    return select(*operands) if like.op == ops.Map("where") else reapply(like, operands)
 
 
 def _from_outside(x: Array, later: Array) -> Moving | Counting | None:

@@ -83,3 +83,27 @@ def test_a_cell_in_a_loop_is_rolled_and_each_call_keeps_its_name():
     graph = rewrite.capture(model, (x,))
     assert steps_of(graph) and "cell@7" in graph.activations and graph.activations["head"] == graph.outputs
     torch.testing.assert_close(run(graph, x, weights=model.state_dict()), model(x))
+
+
+def test_replayed_calls_give_the_graph_that_export_alone_gives(monkeypatch):
+    def function(a, x):
+        h, out, rows = torch.zeros(2, 3), torch.zeros(16, 2, 3), []
+        for t, gate in enumerate(a.unbind()):
+            with torch.set_grad_enabled(t != 14):
+                h = h.float() * gate.sigmoid().mul_(2 if t < 15 else 2.5) + x[t - 16, ..., None, :][:, 0]
+            view = h.view(6)
+            view[1::2] += x.select(0, t)[0]
+            out[t, :, 1:] = h[-1, :2]
+            rows.append(h * h if t % 2 else h * gate)
+        return out, torch.stack(rows), view
+
+    args = tuple(torch.randn(2, 16, 2, 3))
+    replayed = rewrite.capture(function, args)
+    torch.testing.assert_close(run(replayed, *args), function(*args))
+    monkeypatch.setattr("rewrite.capturing.loops.replay._WARM_UP", 10**6)
+    assert rewrite.capture(function, args).digest == replayed.digest
+
+
+def test_a_position_past_the_end_is_still_an_error_late_in_a_loop():
+    with pytest.raises(rewrite.RewriteError, match=r"out of (range|bounds)"):
+        rewrite.capture(lambda x: sum(x[t] for t in range(21)), (torch.randn(20),))
