@@ -215,13 +215,16 @@ class Checker:
 
     def _induction(self, step: Induction) -> list[Pair]:
         stated = [x for x in step.invariants if x is not None] + [w.array for w in step.claims if w is not None]
+        stated += [side.array for aid in step.aids for side in (aid.left, aid.right)]
         self._validate([step.scan.array, (step.beside or step.scan).array, *stated])
         duties = list(obligations(step))
-        normaliser = self._normaliser(step.cuts, self.signs.given(self.signs.carries(step.beside or step.scan)))
+        signs = self.signs.given(self.signs.carries(step.beside or step.scan))
+        by_cuts = {cuts: self._normaliser(cuts, signs) for cuts in dict.fromkeys(d.cuts or step.cuts for d in duties)}
         for duty in duties:
-            if (rest := difference(normaliser, duty.left, duty.right, context=duty.given)) is not None:
+            rest = difference(by_cuts[duty.cuts or step.cuts], duty.left, duty.right, context=duty.given)
+            if rest is not None:
                 raise ProofError(f"{duty.what} is off by {str(rest)[:300]}")
-        return self._rests_on(step, normaliser)
+        return [pair for normaliser in by_cuts.values() for pair in self._rests_on(step, normaliser)]
 
     def _instance(self, step: Instance) -> list[Pair]:
         if not 0 <= step.axiom < len(self.proof.axioms):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, positions, substitute, symbols_of
+from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, positions, substitute, symbol, symbols_of
 from hypergraph.wire import Array, Wire, free_in, walk
-from rules.proof import Induction, ProofError
+from rules.proof import Induction, Lemma, ProofError
 
 MAX_UNROLLED = 1024
 _RUNNING = {"cumsum": (b.add, 0), "cumprod": (b.mul, 1)}
@@ -22,6 +22,8 @@ class Obligation(NamedTuple):
     left: Array
     right: Array
     given: frozenset[Ix] = frozenset()
+    cuts: frozenset[Wire] | None = None
+    """None for those of the induction."""
 
 
 class Loop(NamedTuple):
@@ -84,6 +86,21 @@ class Loop(NamedTuple):
 
 
 def obligations(step: Induction) -> Iterator[Obligation]:
+    def aided(duty: Obligation, aids: Sequence[Lemma]) -> Obligation:
+        left, right = duty.left, duty.right
+        for aid in aids:
+            left, right = _replaced([left, right], {aid.left: aid.right.array}, duty.cuts or step.cuts)
+        return duty._replace(left=left, right=right)
+
+    for k, aid in enumerate(step.aids):
+        if aid.left.type != aid.right.type or any(isinstance(w.op, ops.Position) for w in (aid.left, aid.right)):
+            raise ProofError(f"the sides of aid {k} have different types")
+        require_values(aid.left.free ^ aid.right.free)
+        yield aided(Obligation(f"aid {k}", aid.left.array, aid.right.array, cuts=aid.cuts), step.aids[k + 1 :])
+    yield from (aided(duty, step.aids) for duty in _goals(step))
+
+
+def _goals(step: Induction) -> Iterator[Obligation]:
     loop, guide = checked(step.scan), checked(step.beside or step.scan)
     if len(step.invariants) != loop.op.carries or len(step.claims) != len(loop.results):
         raise ProofError("an induction needs an invariant for each carry and a claim for each result")
@@ -99,10 +116,12 @@ def obligations(step: Induction) -> Iterator[Obligation]:
             raise ProofError("its claims are not the scan written out")
     elif step.beside is None:
         yield from _inductive(step, loop, loop, claims)
-    elif (loop.op.lows, loop.op.highs) != (guide.op.lows, guide.op.highs) or None in step.invariants:
-        raise ProofError("an induction beside a second scan needs one range for both, and every invariant")
     elif not step.scan.free.isdisjoint(guide.own) or not step.beside.free.isdisjoint(loop.own):
         raise ProofError("neither scan may lie inside the other")
+    elif step.stride:
+        yield from _covered(step, loop, guide, claims)
+    elif (loop.op.lows, loop.op.highs) != (guide.op.lows, guide.op.highs) or None in step.invariants:
+        raise ProofError("an induction beside a second scan needs one range for both, and every invariant")
     elif loop.op.step == guide.op.step:
         body = loop.step(guide.op.start.ix, _unknown(loop), guide.op.length)
         count = loop.op.carries
@@ -149,6 +168,48 @@ def _tiled(step: Induction, loop: Loop, tiles: Loop, claims: Mapping[int, Array]
     if any(step.reached in x.free for x in body.values()):
         raise ProofError("the position of an invariant must be a new loop symbol with no bounds")
     yield from _inductive(step, inner, inner, body)
+
+
+def _covered(step: Induction, loop: Loop, blocks: Loop, claims: Mapping[int, Array]) -> Iterator[Obligation]:
+    """Two scans have one state if each step of `blocks` takes `stride` steps of the loop, and any further one none."""
+    stride, count = step.stride, loop.op.carries
+    if any(op.step != 1 or op.lows != (0,) or len(op.highs) != 1 for op in (loop.op, blocks.op)):
+        raise ProofError("only scans of single steps from zero can cover one another")
+    (steps,), (available,) = loop.op.highs, blocks.op.highs
+    fits = nonnegative(available - steps) if stride == 1 else 1 < stride <= MAX_UNROLLED and steps == stride * available
+    if not fits or not nonnegative(steps):
+        raise ProofError(f"{available} steps do not cover {steps} in blocks of {stride}")
+    if step.invariants != blocks.carries or [x.type for x in loop.first] != [x.type for x in blocks.first]:
+        raise ProofError("a scan that covers another must have its carries")
+    if any(x != blocks.results[port] for port, x in claims.items() if port < count):
+        raise ProofError("the last state of a covered scan must be that of its blocks")
+    for k, (ours, theirs) in enumerate(zip(loop.first, blocks.first, strict=True)):
+        yield Obligation(f"carry {k} at the start", ours, theirs)
+
+    block = (loop if stride == 1 else blocks).op.start.ix
+    at_once, state = blocks.step(block, blocks.carries), list(blocks.carries)
+    outputs = zip(blocks.results[count:], at_once[count:], strict=True)
+    current = {x.wire: _spliced(x, part, 0, block) for x, part in outputs}
+    for position in (stride * block + k for k in range(stride)):
+        values = loop.step(position, state)
+        state = values[:count]
+        for port in (port for port in claims if port >= count):
+            (claimed,) = _replaced([claims[port].narrow(0, position, 1)], current, step.cuts)
+            yield Obligation(f"output {port - count} of a step", values[port], claimed)
+    for k in range(count):
+        yield Obligation(f"carry {k} after a block", state[k], at_once[k])
+    if stride == 1 and available != steps:
+        beyond = symbol(f"{blocks.op.name}_idle", "loop", (steps,), (available - 1,))
+        if beyond in step.scan.free | blocks.wire.free:
+            raise ProofError("a scan has the name of one around it")
+        for k, x in enumerate(blocks.step(beyond.ix, blocks.carries)[:count]):
+            yield Obligation(f"carry {k} after an idle step", x, blocks.carries[k])
+
+
+def _spliced(x: Array, part: Array, number: int, start: Ix) -> Array:
+    """`x`, with `part` in the place of its entries from `start` on along an axis."""
+    stop = start + part.shape[number]
+    return b.concat([x.narrow(number, 0, start), part, x.narrow(number, stop, x.shape[number] - stop)], number)
 
 
 def _inductive(step: Induction, loop: Loop, guide: Loop, claims: Mapping[int, Array]) -> Iterator[Obligation]:
@@ -209,12 +270,8 @@ def _current(loop: Loop, cuts: Collection[Wire], outputs: bool) -> dict[Wire, Ar
         return {}
     done, whole = op.start.ix - op.lows[0], op.highs[0] - op.lows[0]
 
-    def spliced(x: Array, part: Array, number: int) -> Array:
-        rest = x.narrow(number, done + op.length, whole - done - op.length)
-        return b.concat([x.narrow(number, 0, done), part, rest], number)
-
     for x, part in zip(loop.results[op.carries :], loop.outputs, strict=True) if outputs else ():
-        found[x.wire] = spliced(x, part, 0)
+        found[x.wire] = _spliced(x, part, 0, done)
     for wire in cuts:
         running = isinstance(wire.op, ops.Defined) and wire.op.name in _RUNNING and len(wire.operands) == 1
         if running and op.step == 1 and wire.shape[-1:] == (whole,) and wire.operands[0].type == wire.type:
@@ -222,7 +279,7 @@ def _current(loop: Loop, cuts: Collection[Wire], outputs: bool) -> dict[Wire, Ar
             if (begun := _begun(x, unit)) is not None:
                 so_far = b.where(begun, so_far, unit)
             latest = combine(b.pad(so_far, -1, 1, 0, unit).narrow(-1, done, 1), x.narrow(-1, done, 1))
-            found[wire] = spliced(so_far, latest, -1)
+            found[wire] = _spliced(so_far, latest, -1, done)
     return found
 
 

@@ -57,6 +57,13 @@ class Induction:
     """A second scan over the same range, whose carries the invariants may read."""
     unroll: bool = False
     """Whether the claims are simply the steps written out."""
+    stride: int = 0
+    """If not zero, each step of `beside` does what this many steps do, on the same state. It may idle at the end."""
+    aids: tuple[Lemma, ...] = ()
+    """Equations within a step, which hold for the values that the carries can have and are known only here.
+
+    Each is applied from left to right, in turn, to what the induction has to show and to the aids before it.
+    """
 
 
 @dataclass(frozen=True)

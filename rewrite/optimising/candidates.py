@@ -38,4 +38,5 @@ def instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Step
             invariants = tuple(x and Array(image[x.wire], x.index, x.shape) for x in step.invariants)
             claims = tuple(w and image[w] for w in step.claims)
             scan, beside = image[step.scan], step.beside and image[step.beside]
+            step = dataclasses.replace(step, aids=tuple(a for a in instances(step.aids, real) if isinstance(a, Lemma)))
             yield dataclasses.replace(step, scan=scan, invariants=invariants, claims=claims, cuts=cuts, beside=beside)

@@ -175,13 +175,9 @@ class Explorer:
 
     def _folds(self, search: Search, roots: Sequence[Wire]) -> None:
         """Add faster forms of recurrences to the e-graph."""
-
-        def improved(wires: Sequence[Wire]) -> tuple[Wire, ...]:
-            return self.anew().explore(wires, tile=False)[0].roots
-
         for scan in folds_in(roots):
             self.progress("looking for a chunked form of a recurrence")
-            found, obstacle = faster_folds(scan, self.costs, improved, self.budget)
+            found, obstacle = faster_folds(scan, self.costs, self.budget)
             self.log.untiled |= {scan: obstacle} if obstacle else {}
             for rewritten in found:
                 if self._trusts(rewritten.steps):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.broadcast import reapply
 from hypergraph.definitions import along
-from hypergraph.index import axis, nonnegative, positions, substitute
+from hypergraph.index import nonnegative, positions
 from hypergraph.passes.axes import inlined
+from hypergraph.passes.batch import Unbatchable, batched
 from hypergraph.wire import Array, Wire, replace, walk
 from rules.induction import Loop
 from rules.proof import REACHED, Induction, Lemma, Step
@@ -59,7 +59,7 @@ def unfused(scan: Wire) -> Rewritten:
         stateful.update([wire] * (not wire.op.broadcasts or not stateful.isdisjoint(wire.inputs)))
     read = dict.fromkeys(w for v in (*(w for w in inside if w in stateful), scan) for w in v.inputs)
     mapped = [w for w in read if start in w.free and w not in stateful and w.op != ops.Map("copy")]
-    whole = _all_steps(loop, [w.array for w in mapped], {})
+    whole = all_steps(loop, [w.array for w in mapped], {})
     change = {w: b.materialise(x.select(0, start.ix)) for w, x in zip(mapped, whole, strict=True)}
     outside = frozenset(v for w in inside for v in w.inputs if start not in v.free and v.operands)
     steps: list[Step] = [Lemma("folds: map fusion", old, new, outside) for old, new in change.items()]
@@ -72,17 +72,6 @@ def closed(scan: Wire) -> Rewritten:
     form = _closed_form(Loop.of(scan))
     claims = tuple(map(b.materialise, form.results))
     return _by(Induction("folds: closed form", scan, REACHED, form.invariants, claims, form.cuts), form.results)
-
-
-def chunked(scan: Wire, length: int, improve: Callable[[list[Array]], list[Array]] = list) -> Rewritten:
-    """A fold over chunks, each in closed form. `improve` may rearrange the work of one chunk."""
-    loop = Loop.of(scan)
-    op = ops.Scan("chunk", loop.op.lows, loop.op.highs, length, loop.op.carries)
-    form = _closed_form(loop.within(op))
-    body = improve(form.results)
-    results = b.scan(op, loop.first, body[: op.carries], body[op.carries :])
-    claims = tuple(x.wire for x in results)
-    return _by(Induction("folds: chunked form", scan, REACHED, form.invariants, claims, form.cuts, claims[0]), results)
 
 
 class _Closed(NamedTuple):
@@ -99,11 +88,11 @@ def _closed_form(loop: Loop) -> _Closed:
     lasts, invariants, cuts = [], [], set[Wire]()
     for first, slot, following in zip(loop.first, loop.carries, loop.following, strict=True):
         gain, addend = _affine(following, slot, loop)
-        (addends,) = _all_steps(loop, [addend], {})
+        (addends,) = all_steps(loop, [addend], {})
         if gain is None:
             after, before = (b.add(first, _earlier(addends, lag)) for lag in (0, 1))
         else:
-            since, ever = _decays(_all_steps(loop, [gain], {})[0], cuts)
+            since, ever = _decays(all_steps(loop, [gain], {})[0], cuts)
             after = b.add(b.mul(ever, first), _earlier(addends, 0, since))
             before = b.concat([first.insert(0), after.narrow(0, 0, count - 1)], 0)
         given |= {slot.wire: before} | ({following.wire: after} if following.is_whole and following != slot else {})
@@ -112,7 +101,7 @@ def _closed_form(loop: Loop) -> _Closed:
         latest = b.pointwise("and", *(b.holds(after.shape, sign * (REACHED.ix - 1 - step)) for sign in (1, -1)))
         chosen = b.reduce("sum", b.where(latest, after, 0), [0])
         invariants.append(b.where(b.holds(first.shape, -REACHED.ix), first, chosen))
-    outputs = _all_steps(loop, [x.select(0, 0) for x in loop.outputs], given)
+    outputs = all_steps(loop, [x.select(0, 0) for x in loop.outputs], given)
     start = loop.op.start
     inside = (w for w in walk(loop.wire.inputs, lambda w: start not in w.free) if start not in w.free)
     return _Closed([*lasts, *outputs], tuple(invariants), frozenset({*cuts, *(w for w in inside if w.operands)}))
@@ -172,20 +161,9 @@ def _affine(x: Array, slot: Array, loop: Loop) -> tuple[Array | None, Array]:
     return None if gain == one else gain, addend
 
 
-def _all_steps(loop: Loop, arrays: Sequence[Array], given: Mapping[Wire, Array]) -> list[Array]:
+def all_steps(loop: Loop, arrays: Sequence[Array], given: Mapping[Wire, Array]) -> list[Array]:
     """Arrays of one step, with a new first axis that runs over all steps. `given` has that for some wires."""
-    start, (count,), image = loop.op.start, loop.op.highs, dict(given)
-
-    def lifted(x: Array) -> Array:
-        shape = (count, *x.shape)
-        step, *at = positions(shape)
-        values = {start: step, **{axis(k, n): p for k, (n, p) in enumerate(zip(x.shape, at, strict=True))}}
-        index = tuple(substitute(part, values) for part in x.index)
-        return image[x.wire].reindex(shape, (step, *index)) if x.wire in image else Array(x.wire, index, shape)
-
-    for wire in walk((x.wire for x in arrays), lambda w: w in given or start not in w.free):
-        if start in wire.free and wire not in given:
-            if not wire.op.broadcasts:
-                raise NoLaw(f"its step has a {wire.op.label} that cannot run for all steps at once")
-            image[wire] = reapply(wire, [lifted(x) for x in wire.operands])
-    return [lifted(x) for x in arrays]
+    try:
+        return batched(arrays, loop.op.highs[0], given, loop.op.start)
+    except Unbatchable as error:
+        raise NoLaw(f"its step has a {error.wire.op.label} that cannot run for all steps at once") from None

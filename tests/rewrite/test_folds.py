@@ -12,6 +12,7 @@ from hypergraph.index import size, symbol
 from rewrite.egraph.saturation import refusal_of
 from rules.checker import check
 from rules.laws import folds
+from rules.laws.chunking import chunked
 from rules.proof import Lemma, Proof, ProofError
 
 CELL = (h.linear(4, 4, name="state") * h.linear(3, 4, name="input")) @ h.add() @ h.elementwise("tanh") @ (0, 0)
@@ -129,12 +130,12 @@ def test_a_nonlinear_step_has_its_input_projected_ahead_and_says_why_it_is_not_c
     assert any("is not a(x)·s + b(x)" in note for note in form.notes)
 
 
-@pytest.mark.parametrize("law", [folds.closed, lambda scan: folds.chunked(scan, 4)], ids=["closed", "chunked"])
+@pytest.mark.parametrize("law", [folds.closed, lambda scan: chunked(scan, 4)], ids=["closed", "chunked"])
 @pytest.mark.parametrize("gate", ["plain", "one gate", "a decay"])
 def test_the_steps_for_one_fold_do_not_prove_another(law, gate):
     scan = only_fold(linear_attention(GATES[gate]).graph(d=2, e=2))
-    equal, (step,) = law(scan)
-    assert refusal_of([step], equal) is None
+    equal, steps = law(scan)
+    assert refusal_of(steps, equal) is None
     first, following, output = scan.operands
     for operands in (
         [b.add(first, 1), following, output],
@@ -142,7 +143,7 @@ def test_the_steps_for_one_fold_do_not_prove_another(law, gate):
         [first, following, b.neg(output)],
     ):
         other = b.scan(scan.op, operands[:1], operands[1:2], operands[2:])[0].wire
-        assert "refused" in refusal_of([dataclasses.replace(step, scan=other)], [])
+        assert "refused" in refusal_of([dataclasses.replace(steps[0], scan=other)], [])
 
 
 def test_a_counter_with_no_values_proves_nothing():

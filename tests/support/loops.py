@@ -124,3 +124,57 @@ SPELLINGS = [
     pairs_of_rows,
     counted,
 ]
+
+
+def memory(update, read=lambda q, state, old, k, v: (q[:, None] @ state)[:, 0]):
+    """A loop over a matrix for each head. It takes q, k, v and g as [time, head, width]."""
+
+    def loop(q, k, v, g):
+        state, out = q.new_zeros(q.shape[1], k.shape[2], v.shape[2]), []
+        for t in range(len(q)):
+            state, old = update(state, k[t], v[t], g[t]), state
+            out.append(read(q[t], state, old, k[t], v[t]))
+        return torch.stack(out), state
+
+    return loop
+
+
+def outer(k, v):
+    return k[:, :, None] * v[:, None]
+
+
+def corrected(state, k, v, g):
+    return state + outer(k, g[:, -1:] * (v - (state * k[:, :, None]).sum(1)))
+
+
+def normalised(q, k, v, g):
+    state, total, out = 0, 0, []
+    for t in range(len(q)):
+        key, query = F.elu(k[t]) + 1, F.elu(q[t]) + 1
+        state, total = state + outer(key, v[t]), total + key
+        out.append(torch.einsum("hd,hde->he", query, state) / (query * total).sum(-1, keepdim=True))
+    return (torch.stack(out),)
+
+
+def with_bonus(q, state, old, k, v):
+    return torch.einsum("hd,hde->he", q, old + 0.5 * outer(k, v))
+
+
+RECURRENCES = {
+    "no gate": memory(lambda s, k, v, g: s + outer(k, v)),
+    "a fixed decay": memory(lambda s, k, v, g: 0.9 * s + outer(k, v)),
+    "a gate for each head": memory(lambda s, k, v, g: g[:, :1, None] * s + outer(k, v)),
+    "a gate for each key": memory(lambda s, k, v, g: g[:, :, None] * s + outer(k, v)),
+    "a gate for each value": memory(lambda s, k, v, g: g[:, None] * s + outer(k, v)),
+    "a moving average": memory(lambda s, k, v, g: s + g[:, :1, None] * (outer(k, v) - s)),
+    "resets": memory(lambda s, k, v, g: torch.where(g[:, :1, None] < 0.2, 0, s) + outer(k, v)),
+    "a bonus for the present": memory(lambda s, k, v, g: g[:, :, None] * s + outer(k, v), with_bonus),
+    "the delta rule": memory(corrected),
+    "the gated delta rule": memory(lambda s, k, v, g: corrected(g[:, :1, None] * s, k, v, g)),
+    "the delta rule with key gates": memory(lambda s, k, v, g: corrected(g[:, :, None] * s, k, v, g)),
+    "an erasure beside a write": memory(
+        lambda s, k, v, g: g[:, :, None] * s - (k * g)[:, :, None] @ (k[:, None] @ s) + outer(k.flip(1), v)
+    ),
+    "a normaliser": normalised,
+    "the whole state": lambda q, k, v, g: (listed(g, v),),
+}
