@@ -193,7 +193,7 @@ class Checker:
         if self.proof.conventions:
             narrowed = (w for wire in normaliser.narrowed for w in self._classes.members(wire))
             users = sorted((user for w in narrowed for user in self._domains.get(w, ())), key=lambda w: w.digest)
-            self._exposed[step] = [*definedness.exposed(normaliser.spelled, self.needed), *users]
+            self._exposed.setdefault(step, []).extend([*definedness.exposed(normaliser.spelled, self.needed), *users])
         alike = ((w, used) for used in dict.fromkeys(normaliser.informed) for w in self._classes.members(used))
         pairs = [(w, used) for w, used in alike if w in self._ranges or w in self._domains]
         return pairs + [(alike[0], w) for alike in normaliser.leaves.values() for w in alike[1:]]
