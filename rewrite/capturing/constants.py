@@ -20,8 +20,8 @@ from hypergraph.wire import Array, Wire
 from rewrite.capturing import private
 from rewrite.capturing.casts import may_round
 from rewrite.capturing.fitting import fit_integers, fit_mask
-from rewrite.capturing.operators import operator_name, unbind
 from rewrite.capturing.operators.complex import Complex
+from rewrite.capturing.operators.registry import operator_name, unbind
 from rewrite.capturing.positional import is_predicate
 from rewrite.capturing.private import OpOverload, tree_leaves, tree_map, tree_map_only
 from rewrite.capturing.sizes import dtype_name

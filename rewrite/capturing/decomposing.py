@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from rewrite.capturing import private
-from rewrite.capturing.operators import operator_name, unbind
+from rewrite.capturing.operators.registry import operator_name, unbind
 from rewrite.capturing.private import OpOverload, tree_leaves, tree_map
 from rewrite.capturing.sizes import Sizes
 

@@ -28,14 +28,14 @@ from rewrite.capturing.activations import returned_by
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
 from rewrite.capturing.decomposing import decompose, shares_memory, with_casts
 from rewrite.capturing.opaque import Scalar, opaque_edge
-from rewrite.capturing.operators import Call, Unsupported, bind, functional, operator_name, translate_call
-from rewrite.capturing.operators.complex import Complex, joined, parts
+from rewrite.capturing.operators.complex import Complex, joined, parts, translate_call
+from rewrite.capturing.operators.registry import Call, Unsupported, bind, functional, operator_name, written_arguments
 from rewrite.capturing.operators.scalars import scalar_call
 from rewrite.capturing.positional import convert
 from rewrite.capturing.private import OpOverload, tree_leaves, tree_map_only
 from rewrite.capturing.selections import selected
 from rewrite.capturing.sizes import SizeError, Sizes
-from rewrite.capturing.slots import Slot, Step, example_of, may_be_shared, recipe_of
+from rewrite.capturing.slots import Slot, Step, may_be_shared, recipe_of
 from rewrite.capturing.transcript import Recorder, ambient_autocast
 from rewrite.capturing.writing import written_through
 
@@ -148,7 +148,7 @@ class Interpreter:
         known = self._differentiable
         for wire in walk([root], known.__contains__):
             if wire not in known:
-                flows = isinstance(wire.op, ops.Input | ops.Weight) or any(known[w] for w in wire.inputs)
+                flows = wire.op.variable or any(known[w] for w in wire.inputs)
                 inexact = is_float(wire.dtype) or "complex" in wire.dtype
                 known[wire] = flows and inexact and wire.op != ops.Map("detach")
         return known[root]
@@ -195,19 +195,17 @@ class Interpreter:
             setattr(self, name, before)
 
     def _step(self, step: Step) -> Any:
-        schema = private.schema(step.op)
-        written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        written = written_arguments(step.op)
         first: Any = next(iter(step.arguments.values()), None)
         changes_only_the_view = torch.Tag.inplace_view in step.op.tags
         self.read(list(step.arguments.values()))
         recipe = Recipe.after(step.op, step.arguments, step.example, recipe_of)
-        for x in step.arguments.values() if recipe is None else ():
-            for slot in x if isinstance(x, list) else [x]:
-                # A constant is classified only now that it meets the data, and only once.
-                if isinstance(slot, Slot) and slot.recipe and isinstance(slot.value, Array) and slot.seen != slot.value:
-                    slot.seen = self.classes[slot.value] = classified(slot.value, slot.recipe, self.exact)
-                    slot.value = slot.seen
-                    self.attribute(slot.value, step.origin)
+        for slot in step.slots if recipe is None else ():
+            # A constant is classified only now that it meets the data, and only once.
+            if slot.recipe and isinstance(slot.value, Array) and slot.seen != slot.value:
+                slot.seen = self.classes[slot.value] = classified(slot.value, slot.recipe, self.exact)
+                slot.value = slot.seen
+                self.attribute(slot.value, step.origin)
         done = len(self.effects)
         try:
             if written and not functional(step.op):
@@ -241,8 +239,7 @@ class Interpreter:
         if not step.tracks_gradients:
             values = {key: self._frozen(x) for key, x in values.items()}
         types = [self.sizes.type_of(x) for x in tree_leaves(step.example) if isinstance(x, Tensor)]
-        examples = {key: example_of(x) for key, x in step.arguments.items()}
-        call = Call(self, step.op, types, examples, lambda key, x: self.write(step.arguments[key], x, step.origin))
+        call = Call(self, step.op, types, step.examples, lambda key, x: self.write(step.arguments[key], x, step.origin))
         try:
             value = translate_call(call, values)
         except (AxisError, ValueError) as error:
@@ -254,10 +251,8 @@ class Interpreter:
 
     def _bind_count(self, step: Step, values: dict[str, Any]) -> None:
         """Tell the sizes how many entries a mask selects, if that is one of the sizes of the call's result."""
-        shapes: Any = (x.shape for x in tree_leaves(step.example) if isinstance(x, Tensor))
-        free = {
-            s for shape in shapes for n in shape if not isinstance(n, int) for s in private.expression(n).free_symbols
-        }
+        extents = [n for x in tree_leaves(step.example) if isinstance(x, Tensor) for n in x.shape]
+        free = {s for n in extents if not isinstance(n, int) for s in private.expression(n).free_symbols}
         new, name = free - self.sizes.symbols.keys(), operator_name(step.op)
         if len(new) != 1 or name not in _SELECTS:
             return
@@ -275,8 +270,7 @@ class Interpreter:
     def _slots(self, step: Step, value: Any, recipe: Recipe | None = None) -> Any:
         many = isinstance(value, list)
         first = next(iter(step.arguments.values()), None)
-        examples = {key: example_of(x) for key, x in step.arguments.items()}
-        is_view = isinstance(first, Slot) and shares_memory(step.op, examples, step.example, self.trusts_storage)
+        is_view = isinstance(first, Slot) and shares_memory(step.op, step.examples, step.example, self.trusts_storage)
         slots = []
         for k, (part, example) in enumerate(zip(value, step.example, strict=True) if many else [(value, step.example)]):
             slots.append(Slot(part, example, recipe.pick(k) if recipe and many else recipe))
@@ -388,7 +382,8 @@ class Interpreter:
         serial = len(self.effects) if impure else None
         types = [self.sizes.type_of(x) for x in examples]
         results = opaque_edge(str(op), args, kwargs, types, writes=writes, serial=serial, random=random)
-        self.effects += [results[0].wire] * impure
+        if impure:
+            self.effects.append(results[0].wire)
         self.attribute(results, step.origin)
         supply = iter(results)
         returned = {id(x): next(supply) for x in examples}

@@ -142,12 +142,12 @@ def opaque_source(op: Opaque, operand_texts: Sequence[str]) -> str:
     if call["returns"] == 1 and not call["writes"] and _gives_one_tensor(op):
         return text
     leaves = f"[torch.as_tensor(_r) for _r in torch.utils._pytree.tree_leaves({text}) if _r is not None]"
-    written = [texts[k] for k in call["writes"]] or ["torch.tensor(True)"] * (not call["returns"])
+    written = [texts[k] for k in call["writes"]] if call["writes"] or call["returns"] else ["torch.tensor(True)"]
     text = f"({leaves}[:{int(call['returns'])}] + [{', '.join(written)}])" if written else leaves
     if call["writes"]:
         copies = ", ".join(f"({operand_texts[k]}).clone()" for k in call["writes"])
         text = f"(lambda {', '.join(written)}: {text})({copies})"
-    return text + "[0]" * (len(op.results) == 1)
+    return f"{text}[0]" if len(op.results) == 1 else text
 
 
 def _gives_one_tensor(op: Opaque) -> bool:

@@ -12,6 +12,7 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.dtypes import BITS, LOWEST, is_float, is_integer
 from hypergraph.index import Ix, interval, nonnegative, positions
+from hypergraph.passes.axes import inlined
 from hypergraph.wire import Array, walk
 
 _LOGIC = (ops.Map("and"), ops.Map("or"), ops.Map("not"))
@@ -34,16 +35,11 @@ def is_predicate(x: Array) -> bool:
     return all(w.op in _LOGIC or isinstance(w.op, ops.Position | ops.Constant) for w in wires)
 
 
-def operands_of(x: Array) -> list[Array]:
-    """The operands of a pointwise edge, read as `x` reads its result."""
-    return [x.over(operand) for operand in x.wire.operands]
-
-
 def negate(x: Array) -> Array:
     if x.wire.op == ops.Map("not"):
-        return operands_of(x)[0]
+        return inlined(x)[0]
     if x.wire.op in _LOGIC and all(w is b.HOLDS for w in x.wire.inputs):
-        return b.pointwise("or" if x.wire.op == ops.Map("and") else "and", *map(negate, operands_of(x)))
+        return b.pointwise("or" if x.wire.op == ops.Map("and") else "and", *map(negate, inlined(x)))
     return b.pointwise("not", x)
 
 
@@ -131,7 +127,7 @@ def _choice(x: Array) -> tuple[Array | None, Any, Any] | None:
     if (value := b.value_of(x)) is not None:
         return None, value, value
     if x.wire.op == ops.Map("where") and all(isinstance(w.op, ops.Constant) for w in x.wire.inputs[1:]):
-        condition, yes, no = operands_of(x)
+        condition, yes, no = inlined(x)
         if is_predicate(condition):
             return condition, b.value_of(yes), b.value_of(no)
     return None
@@ -158,7 +154,7 @@ def _expression(x: Array) -> Ix | None:
     if isinstance(value, Fraction) and value.denominator == 1 and abs(value) <= 1 << 24 and x.dtype != "bool":
         return value.numerator
     if isinstance(x.wire.op, ops.Cast) and x.wire.inputs[0] is b.POSITION:
-        expression = operands_of(x)[0].index[0]
+        expression = inlined(x)[0].index[0]
         limit = {"float32": 1 << 24, "float64": 1 << 53, "int32": (1 << 31) - 1}.get(x.dtype, 0)
         return expression if max(map(abs, interval(expression))) <= limit else None
     return b.expression_of(x)
@@ -172,21 +168,21 @@ def _compared(name: str, left: Array, right: Array, depth: int) -> Array | None:
     open_side = left if first is None else right
     if not depth or left.dtype != "int64" or not isinstance(op := open_side.wire.op, ops.Map):
         return None
-    pieces = operands_of(open_side)
+    pieces = inlined(open_side)
     condition = None
     if op.name == "abs":
         pieces.append(b.neg(pieces[0]))
     elif op.name == "where" and is_predicate(pieces[0]):
         condition = pieces.pop(0)
-    elif op.name not in ("maximum", "minimum", "clamp_min", "clamp_max") or len(pieces) != 2:
+    elif not op.extreme or len(pieces) != 2:
         return None
     results = [_compared(name, *((x, right) if first is None else (left, x)), depth - 1) for x in pieces]
     if results[0] is None or results[1] is None:
         return None
-    larger = op.name in ("abs", "maximum", "clamp_min")
+    larger = op.name == "abs" or op.extreme > 0
     if condition is None and name != "eq":
         return b.pointwise("and" if larger == (first is None) else "or", results[0], results[1])
-    condition = condition or _compared("le", pieces[larger], pieces[not larger], depth - 1)
+    condition = condition or _compared("le", *(pieces[::-1] if larger else pieces), depth - 1)
     return None if condition is None else select(condition, results[0], results[1])
 
 
@@ -197,6 +193,6 @@ def wrapped(index: Array, extent: Ix) -> Array:
     if expression is not None:
         return index if nonnegative(expression) else b.position(index.shape, expression % extent)
     op = index.wire.op
-    if isinstance(op, ops.TopK) or (isinstance(op, ops.Table) and op.data is not None and (op.data >= 0).all()):
+    if op.ranks or (isinstance(op, ops.Table) and op.data is not None and (op.data >= 0).all()):
         return index
     return b.where(b.pointwise("lt", index, 0), b.add(index, extent), index)

@@ -23,8 +23,8 @@ from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_o
 from rewrite.capturing.exporting import Traced
 from rewrite.capturing.interpreter import Interpreter
 from rewrite.capturing.loops.rolling import rolled
-from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import joined
+from rewrite.capturing.operators.registry import operator_name
 from rewrite.capturing.private import shape_environment
 from rewrite.capturing.selections import is_open, widen_selections
 from rewrite.capturing.sizes import dtype_name
@@ -183,7 +183,8 @@ class _Translation:
         if name in self.mutable:
             if kind != "BUFFER":
                 raise RewriteError(f"the model writes to the tensor {name}. Register it with register_buffer.")
-            self.transient += [name] * (not saved)
+            if not saved:
+                self.transient.append(name)
         elif not saved:
             nameless = kind != "BUFFER" and "lifted_tensor" in name
             if tensor.is_meta and nameless:

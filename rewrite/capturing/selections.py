@@ -22,8 +22,6 @@ from rewrite.capturing.positional import convert
 from rewrite.capturing.sizes import SizeError
 
 _NAME = "selected"
-_PARTIAL = frozenset({"recip", "sqrt", "rsqrt", "pow", "log", "log1p", "exp", "expm1", "floordiv", "mod"})
-"""Functions that could turn an entry that was not selected into NaN, which would reach the gradients."""
 
 
 def selected(mask: Array) -> Array:
@@ -109,13 +107,14 @@ class _Widening:
         for x in wire.operands:
             self.require_rows(x, origin)
         op, old, new = wire.op, wire.operands, [self.array(x) for x in operands]
-        tiled = range(wire.degree)
+        batch = range(wire.degree)
         if is_open(wire.array) and not self.counts_in(old[0].shape):
             self.masks[wire.shape[0]] = new[0]
             return b.arange(new[0].shape[0])
         if isinstance(op, ops.Map):
-            partial = op.name in _PARTIAL
-            guarded = [self.filled(x, old[0], tiled, 1) if partial and b.value_of(x) is None else x for x in new]
+            # An entry that was not selected could turn into NaN, which would reach the gradients.
+            partial = op.function.partial
+            guarded = [self.filled(x, old[0], batch, 1) if partial and b.value_of(x) is None else x for x in new]
             return b.pointwise(op.name, *guarded)
         if isinstance(op, ops.Contract):
             targets = range(wire.degree, old[0].rank)
@@ -126,9 +125,9 @@ class _Widening:
             neutral = {"max": ends[0], "min": ends[1], "prod": 1}[op.name]
             return reapply(wire, [self.filled(new[0], old[0], range(wire.degree, old[0].rank), neutral)])
         if isinstance(op, ops.Gather) and not self.counts_in(old[0].shape[wire.degree :]):
-            valid = [x if b.expression_of(x) is not None else self.filled(x, old[1], tiled, 0) for x in new[1:]]
+            valid = [x if b.expression_of(x) is not None else self.filled(x, old[1], batch, 0) for x in new[1:]]
             result = b.gather(new[0], valid)
-            return self.filled(result, old[1], tiled, 0) if is_float(wire.dtype) else result
+            return self.filled(result, old[1], batch, 0) if is_float(wire.dtype) else result
         if isinstance(op, ops.Scatter) and not self.counts_in(old[0].shape) and old[1].shape[-1] in self.masks:
             return self._scatter(op, old[1], *new)
         if self.counts_in([*wire.shape[wire.degree :], *(n for x in old for n in x.shape[wire.degree :])]):

@@ -57,7 +57,7 @@ class Sizes:
         if kind in ("FloorToInt", "CeilToInt", "TruncToInt") and type(x.args[0]).__name__ == "IntTrueDiv":
             top, bottom = map(self.expression, x.args[0].args)
             if nonnegative(bottom - 1) and (kind != "TruncToInt" or nonnegative(top)):
-                return (top + (bottom - 1) * (kind == "CeilToInt")) // bottom
+                return (top + bottom - 1 if kind == "CeilToInt" else top) // bottom
         parts = [self.expression(part) for part in x.args] if x.is_integer else []
         match kind, parts:
             case "Add", [_, *_]:

@@ -48,6 +48,10 @@ class Step:
     def slots(self) -> list[Slot]:
         return [x for x in tree_leaves(self.arguments) if isinstance(x, Slot)]
 
+    @property
+    def examples(self) -> dict[str, Any]:
+        return {key: example_of(x) for key, x in self.arguments.items()}
+
 
 def may_be_shared(slot: Slot) -> bool:
     """Whether a call that gives a view or a copy, as the strides fall, has made or read this memory."""

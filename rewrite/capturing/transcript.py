@@ -20,8 +20,8 @@ from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Index, Symbol
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import private
-from rewrite.capturing.operators import operator_name
 from rewrite.capturing.operators.complex import Complex, joined
+from rewrite.capturing.operators.registry import operator_name
 from rewrite.capturing.placing import Placement, View, placements
 from rewrite.capturing.private import OpOverload
 from rewrite.capturing.slots import Slot

@@ -12,7 +12,3 @@ from rewrite.capturing.operators import (  # noqa: F401
     reductions,
     views,
 )
-from rewrite.capturing.operators.complex import translate_call
-from rewrite.capturing.operators.registry import Call, Unsupported, bind, functional, operator_name, unbind
-
-__all__ = ["Call", "Unsupported", "bind", "functional", "operator_name", "translate_call", "unbind"]

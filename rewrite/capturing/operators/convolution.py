@@ -35,9 +35,8 @@ def _conv(
     x, kernel, count = call.array(x), call.array(kernel), kernel.rank - 2
     stride, dilation = _each(stride, count), _each(dilation, count)
     if isinstance(padding, str):
-        reach = [
-            d * (w - 1) * (padding == "same") for d, w in zip(dilation, _each(kernel.shape[2:], count), strict=True)
-        ]
+        widths = _each(kernel.shape[2:], count)
+        reach = [d * (w - 1) if padding == "same" else 0 for d, w in zip(dilation, widths, strict=True)]
         for k, total in enumerate(reach):
             x = _pad(x, k - count, 0, total % 2)
         padding = [total // 2 for total in reach]
@@ -114,17 +113,6 @@ def _largest(windows: Array, count: int) -> Array:
     return windows
 
 
-@handles("max_pool1d max_pool2d max_pool3d", ignores="ceil_mode")
-def _max_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any) -> Array:
-    require(is_float(x.dtype))
-    count = int(call.name[-2])
-    options = [_each(option, count) for option in (window, stride or window, padding, dilation)]
-    for k in range(-1, -count - 1, -1):
-        line = _windows(x.move(k, -1), call.shape[k:][:1], [option[k] for option in options], -math.inf)
-        x = _largest(line, 1).move(-1, k)
-    return x
-
-
 @handles("avg_pool1d avg_pool2d avg_pool3d")
 def _avg_pool(
     call: Call, x: Array, window: Any, stride: Any, padding: Any, ceil: bool, counts_padding: bool, divisor: Any = None
@@ -135,7 +123,7 @@ def _avg_pool(
     total = b.reduce("sum", _windows(widened(x), space, [window, stride or window, padding, 1], 0), axes)
     if divisor or (not ceil and (counts_padding or not any(padding))):
         return call.array(b.divide(total, divisor or product(_each(window, count))))
-    extents = [n + 2 * p * counts_padding for n, p in zip(x.shape[-count:], padding, strict=True)]
+    extents = [n + 2 * p if counts_padding else n for n, p in zip(x.shape[-count:], padding, strict=True)]
     ones = b.constant(1, total.dtype, extents)
     inside = _windows(ones, space, [window, stride or window, 0 if counts_padding else padding, 1], 0)
     return call.array(b.div(total, b.reduce("sum", inside, axes)))
@@ -177,10 +165,11 @@ def _place_of_largest(windows: Array, places: Array) -> Array:
     return b.take_along(places, b.top_positions(windows, 1, -1, stable=True), -1).select(-1, 0)
 
 
+@handles("max_pool1d max_pool2d max_pool3d", ignores="ceil_mode")
 @handles("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", ignores="ceil_mode")
-def _max_pool_with_places(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any) -> list[Array]:
+def _max_pool(call: Call, x: Array, window: Any, stride: Any, padding: Any, dilation: Any) -> Array | list[Array]:
     require(is_float(x.dtype))
-    count = int(call.name[8])
+    count = int(call.name[len("max_pool")])
     options = [_each(option, count) for option in (window, stride or window, padding, dilation)]
     places = b.arange(product(x.shape[-count:])).reshape(x.shape[-count:]).expand(x.shape)
     for k in range(-1, -count - 1, -1):
@@ -189,7 +178,7 @@ def _max_pool_with_places(call: Call, x: Array, window: Any, stride: Any, paddin
             for z, fill in ((x, -math.inf), (places, 0))
         )
         x, places = _largest(line, 1).move(-1, k), _place_of_largest(line, at).move(-1, k)
-    return [x, places]
+    return [x, places] if call.name.endswith("indices") else x
 
 
 def _patch_grid(size: Sequence[Ix], window: Any, dilation: Any, padding: Any, stride: Any) -> Shape:

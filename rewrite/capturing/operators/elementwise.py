@@ -159,16 +159,10 @@ def _extreme(call: Call, x: Array, y: Array) -> Array:
     return _f(names[call.name.startswith("min")], call.array(x), call.array(y))
 
 
-@handles("clamp clip clamp_min")
-def _clamp(call: Call, x: Array, low: Any, high: Any = None) -> Array:
-    x = call.array(x)
-    x = x if low is None else _f("clamp_min", x, call.array(low))
-    return x if high is None else _f("clamp_max", x, call.array(high))
-
-
-@handles("clamp_max")
-def _clamp_max(call: Call, x: Array, high: Any) -> Array:
-    return _clamp(call, x, None, high)
+@handles("clamp clip clamp_min clamp_max")
+def _clamp(call: Call, x: Array, *, min: Any = None, max: Any = None) -> Array:
+    x = call.array(x) if min is None else _f("clamp_min", call.array(x), call.array(min))
+    return x if max is None else _f("clamp_max", x, call.array(max))
 
 
 @handles("hardtanh relu6")
@@ -287,9 +281,9 @@ def _classify(call: Call, x: Array) -> Array:
         return b.constant(int(call.name == "isfinite"), "bool", x.shape)
     if call.name in ("isneginf", "isposinf"):
         return _f("eq", x, math.inf if call.name == "isposinf" else -math.inf)
-    return (
-        _f("isnan", x) if call.name == "isnan" else _f("eq" if call.name == "isinf" else "lt", _f("abs", x), math.inf)
-    )
+    if call.name == "isnan":
+        return _f("isnan", x)
+    return _f("eq" if call.name == "isinf" else "lt", _f("abs", x), math.inf)
 
 
 @handles("nan_to_num")

@@ -117,7 +117,7 @@ def _batch_norm(
 ) -> Array:
     x = widened(x)
     if train:
-        axes = [0] * (call.name == "batch_norm") + list(range(2, x.rank))
+        axes = [0, *range(2, x.rank)] if call.name == "batch_norm" else list(range(2, x.rank))
         centre, spread = moments(x, axes)
         if mean is not None and variance is not None:
             count = b.constant(product(x.shape[k] for k in axes), x.dtype)

@@ -16,19 +16,16 @@ from rewrite.capturing.operators.registry import Call, axes_of, handles, require
 from rewrite.capturing.positional import combine, convert, join, negate
 
 
-@handles("sum mean", "linear")
-def _sum(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
-    require(call.dtype != "bool")
-    if call.name == "mean":
-        # The sum could overflow 16 bits where the mean does not.
-        total = b.reduce("sum", widened(call.array(x)), axes := axes_of(x, dim), keep)
-        return call.array(b.divide(total, product(x.shape[k] for k in axes)) if axes else total)
-    return b.reduce("sum", call.array(x), axes_of(x, dim), keep)
-
-
 @handles("prod")
-def _prod(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
-    return b.reduce("prod", call.array(x), axes_of(x, dim), keep)
+@handles("sum mean", "linear")
+def _total(call: Call, x: Array, dim: Any = None, keep: bool = False) -> Array:
+    require(call.dtype != "bool")
+    axes = axes_of(x, dim)
+    if call.name == "mean" and axes:
+        # The sum could overflow 16 bits where the mean does not.
+        total = b.reduce("sum", widened(call.array(x)), axes, keep)
+        return call.array(b.divide(total, product(x.shape[k] for k in axes)))
+    return b.reduce("prod" if call.name == "prod" else "sum", call.array(x), axes, keep)
 
 
 @handles("amax amin max.default min.default")

@@ -157,14 +157,19 @@ def operator_name(target: Any) -> str:
     return str(private.operator_name(target) if isinstance(target, OpOverload) else getattr(target, "__name__", target))
 
 
+def written_arguments(op: OpOverload) -> list[str]:
+    return [a.name for a in private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
+
+
 @functools.cache
 def functional(op: OpOverload) -> str | None:
     """For an operator that only overwrites its first argument, the name of the one that returns the value."""
     name = operator_name(op)
-    written = [k for k, a in enumerate(private.schema(op).arguments) if a.alias_info and a.alias_info.is_write]
-    if written != [0]:
+    if written_arguments(op) != [a.name for a in private.schema(op).arguments[:1]]:
         return None
-    return f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_") if name.endswith("_") else None
+    if name.startswith("__i"):
+        return f"__{name[3:]}"
+    return name.removesuffix("_") if name.endswith("_") else None
 
 
 def handler_of(call: Call) -> Handler:
@@ -191,9 +196,8 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
 
 def unbind(op: OpOverload, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     schema = private.schema(op).arguments
-    return [values[a.name] for a in schema if not a.kwarg_only], {
-        a.name: values[a.name] for a in schema if a.kwarg_only
-    }
+    args = [values[a.name] for a in schema if not a.kwarg_only]
+    return args, {a.name: values[a.name] for a in schema if a.kwarg_only}
 
 
 def axes_of(x: Array, dim: int | Sequence[int] | None) -> list[int]:

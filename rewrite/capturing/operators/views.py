@@ -231,21 +231,16 @@ def _as_strided(call: Call, x: Array, strides: list[Ix], offset: Ix | None) -> A
     return x.reindex(call.shape, unflatten(flat, x.shape))
 
 
-@handles("pad")
-def _pad(call: Call, x: Array, widths: list[Ix], mode: str, value: Any) -> Array:
+@handles("pad constant_pad_nd")
+def _pad(call: Call, x: Array, widths: list[Ix], *, mode: str = "constant", value: Any = None) -> Array:
     for k, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
         x = padded(x, x.rank - 1 - k, before, after, mode, call.array(value or 0))
     return x
 
 
-@handles("constant_pad_nd")
-def _constant_pad(call: Call, x: Array, widths: list[Ix], value: Any) -> Array:
-    return _pad(call, x, widths, "constant", value)
-
-
 @handles(" ".join(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)))
 def _edge_pad(call: Call, x: Array, widths: list[Ix]) -> Array:
-    return _pad(call, x, widths, "reflect" if call.name.startswith("reflection") else "replicate", 0)
+    return _pad(call, x, widths, mode="reflect" if call.name.startswith("reflection") else "replicate")
 
 
 def padded(x: Array, k: int, before: Ix, after: Ix, mode: str, fill: Array) -> Array:
