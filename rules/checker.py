@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from hypergraph import ops
@@ -147,6 +148,8 @@ class Checker:
         proof = self.proof
         self.left, self.right = proof.left, proof.right
         self._validate([*self.left.results, *self.right.results, *(x for _, x in (*proof.weights, *proof.draws))])
+        if proof.axioms and not proof.conventions:
+            self.left = vouched_for(self.left, proof.axioms)
         if proof.conventions:
             self.left, self.right, self._notes = as_read(proof)
         elif proof.weights or proof.draws or [w.op for w in self.left.effects] != [w.op for w in self.right.effects]:
@@ -241,13 +244,25 @@ def in_words(fact: Fact) -> str:
 
 def instantiate(axiom: Axiom, operands: tuple[Array, ...], read: bool = True) -> list[Pair]:
     """The pairs of wires that an axiom makes equal, for these arrays as its inputs."""
-    sides = [conventions.read(graph)[0] if read else graph for graph in (axiom.left, axiom.right)]
+    sides = [conventions.read(graph)[0] if read else vouched_for(graph, [axiom]) for graph in (axiom.left, axiom.right)]
     if any([w.type for w in graph.inputs] != [x.type for x in operands] for graph in sides):
         raise ProofError(f"the operands do not fit the axiom {axiom.name}")
     left, right = (_substituted(graph, dict(zip(graph.inputs, operands, strict=True))).results for graph in sides)
     if [x.type for x in left] != [x.type for x in right] or any(is_random(w) for g in sides for w in g.wires):
         raise ProofError(f"the axiom {axiom.name} is not an equation between deterministic arrays of one type")
     return [(materialise(a), materialise(b)) for a, b in zip(left, right, strict=True)]
+
+
+def vouched_for(graph: Hypergraph, axioms: Sequence[Axiom]) -> Hypergraph:
+    """The graph in which each custom call that an axiom speaks of is a function of its operands, and no effect."""
+    named = {name for axiom in axioms for side in (axiom.left, axiom.right) for name in side.opaque}
+
+    def pure(wire: Wire, operands: list[Array]) -> Array | None:
+        if isinstance(op := wire.op, ops.Opaque) and op.is_effect and not op.is_random and op.name in named:
+            return Wire(dataclasses.replace(op, serial=None), operands, 0, wire.port).array
+        return None
+
+    return graph.rebuild(pure) if any(w.op.is_effect and w.op.label in named for w in graph.wires) else graph
 
 
 def _substituted(graph: Hypergraph, leaves: Mapping[Wire, Array]) -> Hypergraph:

@@ -8,35 +8,56 @@ from __future__ import annotations
 import heapq
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
 from hypergraph import ops
-from hypergraph.graph import is_random
 from hypergraph.index import Ix, product
 from hypergraph.wire import Array, Wire, walk
-from rules.proof import Lemma
+from rules.proof import Lemma, Step
+from rules.properties import NONE, Property
 from rules.signs import FINITE, SignAnalysis
 
-Family: TypeAlias = Literal["associativity", "bifunctoriality", "symmetry", "Yoneda sliding", "algebra", "definition"]
+Family: TypeAlias = Literal[
+    "associativity", "bifunctoriality", "symmetry", "Yoneda sliding", "algebra", "definition", "your rule"
+]
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """An edge with one of `tags_of`, that reads edges matching `operands` in different slots.
+    """An edge with one of `tags_of`, that reads values matching `operands` in different slots. With no tag, any value.
 
     `narrowed` asks that it be read only in part. `peers` asks for all matching edges that read one wire.
     """
 
-    tag: str = "edge"
+    tag: str | None = "edge"
     operands: tuple[Pattern, ...] = ()
     narrowed: bool = False
     peers: bool = False
+    _: KW_ONLY
+    when: Property = NONE
+    unless: Property = NONE
+    """The side condition: properties that the value must have, and must lack."""
+    name: str = ""
+    """Parts with one name are one value."""
+    slot: int | None = None
+    """The slot in which it is read, if that matters."""
+    arity: int | None = None
+    in_order: bool = False
+    """Whether the operands are matched in the order of their slots only."""
+
+
+class Found(NamedTuple):
+    """What a pattern matched: a wire, and in which of its slots it reads what the pattern's operands matched."""
+
+    wire: Wire
+    slots: tuple[int, ...] = ()
+    operands: tuple[Found, ...] = ()
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a rule may ask in order to decide whether a rewrite is safe in floats, or worth making."""
+    """What is known of the graph that is searched, beside its wires."""
 
     signs: SignAnalysis
     value: Callable[[Ix], int]
@@ -60,6 +81,7 @@ class Match:
     slots: tuple[int, ...]
     context: Context
     peers: tuple[tuple[Wire, int], ...] = ()
+    found: Found | None = None
 
     @property
     def slot(self) -> int:
@@ -77,14 +99,14 @@ class Match:
         return [x if k == self.slot else old for k, old in enumerate(self.root.operands)]
 
 
-@dataclass(frozen=True)
-class Blocked:
-    """A rule would have applied, had this edge not been random."""
+class Derived(NamedTuple):
+    """A right-hand side that comes with the steps which prove it, where one lemma would not."""
 
     wire: Wire
+    steps: tuple[Step, ...]
 
 
-Rewrite: TypeAlias = Callable[[Match], Iterable[Array | Blocked]]
+Rewrite: TypeAlias = Callable[[Match], Iterable[Array | Derived]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,12 +121,17 @@ class Rule:
     statement: str
     pattern: Pattern
     rewrite: Rewrite
-    example: Callable[[int, int, int, int], Array]
+    example: Callable[[int, int, int, int], Array] | None = None
     terminates: bool = False
 
     @property
     def law(self) -> str:
         return f"{self.family}: {self.name}"
+
+    @property
+    def moves_rounding(self) -> bool:
+        """Whether the two sides may differ in floats. Such a rule leaves a `SENSITIVE` value as it is."""
+        return self.family not in ("symmetry", "Yoneda sliding")
 
 
 def rule(
@@ -117,18 +144,6 @@ def rule(
         return Rule(rewrite.__name__.replace("_", " "), family, statement, pattern, rewrite, example, terminates)
 
     return declare
-
-
-def tags_of(wire: Wire) -> list[str]:
-    op = wire.op
-    if is_random(wire):
-        return ["random", "slides"]
-    if not wire.operands or not op.broadcasts:
-        return []
-    kind = type(op).__name__.lower()
-    pointwise = isinstance(op, ops.Map | ops.Cast | ops.Contract) and wire.operands[0].rank == wire.degree
-    label = op.label if not isinstance(op, ops.Contract) else "product" if pointwise else "sum"
-    return list(dict.fromkeys(["edge", "slides", *["pointwise"] * pointwise, kind, label]))
 
 
 def lemma(law: str, left: Wire, right: Wire) -> Lemma:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hypergraph.errors import RewriteError
@@ -116,6 +117,12 @@ class Proof:
     """Inputs and weights that may hold an infinity, each with its sign. All others are finite."""
     notes: tuple[str, ...] = ()
     """What `prove` has to add to the assumptions, such as that the example could not be run."""
+
+    def with_steps(self, steps: Sequence[Step], keep: int = 0) -> Proof:
+        """The claim with these steps, and of its axioms the first `keep` and those that the steps use."""
+        used = sorted({*range(keep), *(step.axiom for step in steps if isinstance(step, Instance))})
+        renumbered = (replace(s, axiom=used.index(s.axiom)) if isinstance(s, Instance) else s for s in steps)
+        return replace(self, steps=tuple(renumbered), axioms=tuple(self.axioms[k] for k in used))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, which `rewrite check` replays."""

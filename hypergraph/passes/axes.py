@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from hypergraph.broadcast import apply
+from hypergraph.build import contract
 from hypergraph.index import Shape, axis, positions, symbols_of
 from hypergraph.wire import Array
 
@@ -63,3 +64,15 @@ def slid(x: Array) -> Array:
     axes = axes_of(x.index[:degree], x.shape)
     result = apply(wire.op, inlined(keep(Array(wire, x.index[:degree], x.shape), axes)), len(axes))
     return result.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
+
+
+def summed(factors: Sequence[Array], rank: int) -> Array:
+    """The product, summed over all axes from `rank` on. An axis that one factor alone has is summed there first."""
+    shape = factors[0].shape
+    for k, x in enumerate(factors):
+        private = sorted(a for a in used(x) - used(*factors[:k], *factors[k + 1 :]) if a >= rank)
+        if private and len(factors) > 1:
+            kept = [a for a in range(len(shape)) if a not in private]
+            first = contract([keep(x, kept + private)], len(private))
+            return summed([first if j == k else keep(y, kept) for j, y in enumerate(factors)], rank)
+    return contract(factors, len(shape) - rank)

@@ -23,6 +23,7 @@ from rewrite.cli.options import (
     keep_option,
     model_options,
     output_option,
+    rules_option,
     target_option,
     timeout_option,
 )
@@ -74,6 +75,7 @@ def show(model: str, request: Request, target: str | None, output: str | None, a
 @click.option("--limit", default=10, type=click.IntRange(1), metavar="N", help="The most forms to list (10).")
 @freeze_option
 @keep_option
+@rules_option
 @timeout_option
 @cache_option
 @output_option("Write the report here.")
@@ -101,6 +103,7 @@ def forms(model: str, request: Request, output: str | None, page: str | None, as
 @click.option("--backend", type=click.Choice(["torch", "inductor", "triton"]), help="What the source runs on.")
 @freeze_option
 @keep_option
+@rules_option
 @click.option("--measure", is_flag=True, help="Time the best few forms and tile sizes, and keep the fastest.")
 @click.option("--memory-limit", callback=byte_count, metavar="BYTES", help="A bound on the peak, as 512M or 2G.")
 @timeout_option
@@ -138,6 +141,7 @@ def optimize(
 @model_options
 @click.option("--weights", metavar="FILE.py:NAME", help="A function from the left state_dict to the right one.")
 @click.option("--assume", multiple=True, metavar="FACT", help="A sign to take for granted, as 'scale >= 0'.")
+@rules_option
 @timeout_option
 @output_option("Write the proof here, or a script that reproduces the difference.")
 @report_option

@@ -13,6 +13,7 @@ import click
 from hypergraph import Hypergraph, Term
 from rewrite.cli.inputs import Example, Input, settings_of, sizes_of
 from rewrite.cli.models import Request
+from rewrite.cli.python_code import rules_of
 
 Command = Callable[..., None]
 
@@ -31,6 +32,15 @@ timeout_option = click.option(
 freeze_option = click.option("--freeze", is_flag=True, help="Allow work on the weights ahead of time.")
 keep_option = click.option("--keep", multiple=True, metavar="PATH", help="A submodule whose result must survive.")
 cache_option = click.option("--no-cache", "cache", flag_value=False, default=True, help="Leave the disk cache alone.")
+
+
+def _rules_in(ctx: click.Context, parameter: click.Parameter, places: tuple[str, ...]) -> list[Any]:
+    return [rule for place in places for rule in rules_of(place)]
+
+
+rules_option = click.option(
+    "--rules", multiple=True, callback=_rules_in, metavar="FILE.py", help="Equations of your own: all, or FILE.py:NAME."
+)
 
 
 def byte_count(ctx: click.Context, parameter: click.Parameter, text: str | None) -> float | None:

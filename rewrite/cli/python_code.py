@@ -50,6 +50,21 @@ def find(spec: str) -> Any:
     return found
 
 
+def rules_of(spec: str) -> list[Any]:
+    """The rules that a file defines at its top level, alone or in lists, or those that `file.py:Name` names."""
+    from rewrite.proving.user_rules import Rule
+    from rules.equations import Equation
+
+    whole = spec.lower().endswith(".py")
+    values = vars(_file(Path(spec).resolve(), spec)).values() if whole else [find(spec)]
+    members = (x for value in values for x in (value if isinstance(value, list | tuple) else [value]))
+    found = list(dict.fromkeys(x for x in members if isinstance(x, Rule | Equation)))
+    wrapped = [rule.sides for rule in found if isinstance(rule, Rule)]
+    if not found:
+        raise RewriteError(f"{spec} has no rule. Define one as rewrite.Rule(function, example) or with @equation.")
+    return [rule for rule in found if rule not in wrapped]
+
+
 def instantiate(spec: str, sizes: Mapping[str, int]) -> tuple[Any, set[str]]:
     """The model that an object is or makes, and the sizes that went to its parameters."""
     import torch

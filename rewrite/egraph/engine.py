@@ -1,57 +1,79 @@
-"""The e-graph itself. egglog keeps the classes, closes them under congruence and finds the matches.
+"""The e-graph itself. egglog keeps the classes and their properties, and matches the laws with their conditions.
 
-Python owns the terms. Each wire is sent as a number, and each match comes back as numbers.
+Each wire is sent as a number, and each match comes back as numbers. Python builds the right-hand sides, since
+that takes the algebra of index expressions.
 """
 
 from __future__ import annotations
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hypergraph import ops
+from hypergraph.passes.axes import axes_of, used
 from hypergraph.wire import Array, Wire, children
-from rules.declare import Pattern, Rule, tags_of
+from rewrite.egraph.queries import Query
+from rules.declare import Context
+from rules.properties import NONE, OF_USE, Properties, Property, demands_of, tags_of
 
-_SCHEMA = """
+_TERMS = """
 (sort Class) (sort List) (sort Node)
 (constructor Nil () List) (constructor Cons (Class List) List)
 (constructor Edge (i64 List) Node) (constructor In (Node) Class)
 (constructor Term (i64) Node) (constructor From (i64 i64) List)
 (function Oldest (Node) i64 :merge (min old new)) (function Name (Class) i64 :merge (min old new))
 (function ClassOf (i64) i64 :merge (min old new))
-(relation Is (Node i64)) (relation Reads (Node i64 Class)) (relation Narrows (Node i64))
+(relation Is (Node i64)) (relation Arity (Node i64)) (relation Reads (Node i64 Class))
 (relation NewTerm (i64 i64 i64)) (relation NewRead (i64 i64 i64)) (relation NewTag (i64 i64))
-(relation NewNarrow (i64 i64)) (relation NewSame (i64 i64))
+(relation NewSame (i64 i64))
 (ruleset load) (ruleset clear) (ruleset name)
 (rule ((NewTerm t label arity))
-      ((union (Term t) (Edge label (From t 0))) (union (From t arity) (Nil))
+      ((union (Term t) (Edge label (From t 0))) (union (From t arity) (Nil)) (Arity (Term t) arity)
        (set (Oldest (Term t)) t) (set (Name (In (Term t))) t)) :ruleset load)
 (rule ((NewRead t slot u))
       ((union (From t slot) (Cons (In (Term u)) (From t (+ slot 1)))) (Reads (Term t) slot (In (Term u))))
       :ruleset load)
 (rule ((NewTag t tag)) ((Is (Term t) tag)) :ruleset load)
-(rule ((NewNarrow t slot)) ((Narrows (Term t) slot)) :ruleset load)
 (rule ((NewSame t u)) ((union (In (Term t)) (In (Term u)))) :ruleset load)
 (rule ((= c (Name (In (Term t))))) ((set (ClassOf t) c)) :ruleset name)
 """
 
+# A class has every property that any of its terms has. Those of use go down from an edge to what it reads.
+_PROPERTIES = """
+(function Has (Class) i64 :merge (| old new)) (function Reading (Node i64) i64 :merge (| old new))
+(relation NewHas (i64 i64)) (relation NewReading (i64 i64 i64)) (ruleset use)
+(rule ((NewHas t bits)) ((set (Has (In (Term t))) bits)) :ruleset load)
+(rule ((NewReading t slot bits)) ((set (Reading (Term t) slot) bits)) :ruleset load)
+(rule ((Is n {rounds}) (Reads n slot c)) ((set (Has c) {sensitive})) :ruleset use)
+(rule ((Is n {compares}) (Reads n slot c) (= 0 (& (Has c) {noisy}))) ((set (Has c) {sensitive})) :ruleset use)
+(rule ((Is n {pole}) (Reads n slot c)) ((set (Has c) {singular})) :ruleset use)
+(rule ((Is n {hands_down}) (= bits (& (Has (In n)) {of_use})) (!= bits 0) (Reads n slot c))
+      ((set (Has c) bits)) :ruleset use)
+"""
+
 
 class Engine:
-    def __init__(self, rules: Sequence[Rule], is_narrowed: Callable[[Array], bool]) -> None:
+    def __init__(self, queries: Sequence[Query], context: Context) -> None:
         from egglog import bindings  # It takes a second, and checking a proof must not need it.
 
-        self.rules, self._is_narrowed = rules, is_narrowed
         self.terms: list[Wire] = []
         self.numbers: dict[Wire, int] = {}
+        self._queries, self._context = queries, context
+        self._properties = Properties(context.signs, context.is_fixed)
+        self._described = 0
+        """How many of the terms egglog has the tags and properties of. Only matching needs those."""
         self._labels: dict[object, int] = {}
         self._rows: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         self._egraph = bindings.EGraph()
-        self._run(_SCHEMA)
-        for number, rule in enumerate(rules):
-            self._run(self._query(number, rule.pattern))
+        self._run(_TERMS)
+        tags = {"rounds": "rounds", "compares": "compares", "pole": "has a pole", "hands_down": "hands down"}
+        bits = {str(flag.name).lower(): flag.value for flag in Property} | {"of_use": OF_USE.value}
+        self._run(_PROPERTIES.format(**{key: self._label(tag) for key, tag in tags.items()}, **bits))
+        for number, query in enumerate(queries):
+            self._run(query.text(f"Match{number}", self._label))
 
     def close(self) -> None:
         """egglog must be freed on the thread that made it, so that is not left to the garbage collector."""
@@ -73,17 +95,17 @@ class Engine:
     def union(self, a: Wire, b: Wire) -> None:
         self._rows["NewSame"].append((self.numbers[a], self.numbers[b]))
 
-    def matches(self) -> Iterator[tuple[Rule, tuple[int, ...]]]:
-        """The matches that are new since the last call: the root's number, then a slot and a term for each operand.
-
-        For a pattern of peers it is the root, a slot, and the oldest term in the class that it reads there.
-        """
+    def matches(self) -> Iterator[tuple[Query, tuple[int, ...]]]:
+        """The matches that are new since the last call, each as a row for its query to read."""
+        for wire in self.terms[self._described :]:
+            self._describe(wire)
+        self._described = len(self.terms)
         self._flush()
-        self._run("(run 1)")
-        found = [(rule, self._table(f"Match{number}")) for number, rule in enumerate(self.rules)]
+        self._run("(run-schedule (saturate (run use)) (run))")
+        found = [(query, self._table(f"Match{number}")) for number, query in enumerate(self._queries)]
         self._run("(run clear 1)")
-        for rule, rows in found:
-            yield from ((rule, row) for row in sorted(rows))
+        for query, rows in found:
+            yield from ((query, row) for row in sorted(rows))
 
     def classes(self) -> dict[Wire, int]:
         """Each wire's class, named by the number of its oldest term."""
@@ -98,35 +120,27 @@ class Engine:
         label = wire if isinstance(wire.op, ops.Scan) else (wire.op, wire.degree, wire.port, reads)
         self._rows["NewTerm"].append((number, self._label(label), len(inputs)))
         self._rows["NewRead"] += [(number, slot, self.numbers[w]) for slot, w in enumerate(inputs)]
-        self._rows["NewTag"] += [(number, self._label(tag)) for tag in tags_of(wire)]
-        if wire.op.broadcasts:
-            self._rows["NewNarrow"] += [(number, k) for k, x in enumerate(wire.operands) if self._is_narrowed(x)]
+
+    def _describe(self, wire: Wire) -> None:
+        number = self.numbers[wire]
+        self._rows["NewTag"] += [(number, self._label(tag)) for tag in (*tags_of(wire), *demands_of(wire))]
+        self._rows["NewHas"].append((number, self._properties.value(wire).value))
+        for slot, x in enumerate(wire.operands if wire.op.broadcasts else ()):
+            narrowed = Property.NARROWED if self._is_narrowed(x) else NONE
+            invariant = Property.INVARIANT if wire.targets and max(used(x), default=-1) < wire.degree else NONE
+            if narrowed or invariant:
+                self._rows["NewReading"].append((number, slot, (narrowed | invariant).value))
+
+    def _is_narrowed(self, x: Array) -> bool:
+        # A draw has no batch axes, but a slice of one is reported as blocked.
+        rank = len(x.index) if x.wire.op.is_random else x.wire.degree
+        if x.is_whole or not rank:
+            return False
+        read = self._context.count(x.shape[k] for k in axes_of(x.index[:rank], x.shape))
+        return read < self._context.count(x.wire.shape[:rank])
 
     def _label(self, value: object) -> int:
         return self._labels.setdefault(value, len(self._labels))
-
-    def _query(self, number: int, pattern: Pattern) -> str:
-        facts: list[str] = []
-        columns: list[str] = []
-
-        def visit(part: Pattern, node: str) -> None:
-            facts.extend([f"(Is {node} {self._label(part.tag)})", f"(= t{node} (Oldest {node}))"])
-            columns.append(f"t{node}")
-            for k, operand in enumerate(part.operands):
-                inner = f"{node}_{k}"
-                facts.append(f"(Reads {node} s{inner} (In {inner}))")
-                facts.extend([f"(Narrows {node} s{inner})"] * operand.narrowed)
-                facts.extend(f"(!= s{inner} s{node}_{j})" for j in range(k))
-                columns.append(f"s{inner}")
-                visit(operand, inner)
-
-        visit(pattern, "n")
-        if pattern.peers:
-            facts.extend(["(Reads n slot read)", "(= first (Name read))"])
-            columns.extend(["slot", "first"])
-        match = f"(Match{number} {' '.join(columns)})"
-        return f"""(relation Match{number} ({"i64 " * len(columns)}))
-            (rule ({" ".join(facts)}) ({match})) (rule ({match}) ((delete {match})) :ruleset clear)"""
 
     def _flush(self) -> None:
         # Text takes egglog a hundred times as long to parse as tables do to load.

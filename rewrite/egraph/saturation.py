@@ -1,27 +1,26 @@
-"""The search: rounds of matching in egglog and rewriting in Python, within budgets, with a log for the proof."""
+"""The search: rounds of matching and rewriting, within a budget, with a log for the proof."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from hypergraph.build import materialise
+from hypergraph.build import materialise, through_copy
 from hypergraph.errors import AxisError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.engine import Engine
+from rewrite.egraph.queries import Query, queries, reading
 from rules.checker import Checker
 from rules.congruence import Congruence
-from rules.declare import Blocked, Context, Match, Pattern, Rule, lemma
-from rules.laws.sliding import is_narrowed
+from rules.declare import Context, Derived, Match, Rule, lemma
 from rules.proof import Induction, Lemma, Proof, ProofError, Step
 
 _GAIN = 0.97
 """A rewrite counts as an improvement if what it adds costs at most this share of what it replaces."""
-_SLACK = 3.0
-"""One that does not improve is still tried if it costs at most this many times as much."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,8 @@ class Use:
     law: str
     left: Wire
     right: Wire
+    steps: tuple[Step, ...] = ()
+    """Those that prove it, if one lemma does not."""
 
 
 @dataclass
@@ -44,6 +45,10 @@ class Search:
     """Whether a rewrite is not to be made, since the checker would refuse it."""
     floor: float = 0
     """No detour is made around edges that cost less than this, as there is nothing to gain there."""
+    slack: float = 3.0
+    """A rewrite that does not improve is still tried if it costs at most this many times as much."""
+    in_floats: bool = True
+    """Whether the result will be run, so that the side conditions for floats apply."""
     rounds: int = 0
     stop: str = "not run"
     blocked: dict[Wire, None] = field(default_factory=dict)
@@ -51,10 +56,10 @@ class Search:
     """The rules that made an ill-formed wire, each with the error. The search goes on without that rewrite."""
 
     def __post_init__(self) -> None:
-        self.engine = Engine(self.rules, lambda x: is_narrowed(x, self.context))
-        self._log: list[Use | Step] = []
+        self.engine = Engine(list(queries(self.rules, self.in_floats)), self.context)
+        self.log: list[Use | Step] = []
         self._detours: dict[Wire, int] = {}
-        self._seen: set[tuple[Rule, tuple[int, ...]]] = set()
+        self._seen: set[tuple[Query, tuple[int, ...]]] = set()
         self._peers: dict[tuple[Rule, int], dict[tuple[Wire, int], None]] = defaultdict(dict)
         self._replayed: Congruence[int] = Congruence()
         self._replayed_steps = 0
@@ -65,7 +70,7 @@ class Search:
 
     def include(self, steps: Iterable[Use | Step], equal: Iterable[tuple[Wire, Wire]]) -> None:
         """Take in equalities that were derived outside the e-graph, with the steps that prove them."""
-        self._log += steps
+        self.log += steps
         for a, b in equal:
             self.add([a, b])
             self.engine.union(a, b)
@@ -77,69 +82,86 @@ class Search:
         while batch := [match for match in self.engine.matches() if match not in self._seen]:
             self.rounds += 1
             self._seen.update(batch)
-            for rule, row in batch:
-                if rule.pattern.peers:
-                    self._peers[rule, row[2]][self.engine.terms[row[0]], row[1]] = None
+            terms = self.engine.terms
+            for query, row in batch:
+                if query.pattern.peers:
+                    self._peers[query.rule, row[2]][terms[row[0]], row[1]] = None
             # Rules that always pay go first, and the rest in order of their distance from the original.
-            batch.sort(key=lambda match: (not match[0].terminates, self._detours[self.engine.terms[match[1][0]]]))
-            for rule, row in batch:
+            batch.sort(key=lambda match: (not match[0].rule.terminates, self._detours[terms[match[1][0]]]))
+            for query, row in batch:
                 if budget.exhausted or len(self.engine.terms) > nodes:
                     self.stop = budget.exhausted or f"node limit ({nodes:,}) reached"
                     return
                 budget.spend()
                 try:
-                    self._apply(rule, row, budget)
+                    self._apply(query, row, budget)
                 except AxisError as error:
-                    self.faults[rule.law] = str(error)
+                    self.faults[query.rule.law] = str(error)
 
     def explain(self, pairs: Sequence[tuple[Wire, Wire]]) -> list[Step]:
         """The logged steps that join each pair, in an order in which the checker can take them."""
-        for number in range(self._replayed_steps, len(self._log)):
-            for a, b in merged_by(self._log[number]):
+        for number in range(self._replayed_steps, len(self.log)):
+            for a, b in merged_by(self.log[number]):
                 self._replayed.merge(a, b, number)
-        self._replayed_steps = len(self._log)
+        self._replayed_steps = len(self.log)
         if not all(self._replayed.same(a, b) for a, b in pairs):
             raise AssertionError("the e-graph joined two wires that its log does not")
-        return [as_step(self._log[number]) for number in sorted(self._replayed.explain(pairs))]
+        return [step for number in sorted(self._replayed.explain(pairs)) for step in steps_of(self.log[number])]
 
-    def _apply(self, rule: Rule, row: tuple[int, ...], budget: Budget) -> None:
-        terms = self.engine.terms
-        matched: list[Wire] = []
-        if rule.pattern.peers:
-            group = self._peers[rule, row[2]]
-            if len(group) < 2 or not terms[row[2]].shape or self._detours[terms[row[0]]]:
-                return
-            peers = tuple((_reading(w, k, terms[row[2]]), k) for w, k in group if not self._detours[w])
-            root, slots, matched = _reading(terms[row[0]], row[1], terms[row[2]]), row[1:2], [terms[row[0]]]
-        else:
-            (root, slots), peers = _assemble(rule.pattern, iter(row), terms, matched), ()
+    def _apply(self, query: Query, row: tuple[int, ...], budget: Budget) -> None:
+        rule = query.rule
+        match, matched = self._among_peers(rule, *row) if query.pattern.peers else self._single(query, row)
+        if match is None:
+            return
+        if query.blocked:
+            self.blocked[match.read.wire] = None
+            return
         detours = max(self._detours[w] for w in matched)
-        for result in rule.rewrite(Match(root, slots, self.context, peers)):
-            if isinstance(result, Blocked):
-                self.blocked[result.wire] = None
+        for result in rule.rewrite(match):
+            right, steps = result if isinstance(result, Derived) else (materialise(result), ())
+            use = Use(rule.law, match.root, right, steps)
+            if right is match.root or self.vetoes(use):
                 continue
-            right = materialise(result)
-            if right is root or self.vetoes(Use(rule.law, root, right)):
-                continue
-            extra = 0 if rule.terminates or peers else self._detour(matched, root, result)
-            if extra is not None and detours + extra <= budget.detours:
-                self.add([right], budget.detours if peers and not rule.terminates else detours + extra)
+            if rule.terminates:
+                taken = detours
+            elif match.peers:
+                taken = budget.detours
+            else:
+                taken = detours + self._detour(matched, match.root, through_copy(right))
+            if taken <= budget.detours:
+                self.add([right], int(taken))
                 self.engine.union(matched[0], right)
-                self._log.append(Use(rule.law, root, right))
+                self.log.append(use)
 
-    def _detour(self, matched: list[Wire], root: Wire, result: Array) -> int | None:
-        """Zero if a rewrite lowers the cost, one if it may lead to one that does, and None if that is unlikely."""
+    def _single(self, query: Query, row: tuple[int, ...]) -> tuple[Match | None, list[Wire]]:
+        found, matched = query.found(row, self.engine.terms)
+        return Match(found.wire, found.slots, self.context, found=found), matched
+
+    def _among_peers(self, rule: Rule, term: int, slot: int, shared: int) -> tuple[Match | None, list[Wire]]:
+        root, source = self.engine.terms[term], self.engine.terms[shared]
+        group = self._peers[rule, shared]
+        if len(group) < 2 or not source.shape or self._detours[root]:
+            return None, []
+        peers = tuple((reading(w, k, source), k) for w, k in group if not self._detours[w])
+        return Match(reading(root, slot, source), (slot,), self.context, peers), [root]
+
+    def _detour(self, matched: list[Wire], root: Wire, result: Array) -> float:
+        """Zero if a rewrite lowers the cost, one if it may lead to one that does, and else infinitely many."""
         known = {w for wire in (root, *matched) for w in wire.inputs}
         added = [w for w in walk([result.wire], known.__contains__) if w not in known]
         before, after = sum(map(self.price, matched)), sum(map(self.price, added))
         if after <= _GAIN * before and before > 0:
             return 0
         ahead = self.context.freeze and any(w.operands and self.context.is_fixed(w) for w in added)
-        return 1 if before > self.floor and (after <= _SLACK * before or ahead) else None
+        return 1 if before > self.floor and (after <= self.slack * before or ahead) else math.inf
 
 
-def as_step(entry: Use | Step) -> Step:
-    return lemma(entry.law, entry.left, entry.right) if isinstance(entry, Use) else entry
+def steps_of(*entries: Use | Step) -> Iterator[Step]:
+    for entry in entries:
+        if isinstance(entry, Use):
+            yield from entry.steps or [lemma(entry.law, entry.left, entry.right)]
+        else:
+            yield entry
 
 
 def refusal_of(steps: Iterable[Use | Step], equal: Iterable[tuple[Wire, Wire]]) -> str | None:
@@ -147,8 +169,8 @@ def refusal_of(steps: Iterable[Use | Step], equal: Iterable[tuple[Wire, Wire]]) 
     nothing = Hypergraph((), ())
     checker = Checker(Proof(nothing, nothing))
     try:
-        for step in steps:
-            checker.accept(as_step(step))
+        for step in steps_of(*steps):
+            checker.accept(step)
     except ProofError as error:
         return f"the checker refused a step: {error}"
     return None if all(checker.same(a, b) for a, b in equal) else "the steps do not join it to its other form"
@@ -157,23 +179,4 @@ def refusal_of(steps: Iterable[Use | Step], equal: Iterable[tuple[Wire, Wire]]) 
 def merged_by(step: Use | Step) -> list[tuple[Wire, Wire]]:
     if isinstance(step, Induction):
         return [(step.scan.sibling(port), w) for port, w in enumerate(step.claims) if w is not None]
-    assert isinstance(step, Use | Lemma)
-    return [(step.left, step.right)]
-
-
-def _reading(wire: Wire, slot: int, source: Wire) -> Wire:
-    """The wire, with `source` in the place of the equal wire that it reads in a slot."""
-    old = wire.inputs[slot]
-    return wire if old is source else wire.with_inputs(source if w is old else w for w in wire.inputs)
-
-
-def _assemble(
-    pattern: Pattern, row: Iterator[int], terms: Sequence[Wire], matched: list[Wire]
-) -> tuple[Wire, tuple[int, ...]]:
-    """The wire that a match describes, and the slots of its matched operands."""
-    wire, slots = terms[next(row)], []
-    matched.append(wire)
-    for operand in pattern.operands:
-        slots.append(next(row))
-        wire = _reading(wire, slots[-1], _assemble(operand, row, terms, matched)[0])
-    return wire, tuple(slots)
+    return [(step.left, step.right)] if isinstance(step, Use | Lemma) else []

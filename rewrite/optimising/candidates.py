@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hypergraph.wire import Array, Wire, replace
-from rules.proof import Induction, Lemma, Step
+from rules.proof import Induction, Instance, Lemma, Step
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,16 @@ def instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Step
         elif isinstance(step, Induction):
             mentioned += [step.scan, *(x.wire for x in step.invariants if x), *step.cuts]
             mentioned += filter(None, (*step.claims, step.beside))
+        else:
+            mentioned += (x.wire for x in step.operands)
     image = replace(mentioned, real)
     inputs = frozenset(w for w in real.values() if w.operands)
     for step in steps:
-        assert isinstance(step, Lemma | Induction)
+        if isinstance(step, Instance):
+            yield dataclasses.replace(
+                step, operands=tuple(Array(image[x.wire], x.index, x.shape) for x in step.operands)
+            )
+            continue
         cuts = inputs | {image[w] for w in step.cuts}
         if isinstance(step, Lemma):
             yield dataclasses.replace(step, left=image[step.left], right=image[step.right], cuts=cuts)

@@ -17,7 +17,8 @@ from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.saturation import merged_by
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.exploring import DISTRUSTED
-from rules.checker import Checker
+from rewrite.proving.user_rules import Rulebook, UserLaws
+from rules.checker import Checker, vouched_for
 from rules.congruence import Congruence
 from rules.conventions import read_masks
 from rules.proof import Lemma, Proof, ProofError, Step
@@ -44,12 +45,18 @@ def kept_names(graph: Hypergraph, keep: Iterable[str]) -> tuple[str, ...]:
 class Certifier:
     """A candidate has a wire for each of `roots`: the results, the activations to keep and the effects."""
 
-    def __init__(self, graph: Hypergraph, keep: Sequence[str], deadline: Deadline) -> None:
+    def __init__(self, graph: Hypergraph, keep: Sequence[str], book: Rulebook, deadline: Deadline) -> None:
         self._graph, self._keep, self._deadline = graph, keep, deadline
+        # A custom call may be rewritten only on the word of an axiom, which the proof then always lists.
+        stated = [example for rule, example in book.examples.items() if rule.axiom]
+        self._vouching = tuple(axiom for axiom in stated if vouched_for(graph, [axiom]) is not graph)
+        graph, nothing = vouched_for(graph, self._vouching), Hypergraph((), ())
+        self.laws = UserLaws(book, Checker(Proof(nothing, nothing, axioms=self._vouching)), deadline)
         with deadline.share(0.5).enforced():
             self.read, _ = read_masks(graph, exactly=True)
         if any(name not in self.read.activations for name in keep):
             self.read = graph
+        self._reads_masks = self.read is not graph
         arrays = [*self.read.results, *(x for name in keep for x in self.read.activations[name])]
         self.roots = [*map(materialise, arrays), *self.read.effects]
         self.refused: Counter[str] = Counter()
@@ -63,7 +70,9 @@ class Certifier:
         steps: list[Step] = []
         with self._deadline.enforced():
             shipped = self._graph_of(stages[-1].roots)[0]
-            checker = Checker(Proof(self._graph, shipped, masks=self.read is not self._graph))
+            checker = Checker(
+                Proof(self._graph, shipped, axioms=self.laws.checker.proof.axioms, masks=self._reads_masks)
+            )
             for stage in stages:
                 # A copy of a whole wire is that wire.
                 ends = [materialise(through_copy(w)) for w in stage.roots]
@@ -77,7 +86,8 @@ class Certifier:
                     break
                 steps += stage.steps
                 graph = self._named(*self._graph_of(stage.roots), steps)
-                proofs.append(dataclasses.replace(checker.proof, right=graph, steps=checker.explain(goals)))
+                proof = checker.proof.with_steps(checker.explain(goals), len(self._vouching))
+                proofs.append(dataclasses.replace(proof, right=graph))
         return proofs
 
     def _accepts(self, checker: Checker, steps: Sequence[Step]) -> bool:

@@ -11,7 +11,7 @@ from hypergraph.build import materialise
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
 from hypergraph.wire import Array, Wire, children, replace, walk
-from rewrite.egraph.saturation import as_step, refusal_of
+from rewrite.egraph.saturation import refusal_of, steps_of
 from rewrite.lowering import kernel_obstacle
 from rewrite.optimising.candidates import Candidate, instances
 from rewrite.optimising.cost import CostModel, is_view, schedule
@@ -110,7 +110,7 @@ class Chains:
         pays = costs.total([tiled]).seconds + costs.target.host_seconds < costs.total([root]).seconds
         if not (self.always or pays) or refusal_of(derivation.steps, [(root, tiled)]):
             return None
-        return Candidate((tiled,), tuple(map(as_step, derivation.steps)))
+        return Candidate((tiled,), tuple(steps_of(*derivation.steps)))
 
 
 def _follows(root: Wire, k: int, members: frozenset[Wire]) -> bool:

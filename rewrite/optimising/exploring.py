@@ -19,10 +19,10 @@ from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.chains import can_chain
 from rewrite.optimising.cost import CostModel, is_view, schedule
 from rewrite.optimising.folds import faster_folds
+from rewrite.optimising.tactics import TACTICS
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
 from rules.declare import Context, Rule
-from rules.laws import RULES
 from rules.laws.folds import folds_in
 from rules.proof import Step
 from rules.signs import SignAnalysis
@@ -33,6 +33,7 @@ _NOVELTY = 1.03
 _DOUBT = 1.25
 """Unless kernels were asked for, one must be predicted to beat the tuned library calls by this factor."""
 _NEVER = 1e6
+_OPAQUE_SECONDS = 100.0
 DISTRUSTED = 2
 """Once the checker has refused a law, each use is checked as it is made. After this many refusals it is not used."""
 
@@ -82,6 +83,8 @@ class Explorer:
     """The bytes that a tiled loop may hold."""
     nodes: int = 0
     """Raises the budget's limit on the terms of an e-graph."""
+    given: Sequence[Rule] = ()
+    """The user's rules."""
     refused: Counter[str] = field(default_factory=Counter)
     """How often the checker has refused each law."""
     log: SearchLog = field(default_factory=SearchLog)
@@ -91,9 +94,10 @@ class Explorer:
         """A silent explorer with a log of its own, which spends the same budget."""
         return dataclasses.replace(self, log=SearchLog(), progress=lambda _: None)
 
-    def explore(self, roots: Sequence[Wire], rules: Sequence[Rule] = RULES, tile: bool = True) -> list[Candidate]:
+    def explore(self, roots: Sequence[Wire], rules: Sequence[Rule] = (), tile: bool = True) -> list[Candidate]:
         """The best candidate, then any others that `variety` asks for. Without `tile` there is just the first."""
         costs, signs = self.costs, SignAnalysis()
+        rules = rules or [*self.given, *TACTICS]
         search = Search(rules, Context(signs, costs.value, costs.is_fixed, costs.freeze), costs.seconds, self._vetoes)
         with contextlib.closing(search.engine):
             return self._candidates(search, roots, tile)
@@ -153,6 +157,9 @@ class Explorer:
         return not self._trusts([use]) or refusal_of([use], [(use.left, use.right)]) is not None
 
     def _seconds(self, wire: Wire) -> float:
+        if self.given and isinstance(wire.op, ops.Opaque):
+            # Its time is a guess, and a user who says what it computes wants it looked into.
+            return _OPAQUE_SECONDS + self.costs.seconds(wire)
         if self.room is not None and self.costs.edge(wire).peak_bytes > self.room:
             return _NEVER
         # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.

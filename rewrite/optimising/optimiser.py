@@ -34,6 +34,9 @@ from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form, label_of
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
+from rewrite.proving.search import rulebook
+from rewrite.proving.user_rules import Rule
+from rules.equations import Equation
 from rules.proof import Proof
 
 Progress = Callable[[str], None]
@@ -51,6 +54,7 @@ class Options:
     keep: Iterable[str]
     timeout: float
     cache: bool
+    rules: Sequence[Rule | Equation] = ()
 
     def __post_init__(self) -> None:
         if self.backend is not None and self.backend not in BACKENDS:
@@ -106,7 +110,8 @@ class Optimiser:
         self.kernels = options.backend == "triton"
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
         self.trial = Trial(graph, self.costs, self.inputs, state_of(source), self.deadline)
-        self._certifier = Certifier(graph, self.keep, self.deadline)
+        self._book = rulebook(options.rules, self.deadline)
+        self._certifier = Certifier(graph, self.keep, self._book, self.deadline)
         self._chains = Chains(self.costs, self.kernels, self.deadline.share(_EXTRACTION_SHARE))
         self._calls = OwnCalls(graph.transcript, self.costs) if graph.transcript else None
         if self._calls:
@@ -130,20 +135,23 @@ class Optimiser:
         if result and found and not certifier.refusals:
             self.notes.append("the search's result came from the cache, and its proof was checked again")
         else:
-            result, found = self._search(Explorer(self.costs, Budget(), self.kernels, variety, rank, room))
+            explorer = Explorer(self.costs, Budget(), self.kernels, variety, rank, room, given=certifier.laws.forward)
+            result, found = self._search(explorer)
             # What the clock cut short depends on the machine's load, so a later run should search again.
-            if self.options.cache and found and not result.timed_out:
+            # What is read from the disk is checked again, and an axiom cannot be.
+            if self.options.cache and found and not result.timed_out and not certifier.laws.checker.proof.axioms:
                 self.notes += disk.save(key, result)
         self.notes[:0] = [*result.notes(certifier.read), *certifier.refusals]
         original = Priced(Proof(self.graph, self.graph), self.original_cost, "the original", self.graph, {})
-        required = found[:1] if self.kernels else []
+        cleared = bool(found) and len(found[0].unfused.opaque) < len(self.graph.opaque) and bool(self.options.rules)
+        required = found[:1] if self.kernels or cleared else []
         rest = [original, *found[len(required) :]]
         return required + sorted(rest, key=lambda c: c.cost.seconds * (_WORTH if c is original else 1))
 
     def _cache_key(self, *request: object) -> str:
         machine = (self.costs.target, self.backend, self.kernels, sorted(d.type for d in self.devices))
         model = (self.graph.digest, [w.digest for w in self._certifier.roots], sorted(self.costs.sizes.items()))
-        return repr((machine, model, self.options.freeze, self.keep, request))
+        return repr((machine, model, self.options.freeze, self.keep, self._book.key, request))
 
     def _search(self, explorer: Explorer) -> tuple[SearchResult, list[Priced]]:
         """If the checker refuses a step, the search is run again, and then checks each use of that law at once."""
@@ -209,7 +217,8 @@ class Optimiser:
             tried.append("the source has Triton kernels; the module, being on the CPU, runs their tiles as torch loops")
         lost = tuple(name for name in self.graph.activations if name not in graph.activations)
         opaque = [f"not looked into: the opaque call {name}" for name in graph.opaque]
-        notes = tuple(dict.fromkeys([*self.notes, *opaque, *tried]))
+        axioms = [f"rests on the axiom: {axiom.name}" for axiom in candidate.proof.axioms]
+        notes = tuple(dict.fromkeys([*self.notes, *axioms, *opaque, *tried]))
         facts = (self.original_cost, Breakdown(graph, costs), costs.target.name, written, candidate.label, lost, notes)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written))
 

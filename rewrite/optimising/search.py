@@ -16,6 +16,8 @@ from rewrite.optimising.cost import CostModel, amount
 from rewrite.optimising.form import Form
 from rewrite.optimising.optimiser import Optimiser, Options, Priced, Progress
 from rewrite.optimising.targets import Target, resolve
+from rewrite.proving.user_rules import Rule
+from rules.equations import Equation
 
 _TILE_SIZES = 3
 """How many choices of tile sizes are timed."""
@@ -32,6 +34,7 @@ def optimize(
     backend: str | None = None,
     freeze: bool = False,
     keep: Iterable[str] = (),
+    rules: Sequence[Rule | Equation] = (),
     measure: bool = False,
     memory_limit: float | None = None,
     timeout: float = 60,
@@ -45,11 +48,12 @@ def optimize(
     that their forward hooks fire. `measure` times the best few forms and tile sizes, and keeps the fastest.
     `memory_limit` bounds the predicted peak, in bytes. After `timeout` seconds, not counting capture, the
     search returns the best form so far. Without `cache` it neither reads nor writes the disk.
+    `rules` are the user's own equations, which are used from left to right.
     """
     if memory_limit is not None and not (isinstance(memory_limit, int | float) and memory_limit > 0):
         raise RewriteError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
     optimiser = Optimiser(
-        model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache), progress
+        model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache, rules), progress
     )
     if measure:
         measuring.require_runnable(optimiser)
@@ -82,6 +86,7 @@ def forms(
     backend: str | None = None,
     freeze: bool = False,
     keep: Iterable[str] = (),
+    rules: Sequence[Rule | Equation] = (),
     limit: int = 10,
     timeout: float = 60,
     cache: bool = True,
@@ -91,7 +96,7 @@ def forms(
     if not isinstance(limit, int) or limit < 1:
         raise RewriteError(f"limit must be a whole number of at least 1, not {limit!r}")
     optimiser = Optimiser(
-        model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache), progress
+        model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache, rules), progress
     )
     distinct: dict[str, Priced] = {}
     for candidate in optimiser.candidates(variety=True):

@@ -24,6 +24,7 @@ from rewrite.proving.pairing import ByStructure, ByValue, Pairing
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import MOST_EFFORT, Problem
 from rewrite.proving.refuting import Refuter
+from rewrite.proving.saturating import saturated
 from rewrite.proving.sides import Call, Side
 from rewrite.proving.sweep import GLANCE, PATIENT, QUICK, THOROUGH, Effort, Sweep
 from rewrite.proving.user_rules import Rule, Rulebook
@@ -71,7 +72,7 @@ def prove(
         sides = Side(left, graphs[0]), Side(right, results.aligned(*graphs))
         mapped = traced(weights, *sides) if weights else None
         deadline = Deadline(timeout)
-        book = Rulebook(rules, lambda a, b: prove(a, b, timeout=max(0.01, min(deadline.left / 4, 4))))
+        book = rulebook(rules, deadline)
         claim = _claim(sides, call, mapped, assume, deadline)
         with deadline.enforced():
             problem = Problem.of(claim, sides, call, deadline)
@@ -84,6 +85,11 @@ def prove(
             weights={wire.op.label: formula(x) for wire, x in claim.weights},
             unmatched=unmatched(problem.left, problem.right),
         )
+
+
+def rulebook(rules: Sequence[Rule | Equation], deadline: Deadline) -> Rulebook:
+    """The user's rules, each proved within a small share of the time."""
+    return Rulebook(rules, lambda left, right: prove(left, right, timeout=max(0.01, min(deadline.left / 4, 4))))
 
 
 def _claim(
@@ -166,7 +172,7 @@ class _Search:
         effort = matched.effort(sizes)
         pairing: Pairing = ByStructure(matched.left, matched.right)
         large = effort > _CHEAP or max((x.wire.depth for x in matched.results), default=0) > _DEEP
-        if large and not self.book.rules and self._sweep(pairing, GLANCE, 0.4):
+        if large and not self.book.examples and self._sweep(pairing, GLANCE, 0.4):
             return self._equal()
         self.report("evaluating the two sides")
         ordinary = matched.ordinary(sizes, deadline) if effort <= MOST_EFFORT else None
@@ -223,13 +229,15 @@ class _Search:
         return False
 
     def _with_rules(self, run: Run | None, effort: Effort) -> bool:
-        """A rule that swaps two things undoes itself if used on both sides, so each side is also tried alone."""
-        for sides in ((0, 1), (0,), (1,)) if self.book.rules else ():
-            with contextlib.suppress(OutOfTime):
-                deadline = self.deadline.share(0.2)
-                found = self.book.apply(self.claim, sides, deadline)
-                if found and self._go_on(*found, run, effort, deadline):
-                    return True
+        """With no rules of the user's, the e-graph waits until the normal form has had a thorough try."""
+        if not self.book.examples and effort is not THOROUGH:
+            return False
+        with contextlib.suppress(OutOfTime):
+            self.report("rewriting both sides")
+            for found in saturated(self.claim, self.book, self.deadline.share(0.2)):
+                with contextlib.suppress(OutOfTime):
+                    if self._go_on(*found, run, effort, self.deadline.share(0.15)):
+                        return True
         return False
 
     def _with_folds(self, run: Run | None, effort: Effort) -> bool:
@@ -276,7 +284,7 @@ class _Search:
     def _equal(self) -> Verdict:
         assert self.sweep
         checker = self.sweep.checker
-        proof = dataclasses.replace(checker.proof, steps=checker.explain(checker.goals))
+        proof = checker.proof.with_steps(checker.explain(checker.goals))
         count = len(proof.steps)
         how = {0: "the two hypergraphs are the same", 1: "proved in 1 step"}.get(count, f"proved in {count} steps")
         sense = "in distribution, " if self.problem.is_random else ""

@@ -1,4 +1,4 @@
-"""The laws that the e-graph searches with, one module for each family."""
+"""What is equal, and under what condition: one module for each family of laws. What is worth trying is not here."""
 
 from rules.declare import Rule
 from rules.laws import algebra, associativity, bifunctoriality, library, sliding, symmetry

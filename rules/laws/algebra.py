@@ -1,71 +1,70 @@
-"""Ordinary algebra. Each rule is limited to where it adds no cancellation and no overflow in floats."""
+"""Ordinary algebra. Each law is limited to where it adds no cancellation and no overflow in floats."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
+from functools import partial
 
 from hypergraph import build as b
 from hypergraph import ops
+from hypergraph.build import add, mul
 from hypergraph.index import positions
 from hypergraph.passes.axes import inlined, keep, plain_axis, spread, used
 from hypergraph.wire import Array
 from rules.declare import Match, Pattern, rule
-from rules.equations import equation
-from rules.laws.associativity import subtracts
+from rules.equations import Sides, law, total, unless, when
+from rules.properties import Property as Is
+
+exp, log, relu, sigmoid, silu, absolute = (partial(b.pointwise, f) for f in "exp log relu sigmoid silu abs".split())
 
 
-@rule(
-    "algebra",
-    Pattern("sum", (Pattern("add"),)),
-    lambda i, j, k, n: b.matmul(b.argument(0, (i, j)), b.add(b.argument(1, (j, k)), b.argument(2, (j, k)))),
-)
-def distribute(m: Match) -> Iterator[Array]:
-    """`x·(a + b) = x·a + x·b`. Differences of activations stay, as spreading them would cancel digits."""
-    terms = inlined(m.read)
-    cancels = any(map(subtracts, terms)) and not m.context.is_fixed(m.read.wire)
-    if not cancels and m.read.wire not in [x.wire for x in m.others] and m.context.all_finite(terms + m.others):
-        yield b.add(*(_summed(m.with_read(x), m.root.degree) for x in terms))
+@law("algebra")
+def distribute(x: Array, y: Array, *rest: Array) -> Sides:
+    left = total(add(x, y), *rest)
+    return left, add(total(x, *rest), total(y, *rest)), when(left, Is.FINITE), unless(add(x, y), Is.CANCELLING)
 
 
-def _summed(factors: list[Array], degree: int) -> Array:
-    """A contraction in which an axis that one factor alone has is summed there first."""
-    shape = factors[0].shape
-    for k, x in enumerate(factors):
-        private = sorted(a for a in used(x) - used(*factors[:k], *factors[k + 1 :]) if a >= degree)
-        if private and len(factors) > 1:
-            kept = [a for a in range(len(shape)) if a not in private]
-            first = b.contract([keep(x, kept + private)], len(private))
-            return _summed([first if j == k else keep(y, kept) for j, y in enumerate(factors)], degree)
-    return b.contract(factors, len(shape) - degree)
+@law("algebra")
+def collect(x: Array, u: Array, v: Array) -> Sides:
+    left = add(total(x, u), total(x, v))
+    return left, total(x, add(u, v)), when(left, Is.FINITE)
 
 
-@rule(
-    "algebra",
-    Pattern("product", (Pattern("add"),)),
-    lambda i, j, k, n: b.mul(b.add(b.argument(0, (i, j)), b.weight("shift", (j,))), b.weight("scale", (j,))),
-)
-def scale_shift(m: Match) -> Iterator[Array]:
-    """`(x + a)·s = x·s + a·s`, where `a` and `s` are frozen weights."""
-    terms, fixed = inlined(m.read), m.context.is_fixed
-    frozen = m.context.freeze and all(fixed(x.wire) for x in m.others) and sum(not fixed(x.wire) for x in terms) == 1
-    if frozen and m.context.all_finite(terms + m.others):
-        yield b.add(*(b.mul(x, *m.others) for x in terms))
+@law("algebra")
+def scale_shift(x: Array, shift: Array, scale: Array) -> Sides:
+    left, right = mul(add(x, shift), scale), add(mul(x, scale), mul(shift, scale))
+    fixed = [when(shift, Is.FIXED), when(scale, Is.FIXED)]
+    return left, right, *fixed, when(left, Is.FINITE), unless(left, Is.SINGULAR), unless(add(x, shift), Is.CANCELLING)
 
 
-def _shared_factor(i: int, j: int, k: int, n: int) -> Array:
-    x = b.argument(0, (i, j))
-    return b.add(b.matmul(x, b.argument(1, (j, k))), b.matmul(x, b.argument(2, (j, k))))
+@law("algebra")
+def product_of_exponentials(x: Array, y: Array) -> Sides:
+    return mul(exp(x), exp(y)), exp(add(x, y)), when(x, Is.FINITE), when(y, Is.FINITE)
 
 
-@rule("algebra", Pattern("add", (Pattern("contract"), Pattern("contract"))), _shared_factor)
-def collect(m: Match) -> Iterator[Array]:
-    """`x·a + x·b = x·(a + b)`."""
-    first, second = (inlined(m.root.operands[k]) for k in m.slots)
-    if m.slots[0] < m.slots[1] and len(first) == len(second) == 2 and m.context.all_finite(first + second):
-        for (x, a), (y, c) in itertools.product((first, first[::-1]), (second, second[::-1])):
-            if x == y:
-                yield b.add(b.contract([x, b.add(a, c)], x.rank - m.root.degree), *m.others)
+@law("algebra")
+def log_of_exponential(x: Array) -> Sides:
+    return log(exp(x)), x, when(x, Is.FINITE)
+
+
+@law("algebra")
+def gated_by_sigmoid(x: Array) -> Sides:
+    return mul(x, sigmoid(x)), silu(x), when(x, Is.FINITE)
+
+
+@law("algebra")
+def rectified_twice(x: Array) -> Sides:
+    return relu(relu(x)), relu(x)
+
+
+@law("algebra")
+def rectified_positive(x: Array) -> Sides:
+    return relu(x), x, when(x, Is.POSITIVE)
+
+
+@law("algebra")
+def absolute_positive(x: Array) -> Sides:
+    return absolute(x), x, when(x, Is.POSITIVE)
 
 
 def _gated(i: int, j: int, k: int, n: int) -> Array:
@@ -99,13 +98,13 @@ def _one_hot(i: int, j: int, k: int, n: int) -> Array:
     return b.add(gates, b.einsum([(hot, "tke"), (b.argument(2, (j + 2, j + 2)), "ed")], "tkd").select(1, 0))
 
 
-@rule("algebra", Pattern("sum", (Pattern("cast"),)), _one_hot, terminates=True)
+@rule("algebra", Pattern("sum", (Pattern("cast"),), when=Is.FINITE), _one_hot, terminates=True)
 def one_hot(m: Match) -> Iterator[Array]:
     """`Σₑ [index = e]·y[e] = y[index]`, and `Σₖ [index[k] = e]·g[k] = scatter(0, index, g)[e]`."""
     test, degree, at = m.read, m.root.degree, positions(m.read.shape)
     while isinstance(test.wire.op, ops.Cast):
         (test,) = inlined(test)
-    if test.wire.op != ops.Map("eq") or not m.context.all_finite(m.others):
+    if test.wire.op != ops.Map("eq"):
         return
     index, counter = sorted(inlined(test), key=lambda x: x.wire is b.POSITION)
     if counter.wire is not b.POSITION or counter.index[0] not in at or index.wire is b.POSITION:
@@ -117,10 +116,8 @@ def one_hot(m: Match) -> Iterator[Array]:
     valid = b.pointwise("and", b.pointwise("le", 0, index), b.pointwise("lt", index, count))
     if isinstance(index.wire.op, ops.TopK) and index.wire.operands[0].shape[-1] == count:
         valid = b.constant(1, "bool", index.shape)
-    index, factors = (
-        b.where(valid, index, 0),
-        [b.cast(valid, m.root.dtype)] * (b.value_of(valid) is None or not m.others),
-    )
+    index = b.where(valid, index, 0)
+    factors = [b.cast(valid, m.root.dtype)] if b.value_of(valid) is None or not m.others else []
     if e >= degree and any(x.uses(e) for x in m.others):
         picked = [b.gather(x.move(e, -1), [keep(index, rest)]) if x.uses(e) else keep(x, rest) for x in m.others]
         yield b.contract([*picked, *(keep(x, rest) for x in factors)], test.rank - degree - 1)
@@ -146,26 +143,3 @@ def round_late(m: Match) -> Iterator[Array]:
     if wide.dtype == "float32" and m.root.dtype in ("float16", "bfloat16"):
         operands = [b.cast(x, "float32") for x in m.with_read(wide)]
         yield b.cast(b.contract(operands, wide.rank - m.root.degree), m.root.dtype)
-
-
-@equation
-def product_of_exponentials(x: Array, y: Array) -> tuple[Array, Array]:
-    """`exp(x)·exp(y) = exp(x + y)`."""
-    return b.mul(b.pointwise("exp", x), b.pointwise("exp", y)), b.pointwise("exp", b.add(x, y))
-
-
-@equation
-def log_of_exponential(x: Array) -> tuple[Array, Array]:
-    """`log(exp(x)) = x`."""
-    return b.pointwise("log", b.pointwise("exp", x)), x
-
-
-@equation
-def gated_by_sigmoid(x: Array) -> tuple[Array, Array]:
-    """`x·sigmoid(x) = silu(x)`."""
-    return b.mul(x, b.pointwise("sigmoid", x)), b.pointwise("silu", x)
-
-
-_EXPONENTIALS, _LOGARITHM, _SIGMOID = (
-    e.as_rule() for e in (product_of_exponentials, log_of_exponential, gated_by_sigmoid)
-)

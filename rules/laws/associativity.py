@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import exact, ops
@@ -13,55 +14,59 @@ from hypergraph.definitions import along
 from hypergraph.index import Ix, positions
 from hypergraph.passes.axes import inlined, keep, plain_axis, spread, used
 from hypergraph.wire import Array
-from rules.declare import Context, Match, Pattern, rule
+from rules.declare import Match, Pattern, rule
+from rules.equations import Sides, law, unless, when
+from rules.properties import Property as Is
 
 _MAX_OPERANDS = 5
 _BLOCK = 64
 
 
-@rule(
-    "associativity",
-    Pattern("contract", (Pattern("contract"),)),
-    lambda i, j, k, n: b.matmul(
-        b.matmul(b.argument(0, (i + 8, j)), b.argument(1, (j, k + 8))), b.argument(2, (k + 8, 2))
-    ),
-)
+class Grouping(NamedTuple):
+    """A way to bracket a sum of products: `first` is multiplied and summed over `summed` before it meets `rest`."""
+
+    first: list[Array]
+    rest: list[Array]
+    summed: list[int]
+
+
+def _three_matrices(i: int, j: int, k: int, n: int) -> Array:
+    return b.matmul(b.matmul(b.argument(0, (i + 8, j)), b.argument(1, (j, k + 8))), b.argument(2, (k + 8, 2)))
+
+
+@rule("associativity", Pattern("contract", (Pattern("contract"),), when=Is.FINITE), _three_matrices)
 def contraction_order(m: Match) -> Iterator[Array]:
     """`(a·b)·c = a·(b·c)`, for any products and sums. A factor that lacks an axis leaves the sum over it."""
+    return regrouped(m, lambda _, groupings: groupings)
+
+
+def regrouped(m: Match, choose: Callable[[Match, list[Grouping]], Iterable[Grouping]]) -> Iterator[Array]:
+    """A contraction of a contraction, in those other bracketings that are chosen."""
     inner = inlined(m.read)
-    shape, degree = inner[0].shape, m.root.degree
-    outer = [spread(x, range(x.rank), shape) for x in m.others]
-    factors = _folded(inner + outer)
-    if len(factors) > _MAX_OPERANDS or not m.context.all_finite(factors):
+    shape, rank = inner[0].shape, m.root.degree
+    factors = _folded(inner + [spread(x, range(x.rank), shape) for x in m.others])
+    if len(factors) > _MAX_OPERANDS:
         return
     if len(factors) <= 2:
-        yield b.contract(factors, len(shape) - degree)
-    options = []
+        yield b.contract(factors, len(shape) - rank)
+    groupings = []
     for count in range(1, len(factors)):
         for chosen in itertools.combinations(range(len(factors)), count):
             first = [factors[k] for k in chosen]
             rest = [x for k, x in enumerate(factors) if k not in chosen]
-            summed = sorted(k for k in used(*first) - used(*rest) if k >= degree)
-            if first != inner and (summed or count > 1):
-                options.append((_work(m.context, first, rest, summed), chosen, first, rest, summed))
-    before = sum(m.context.count(w.operands[0].shape) * max(1, len(w.operands) - 1) for w in (m.root, m.read.wire))
-    for work, _, first, rest, summed in sorted(options, key=lambda option: option[:2])[:2]:
-        # Moving a factor about is tried only if it saves work. Reordering sums may also open the way to more.
-        sums = len(shape) > m.read.rank > degree or any(isinstance(x.wire.op, ops.Scatter) for x in rest)
-        if work < (1.5 if sums else 1) * before or (
-            m.context.freeze and all(m.context.is_fixed(x.wire) for x in first)
-        ):
-            kept = sorted(used(*first) - set(summed))
-            part = spread(b.contract([keep(x, kept + summed) for x in first], len(summed)), kept, shape)
-            left = [k for k in range(len(shape)) if k not in summed]
-            yield b.contract([keep(x, left) for x in (part, *rest)], len(left) - degree)
+            summed = sorted(k for k in used(*first) - used(*rest) if k >= rank)
+            if first != inner and (summed or count > 1) and _stays_in_range(rest, rank):
+                groupings.append(Grouping(first, rest, summed))
+    for first, rest, summed in choose(m, groupings):
+        kept = sorted(used(*first) - set(summed))
+        part = spread(b.contract([keep(x, kept + summed) for x in first], len(summed)), kept, shape)
+        left = [k for k in range(len(shape)) if k not in summed]
+        yield b.contract([keep(x, left) for x in (part, *rest)], len(left) - rank)
 
 
-def _work(context: Context, first: Sequence[Array], rest: Sequence[Array], summed: Sequence[int]) -> int:
-    shape = first[0].shape
-    ahead = context.freeze and all(context.is_fixed(x.wire) for x in first)
-    early = 0 if ahead else context.count(shape[k] for k in used(*first)) * max(1, len(first) - 1)
-    return early + context.count(n for k, n in enumerate(shape) if k not in summed) * max(1, len(rest))
+def _stays_in_range(rest: Sequence[Array], rank: int) -> bool:
+    """float16 ends at 65,504, and a scale or a normaliser may be what keeps a sum below that. So none is put off."""
+    return rest[0].dtype != "float16" or all(max(used(x), default=-1) >= rank for x in rest)
 
 
 def _folded(factors: list[Array]) -> list[Array]:
@@ -74,28 +79,12 @@ def _folded(factors: list[Array]) -> list[Array]:
     return rest if value == 1 else [*rest, b.constant(value, rest[0].dtype, rest[0].shape)]
 
 
-@rule(
-    "associativity",
-    Pattern("add", (Pattern("add"),)),
-    lambda i, j, k, n: b.add(b.add(b.argument(0, (i, j)), b.argument(1, (j,))), b.argument(2, (j,))),
-)
-def regroup_sum(m: Match) -> Iterator[Array]:
-    """`(a + b) + c = a + (b + c)`, where `b` and `c` are smaller than `a`, or are both contractions."""
-    terms = inlined(m.read) + m.others
-    # Regrouping a difference could move a subtraction away from the value that it cancels.
-    if len(terms) != 3 or not m.context.all_finite(terms) or any(subtracts(x) for x in terms):
-        return
-    for alone in (0, 1):
-        pair = [terms[1 - alone], terms[2]]
-        contractions = all(x.wire.op.label == "contract" and x.wire.operands[0].rank > x.wire.degree for x in pair)
-        if contractions or len(used(*pair)) < len(used(*terms)):
-            yield b.add(terms[alone], b.add(*pair))
-
-
-def subtracts(x: Array) -> bool:
-    """Whether an array is a negative multiple of something."""
-    values = [b.value_of(y) for y in x.wire.operands] if x.wire.op.label == "contract" else []
-    return any(value is not None and float(value) < 0 for value in values)
+@law("associativity")
+def regroup_sum(x: Array, y: Array, z: Array) -> Sides:
+    left = b.add(b.add(x, y), z)
+    # In `1 / ((x + 1) + 1e-8)`, the epsilon must not meet the 1 first.
+    conditions = [when(left, Is.FINITE), unless(left, Is.SINGULAR | Is.CANCELLING), unless(b.add(x, y), Is.CANCELLING)]
+    return left, b.add(x, b.add(y, z)), *conditions
 
 
 @rule(

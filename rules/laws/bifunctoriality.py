@@ -13,9 +13,6 @@ from hypergraph.wire import Array, Wire, walk
 from rules.declare import Match, Pattern, rule
 from rules.laws.associativity import pieces
 
-_LONG = 128
-"""Along a shorter concatenation, such as a rotary embedding's, two calls cost more than the copy that they save."""
-
 
 def _two_products(i: int, j: int, k: int, n: int) -> Array:
     x = b.argument(0, (i, j))
@@ -100,20 +97,18 @@ def merge_summed(m: Match) -> Iterator[Array]:
 def split_parallel(m: Match) -> Iterator[Array]:
     """`[a; b]·c = [a·c; b·c]`: an edge that is repeated along a concatenation runs on each part."""
     k = plain_axis(m.read, -1)
-    if k is not None and k < m.root.degree and not m.context.is_fixed(m.read.wire):
+    if k is not None and k < m.root.degree:
         yield b.concat([apply(m.root.op, operands, m.root.degree) for operands in pieces(m, k)], k)
 
 
 @rule(
     "bifunctoriality",
     Pattern("pointwise", (Pattern("concat"),)),
-    lambda i, j, k, n: b.mul(b.concat([b.argument(0, (i, _LONG)), b.argument(1, (i, k))], 1), b.argument(2, (i, 1))),
+    lambda i, j, k, n: b.mul(b.concat([b.argument(0, (i, j)), b.argument(1, (i, k))], 1), b.argument(2, (i, 1))),
     terminates=True,
 )
 def split_pointwise(m: Match) -> Iterator[Array]:
-    """`f([a b]) = [f(a) f(b)]`: a pointwise edge along a long concatenation runs on each part."""
-    k, wire = plain_axis(m.read, -1), m.read.wire
-    if k is None or m.root.op.label == "copy" or m.context.is_fixed(wire) or len(wire.operands) > 3:
-        return
-    if m.context.value(wire.shape[-1]) > _LONG:
+    """`f([a b]) = [f(a) f(b)]`: a pointwise edge along a concatenation runs on each part."""
+    k = plain_axis(m.read, -1)
+    if k is not None and m.root.op.label != "copy":
         yield b.concat([apply(m.root.op, operands, m.root.degree) for operands in pieces(m, k)], k)

@@ -15,14 +15,13 @@ from hypergraph.index import positions, product
 from hypergraph.passes.axes import inlined, keep, plain_axis, spread, used
 from hypergraph.wire import Array
 from rules.declare import Match, Pattern, rule
+from rules.properties import Property as Is
 
 
 @rule("definition", Pattern("defined"), lambda i, j, k, n: along("softmax", b.argument(0, (i, j)), 0), terminates=True)
 def spell_out(m: Match) -> Iterator[Array]:
     """A softmax, a norm or an attention is its definition."""
-    # Only a convolution with a window of one is as fast without the library.
-    windowed = m.root.op.label == "convolution" and product(m.root.operands[1].shape[m.root.degree + 2 :]) != 1
-    if DEFINITIONS[m.root.op.label].safe(m.root) and not windowed:
+    if DEFINITIONS[m.root.op.label].safe(m.root):
         yield unfold(m.root)
 
 
@@ -104,12 +103,12 @@ def _scaled_convolution(i: int, j: int, k: int, n: int) -> Array:
     return b.mul(result, b.weight("scale", (j + 1, 1)))
 
 
-@rule("definition", Pattern("product", (Pattern("convolution"),)), _scaled_convolution)
+@rule("definition", Pattern("product", (Pattern("convolution"),), when=Is.FINITE), _scaled_convolution)
 def scale_kernel(m: Match) -> Iterator[Array]:
     """`conv(x, k)·s = conv(x, k·s)`, where `s` varies only with the output channel."""
     wire = m.read.wire
     channel, (x, kernel) = plain_axis(m.read, wire.degree), wire.operands
-    if channel is not None and m.others and used(*m.others) <= {channel} and m.context.all_finite([x, *m.others]):
+    if channel is not None and m.others and used(*m.others) <= {channel}:
         scales = [spread(keep(y, [channel]), [wire.degree], kernel.shape) for y in m.others]
         yield m.read.over(reapply(wire, [x, b.mul(kernel, *scales)]))
 

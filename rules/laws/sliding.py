@@ -1,4 +1,4 @@
-"""Yoneda sliding: a reindexing of tiled axes passes through an edge, in either direction, unless it is random."""
+"""Yoneda sliding: a reindexing of batch axes passes through an edge, in either direction, unless it is random."""
 
 from __future__ import annotations
 
@@ -7,49 +7,36 @@ from collections.abc import Iterator
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import apply, reapply
-from hypergraph.graph import is_random
 from hypergraph.index import Ix, nonnegative, positions
 from hypergraph.ops import POINTWISE
 from hypergraph.passes.axes import axes_of, inlined, keep, plain_axis, slid, spread, used
 from hypergraph.wire import Array, Wire
-from rules.declare import Blocked, Context, Match, Pattern, rule
-
-
-def is_narrowed(x: Array, context: Context) -> bool:
-    """Whether an array needs fewer tiled positions than its edge computes."""
-    degree = len(x.index) if is_random(x.wire) else x.wire.degree
-    if x.is_whole or not degree:
-        return False
-    read = context.count(x.shape[k] for k in axes_of(x.index[:degree], x.shape))
-    return read < context.count(x.wire.shape[:degree])
+from rules.declare import Match, Pattern, rule
+from rules.properties import Property as Is
 
 
 @rule(
     "Yoneda sliding",
-    Pattern("edge", (Pattern("slides", narrowed=True),)),
+    Pattern("edge", (Pattern("slides", when=Is.NARROWED, unless=Is.RANDOM),)),
     lambda i, j, k, n: b.pointwise("exp", b.matmul(b.argument(0, (i + 2, j)), b.argument(1, (j, k))).narrow(0, 1, i)),
     terminates=True,
 )
-def slide_slice(m: Match) -> Iterator[Array | Blocked]:
+def slide_slice(m: Match) -> Iterator[Array]:
     """`f(x)[η] = f(x[η])`, where `η` reindexes only axes along which `f` is repeated."""
-    if is_random(m.read.wire):
-        yield Blocked(m.read.wire)
-    else:
-        yield Wire(m.root.op, [slid(x) if x == m.read else x for x in m.root.operands], m.root.degree).array
+    yield Wire(m.root.op, [slid(x) if x == m.read else x for x in m.root.operands], m.root.degree).array
 
 
 @rule(
     "Yoneda sliding",
-    Pattern("map"),
+    Pattern("map", arity=1),
     lambda i, j, k, n: b.pointwise("tanh", b.argument(0, (i + j + 4,)).reindex((i + 2, j + 2), lambda p, q: [p + q])),
     terminates=True,
 )
 def slide_window(m: Match) -> Iterator[Array]:
-    """`f(x[η]) = f(x)[η]`, where `η` reads entries more than once."""
-    x, *rest = m.root.operands
-    repeats = m.context.count(x.shape) > m.context.count(x.wire.shape) and not isinstance(x.wire.op, ops.Position)
+    """`f(x[η]) = f(x)[η]`, for a pointwise `f` that is finite everywhere."""
+    x, name = m.root.operands[0], m.root.op.label
     # The entries that the windows skip must not bring an infinity or a NaN into the gradient.
-    if repeats and not rest and m.root.op.label != "copy" and not POINTWISE[m.root.op.label].partial:
+    if name != "copy" and not POINTWISE[name].partial and not isinstance(x.wire.op, ops.Position):
         yield x.over(reapply(m.root, [x.wire.array]))
 
 
@@ -58,16 +45,13 @@ def _picked_rows(i: int, j: int, k: int, n: int) -> Array:
     return b.take_along(rows, b.top_positions(b.argument(2, (i + 2, 1)), 2, 0), 0)
 
 
-@rule("Yoneda sliding", Pattern("gather", (Pattern("slides"),)), _picked_rows, terminates=True)
-def slide_gather(m: Match) -> Iterator[Array | Blocked]:
+@rule(
+    "Yoneda sliding", Pattern("gather", (Pattern("slides", slot=0, unless=Is.RANDOM),)), _picked_rows, terminates=True
+)
+def slide_gather(m: Match) -> Iterator[Array]:
     """`f(x)[index] = f(x[index])`, where the data picks among positions along which `f` is repeated."""
     source, indices, degree = m.root.operands[0], m.root.operands[1:], m.root.degree
     wire = source.wire
-    if m.slot or m.context.count(m.root.shape) >= m.context.count(wire.shape):
-        return
-    if is_random(wire):
-        yield Blocked(wire)
-        return
     if any(k >= degree for k in axes_of(source.index[wire.degree :], source.shape)):
         return
     tiled = axes_of(source.index[: wire.degree], source.shape)
@@ -94,17 +78,16 @@ def _repeated_rows(i: int, j: int, k: int, n: int) -> Array:
 
 @rule("Yoneda sliding", Pattern("sum", (Pattern("gather"),)), _repeated_rows, terminates=True)
 def gather_late(m: Match) -> Iterator[Array]:
-    """`f(x[index]) = f(x)[index]`, where the data picks more rows than there are."""
+    """`f(x[index]) = f(x)[index]`, where the data picks the rows of a product."""
     (source, *indices), degree, rank = inlined(m.read), m.root.degree, m.read.rank
     rows = used(*indices)
     if len(indices) > 1 or not rows or max(rows) >= degree or rows & used(source, *m.others):
         return
-    if m.context.count(source.shape[k] for k in rows) > m.context.value(source.shape[-1]):
-        rest = [k for k in range(rank) if k not in rows]
-        operands = [keep(source, [rank, *rest]), *(keep(x, rest).insert(0, source.shape[-1]) for x in m.others)]
-        every, tiled = b.contract(operands, rank - degree), [k for k in rest if k < degree]
-        table = spread(every, [degree, *tiled], (*m.root.shape, source.shape[-1]))
-        yield b.gather(table, [keep(indices[0], range(degree))])
+    rest = [k for k in range(rank) if k not in rows]
+    operands = [keep(source, [rank, *rest]), *(keep(x, rest).insert(0, source.shape[-1]) for x in m.others)]
+    every, batch = b.contract(operands, rank - degree), [k for k in rest if k < degree]
+    table = spread(every, [degree, *batch], (*m.root.shape, source.shape[-1]))
+    yield b.gather(table, [keep(indices[0], range(degree))])
 
 
 @rule(

@@ -6,12 +6,10 @@ import itertools
 from collections.abc import Iterator
 
 from hypergraph import build as b
-from hypergraph import ops
 from hypergraph.broadcast import reapply
 from hypergraph.passes.axes import axes_of
 from hypergraph.wire import Array, Wire
 from rules.declare import Match, Pattern, rule
-from rules.equations import commutes
 
 
 def _twice(i: int, j: int, k: int, n: int) -> Array:
@@ -36,12 +34,12 @@ def swap(m: Match) -> Iterator[Array]:
 
 
 def _swaps(wire: Wire) -> bool:
-    return commutes(wire) and len(wire.operands) <= 4
+    return wire.op.commutes and len(wire.operands) <= 4
 
 
 def _arranged(wire: Wire, operands: tuple[Array, ...]) -> tuple[list[Array], list[int]]:
     """The operands with their axes in the order of first use, and that order."""
-    movable = operands[0].rank if isinstance(wire.op, ops.Contract | ops.Reduce) else wire.degree
+    movable = operands[0].rank if wire.op.reduces else wire.degree
     seen = [*(k for x in operands for k in axes_of(x.index, x.shape)), *range(movable)]
     order = sorted(dict.fromkeys(k for k in seen if k < movable), key=lambda k: k >= wire.degree)
     return [x.permute([*order, *range(movable, x.rank)]) for x in operands], order

@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -25,7 +24,7 @@ def uses(rule, example):
     search._detour = lambda *_: 1
     search.run(Budget(nodes=200, detours=1))
     assert not search.faults
-    return search._log
+    return search.log
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)

@@ -14,6 +14,7 @@ from rewrite.egraph.engine import Engine
 from rewrite.egraph.saturation import Search
 from rewrite.optimising import exploring
 from rewrite.optimising.cost import CostModel
+from rewrite.optimising.tactics import TACTICS
 from rewrite.optimising.targets import resolve
 from rules.declare import Context, Pattern, rule
 from rules.laws import RULES
@@ -31,7 +32,7 @@ def test_egglog_reports_no_match_that_does_not_exist():
 
 
 def test_equal_operands_make_equal_edges():
-    engine, (x, y, z) = Engine([], lambda _: False), (b.argument(k, (3,)) for k in range(3))
+    engine, (x, y, z) = Engine([], Context(SignAnalysis(), int, bool)), (b.argument(k, (3,)) for k in range(3))
     roots = [b.pointwise("exp", b.neg(v)).wire for v in (x, y, z)]
     for root in roots:
         engine.add(root)
@@ -87,7 +88,7 @@ def test_a_wrong_rule_costs_only_its_own_rewrites():
         return (x @ x.T).sigmoid().sum(-1)[::2]
 
     args = torch.randn(4000, 30), *(torch.randn(30, 30) for _ in range(5))
-    with mock.patch.object(exploring.Explorer.explore, "__defaults__", ((*RULES, drop), True)):
+    with mock.patch.object(exploring, "TACTICS", (*TACTICS, drop)):
         form = rewrite.optimize(model, args, cache=False)
     assert any("the checker refused it (algebra: drop)" in note for note in form.notes)
     assert form.source == rewrite.optimize(model, args).source and form.label.startswith("tiled")
