@@ -9,7 +9,7 @@ from hypergraph import ops
 from hypergraph.build import constant, value_of
 from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire
-from rewrite.lowering.code import Line, listed, names_in, tupled
+from rewrite.lowering.code import Line, grouped, listed, names_in, tupled
 from rewrite.lowering.positional import Predicate, axis_symbols, literal
 from rewrite.lowering.scopes import apart, layout, nominal, used, variable, volume
 from rewrite.lowering.views import is_plain, view
@@ -144,7 +144,8 @@ def masked(w: Writer, condition: Array, flipped: bool, x: Array, fill: str, add:
         return None
     keep, axes = ~keep if flipped else keep, used(x)
     symbols = axis_symbols(x, axes)
-    inside = keep.throughout(w.spell)
+    everywhere = keep.throughout()
+    inside = everywhere and grouped(everywhere.text(lambda test: f"{w.spell(test)} >= 0", ("and", "or")))
     if inside is None or any(s.kind == "axis" and s not in symbols for s in keep.symbols):
         return None
     text, outside = view(w, x, apart(axes)), (~keep).tensor(w, symbols)

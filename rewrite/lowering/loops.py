@@ -31,8 +31,17 @@ class Loop:
     dims: list[Dims]
 
 
-Launcher: TypeAlias = Callable[[Writer, Wire, Sequence[Dims]], Loop | None]
-"""Writes a scan as the launch of a kernel that gives results of these dimensions, if it can."""
+@dataclass
+class Kernel:
+    """Lines that call a kernel, and return its results."""
+
+    lines: list[Line]
+    may_decline: bool = False
+    """Whether they run on past their end where the kernel cannot serve, as when gradients are needed."""
+
+
+Launcher: TypeAlias = Callable[[Writer, Wire, Sequence[Dims]], Kernel | None]
+"""Writes a scan as a kernel that gives results of these dimensions, if it can."""
 
 
 def scan(w: Writer, wire: Wire, launcher: Launcher | None) -> Array:
@@ -61,15 +70,21 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
     w.differentiable = False
     with _function(w) as fast_lines:
         kernel = launcher(w, wire, slow.dims) if launcher else None
-        fast = kernel or _loop(w, wire, slow.dims)
-        fast_lines[:] = finished(w, [*fast_lines, *fast.lines, Line((), f"return {listed(fast.names)}")], 0)
+        if kernel is None:
+            fast = _loop(w, wire, slow.dims)
+            fast_lines += [*fast.lines, Line((), f"return {listed(fast.names)}")]
+        fast_lines[:] = finished(w, [*fast_lines, *(kernel.lines if kernel else ())], 0)
     w.differentiable = True
     parameters = sorted(w.captured([*slow_lines, *fast_lines], 0))
     name = w.names.new("tiles")
-    with_grad = w.names.new(f"{name}_with_grad")
-    w.define(name, parameters, fast_lines)
-    w.define(with_grad, parameters, slow_lines)
-    text = f"{'run_kernel' if kernel else 'run_loop'}({listed([name, with_grad, *parameters])})"
+    if kernel and kernel.may_decline:
+        w.define(name, parameters, [*fast_lines, *slow_lines])
+        text = f"{name}({listed(parameters)})"
+    else:
+        with_grad = w.names.new(f"{name}_with_grad")
+        w.define(name, parameters, fast_lines)
+        w.define(with_grad, parameters, slow_lines)
+        text = f"{'run_kernel' if kernel else 'run_loop'}({listed([name, with_grad, *parameters])})"
     names = [w.declare("tiled", 0, wire.sibling(port).shape) for port in range(wire.ports)]
     carried = isinstance(wire.op, ops.Scan) and wire.op.carries
     shares = tuple(parameters) if carried else ()

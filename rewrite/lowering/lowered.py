@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
-from rewrite.lowering.kernels.launching import Device, launch
+from rewrite.lowering.kernels.gpu.launching import Device
+from rewrite.lowering.kernels.launching import launcher_for
 from rewrite.lowering.program import Program, write
 from rewrite.lowering.replaying import can_replay
 
 if TYPE_CHECKING:
     from torch import nn
 
-BACKENDS = ("torch", "inductor", "triton")
+BACKENDS = ("torch", "c", "inductor", "triton")
 
 
 class Lowered:
@@ -57,7 +58,7 @@ def lower(
     """
     if backend not in BACKENDS:
         raise RewriteError(f"there is no backend called {backend!r}: choose from {', '.join(BACKENDS)}")
-    launcher = partial(launch, target=target) if backend == "triton" else None
+    launcher = launcher_for(backend, target)
     kept = [x for name in keep for x in graph.activations[name]]
     transcript = None if own_calls == "none" else graph.transcript
     whole = dataclasses.replace(graph, outputs=(*graph.outputs, *kept), transcript=transcript)

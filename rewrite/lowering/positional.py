@@ -80,6 +80,19 @@ class Predicate:
     def symbols(self) -> frozenset[Symbol]:
         return frozenset().union(*(p.symbols if isinstance(p, Predicate) else symbols_of(p) for p in self.parts))
 
+    @property
+    def tests(self) -> list[Ix]:
+        return [test for part in self.parts for test in (part.tests if isinstance(part, Predicate) else [part])]
+
+    def mapped(self, change: Callable[[Ix], Ix]) -> Predicate:
+        parts = (part.mapped(change) if isinstance(part, Predicate) else change(part) for part in self.parts)
+        return Predicate(self.joint, tuple(parts))
+
+    def text(self, test: Callable[[Ix], str], joints: tuple[str, str] = ("&", "|")) -> str:
+        """The predicate in a language that spells "and" and "or" as `joints`."""
+        texts = [part.text(test, joints) if isinstance(part, Predicate) else test(part) for part in self.parts]
+        return texts[0] if len(texts) == 1 else f" {joints[self.joint == 'or']} ".join(map(grouped, texts))
+
     def edges(self, axes: Sequence[Symbol]) -> list[tuple[Ix, list[int]]] | None:
         """An offset and a slope for each axis, for each of the half-spaces that this is the meet of, if it is."""
         found = []
@@ -91,24 +104,15 @@ class Predicate:
         return found
 
     def tensor(self, scopes: Scopes, axes: Sequence[Symbol]) -> str:
-        texts = [
-            p.tensor(scopes, axes) if isinstance(p, Predicate) else grid(scopes, p, axes, True) for p in self.parts
-        ]
-        return texts[0] if len(texts) == 1 else (" & " if self.joint == "and" else " | ").join(map(grouped, texts))
+        return self.text(lambda test: grid(scopes, test, axes, True))
 
-    def throughout(self, spelt: Callable[[Ix], str]) -> str | None:
+    def throughout(self) -> Predicate | None:
         """A test on scalars that passes only if the predicate holds at every position, if there is one."""
-        found = []
-        for part in self.parts:
-            if isinstance(part, Predicate):
-                found.append(part.throughout(spelt))
-            else:
-                least = lowest(part)
-                found.append(None if least is None else f"{spelt(least)} >= 0")
-        tests = [test for test in found if test is not None]
+        found = [part.throughout() if isinstance(part, Predicate) else lowest(part) for part in self.parts]
+        tests = tuple(test for test in found if test is not None)
         if not tests or (self.joint == "and" and len(tests) < len(found)):
             return None
-        return tests[0] if len(tests) == 1 else f"({f' {self.joint} '.join(tests)})"
+        return Predicate(self.joint, tests)
 
 
 def _edge(value: Ix, axes: Sequence[Symbol]) -> list[tuple[Ix, list[int]]] | None:

@@ -18,22 +18,26 @@ from rewrite.lowering import runtime
 from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, Names, listed, names_in, needed, quoted, render, tupled
 from rewrite.lowering.emitting import checked, emit
+from rewrite.lowering.kernels.c import runtime as c_runtime
 from rewrite.lowering.loops import Launcher
 from rewrite.lowering.outputs import before_update, returning, stored_and_returned
 from rewrite.lowering.replaying import autocast_context, replay_all
 from rewrite.lowering.scopes import whole
 from rewrite.lowering.writer import Writer
 
-_HELPERS = [name for name, value in vars(runtime).items() if getattr(value, "__module__", "") == runtime.__name__]
+_HELPERS = {
+    name: value
+    for module in (runtime, c_runtime)
+    for name, value in vars(module).items()
+    if getattr(value, "__module__", "") == module.__name__
+}
 """A helper may call only those before it."""
+_LIBRARIES = "base64 contextlib ctypes functools hashlib math operator os shlex".split()
+_LIBRARIES += "subprocess sys tempfile warnings zlib".split()
 _IMPORTS = {
-    "base64": "import base64",
-    "functools": "import functools",
-    "math": "import math",
-    "operator": "import operator",
-    "os": "import os",
-    "zlib": "import zlib",
+    **{name: f"import {name}" for name in _LIBRARIES},
     "Callable": "from collections.abc import Callable",
+    "Sequence": "from collections.abc import Sequence",
     "Any": "from typing import Any\n",
     "torch": "import torch",
     "F": "import torch.nn.functional as F",
@@ -41,7 +45,7 @@ _IMPORTS = {
     "triton": "import triton\nimport triton.language as tl",
 }
 _RESERVED = [*_HELPERS, *_IMPORTS, "tl", "BFLOAT16", "Refusal", "WEIGHTS", "forward", "fold", "folded"]
-_RESERVED += ["weights", "device", "dtype", "in_place"]
+_RESERVED += ["weights", "device", "dtype", "in_place", "INTERPRETED", "C_HEADER"]
 _UPCAST_FOR = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "recip", "sin", "cos", "pow"}
 """Models work around these in float32, and a float32 graph no longer shows where."""
 _TINY = {"float16": 2.0**-14, "bfloat16": 2.0**-126, "float32": 2.0**-126, "float64": 0.0}
@@ -95,7 +99,7 @@ def write(
         w.compute([*(x.wire for x in graph.results), *graph.effects])
         ending = stored_and_returned(w, places, freeze)
     lines = [*top.lines, *ending]
-    safe = _safe_dtypes(graph, floating, launcher is not None)
+    safe = _safe_dtypes(graph, floating, any("@triton.jit" in text for text in w.definitions))
     fold, lines = _split(w, lines, [*parameters, *places]) if freeze and not verbatim else ([], lines)
     functions = []
     if fold:
@@ -110,7 +114,9 @@ def write(
     read = dict(graph.weights) | {
         t.op.digest: t for t in graph.wires if isinstance(t.op, ops.Table) and t.op.data is None
     }
-    return Program(_file(read, [*w.definitions, *functions]), tuple(w.notes), tuple(read), bool(fold), verbatim)
+    appendix = "".join(f"\n\n{name} = {text}\n" for name, text in w.appendix.items())
+    source = _file(read, [*w.definitions, *functions]) + appendix
+    return Program(source, tuple(w.notes), tuple(read), bool(fold), verbatim)
 
 
 def _sizes(w: Writer, graph: Hypergraph, texts: dict[Wire, str]) -> list[Line]:
@@ -193,7 +199,7 @@ def _file(weights: dict[str, Wire], definitions: Sequence[str]) -> str:
     helpers: list[str] = []
     for name in reversed(_HELPERS):
         if name in wanted:
-            helpers.insert(0, inspect.getsource(getattr(runtime, name)).rstrip())
+            helpers.insert(0, inspect.getsource(_HELPERS[name]).rstrip())
             wanted.update(_names(helpers[0]))
     rows = []
     for name, wire in weights.items():

@@ -31,6 +31,8 @@ class Writer(Scopes):
         self.graph, self._emit = graph, emit
         self.definitions: list[str] = []
         """The functions and tables that the code refers to."""
+        self.appendix: dict[str, str] = {}
+        """Long string literals, such as C source, by the names that the end of the file gives them."""
         self.notes: list[str] = []
         self.differentiable = True
         """Whether autograd may be recording the code that is being written."""

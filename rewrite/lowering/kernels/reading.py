@@ -6,19 +6,14 @@ slides through the wire's edge, until it reaches an array in memory and becomes 
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 from hypergraph import build, ops
 from hypergraph.definitions import unfold
 from hypergraph.index import Ix, Symbol, positions, product
 from hypergraph.wire import Array, Wire
+from rewrite.lowering.kernels.tiles import HALVES, Obstacle
 from rewrite.lowering.positional import Predicate
-
-HALVES = ("float16", "bfloat16")
-
-
-class Obstacle(Exception):
-    """Why a nest cannot be a kernel."""
 
 
 def is_permutation(x: Array) -> bool:
@@ -40,10 +35,11 @@ def is_immediate(x: Array) -> bool:
     return isinstance(x.wire.op, ops.Constant | ops.Position) or Predicate.of(x) is not None
 
 
-def resolve(x: Array, inner: Set[Symbol]) -> Array:
+def resolve(x: Array, inner: Set[Symbol], spelling: Callable[[Wire], None] = lambda _: None) -> Array:
     """`x` as an immediate, a read of a wire outside the loops `inner`, or a permutation of a wire inside.
 
-    A widening cast is looked through, so the result may be narrower than `x`.
+    A widening cast is looked through, so the result may be narrower than `x`. `spelling` is told of each edge
+    that is replaced by simpler ones.
     """
     while not is_immediate(x):
         wire, op = x.wire, x.wire.op
@@ -53,6 +49,7 @@ def resolve(x: Array, inner: Set[Symbol]) -> Array:
         elif inner.isdisjoint(wire.free):
             break
         elif (spelt := _spelt_out(wire, inner)) is not None:
+            spelling(wire)
             x = x.over(spelt)
         elif is_permutation(x):
             break
@@ -75,7 +72,7 @@ def _slide(x: Array) -> Array:
 
 
 def _spelt_out(wire: Wire, inner: Set[Symbol]) -> Array | None:
-    """The wire in terms of operators that Triton has."""
+    """The wire in terms of operators that a kernel has."""
     if isinstance(wire.op, ops.Defined):
         return unfold(wire)
     if isinstance(wire.op, ops.Concat):

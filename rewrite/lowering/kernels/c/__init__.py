@@ -1,0 +1,1 @@
+"""Tile programs as C with portable vector types."""

@@ -1,0 +1,106 @@
+"""From a scan to a C kernel: its plan, its price, and the torch code that calls it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from hypergraph.index import Ix, Shape, Symbol
+from hypergraph.wire import Array, Wire
+from rewrite.lowering.code import Line, listed, tupled
+from rewrite.lowering.kernels import grid, passes
+from rewrite.lowering.kernels.blocks import Language
+from rewrite.lowering.kernels.c import functions, printer, runtime
+from rewrite.lowering.kernels.c.layout import Layout, is_double, lay_out
+from rewrite.lowering.kernels.nests import program_of
+from rewrite.lowering.kernels.tiles import Obstacle, TileProgram
+from rewrite.lowering.loops import Kernel
+from rewrite.lowering.scopes import Dims, extents, held, variable, whole
+from rewrite.lowering.views import tensor
+from rewrite.lowering.writer import Writer
+
+_ROOM = 4096
+"""The entries of a tile that leaves room for a few more in the first level of a core's cache."""
+_MOST_BYTES = 16 << 20
+"""Of one thread's tiles."""
+
+
+class Estimate(NamedTuple):
+    flops: float
+    """What a core could do of a large float32 matrix product in the time that the kernel takes on it."""
+    programs: int
+    scratch_bytes: int
+
+
+def compiler_problem() -> str | None:
+    """Why C kernels cannot be built here, or None if they can."""
+    return _problem(os.environ.get("CC"))
+
+
+@cache
+def _problem(compiler: str | None) -> str | None:
+    try:
+        runtime.build_c("int kernel(void) {\n#pragma omp parallel\n{}\nreturn 0;\n}")
+    except OSError as error:
+        return f"no working C compiler with OpenMP was found ({error})"
+    return None
+
+
+def _flat(x: Array) -> Shape:
+    """Where each entry of an array lies, if its wire is contiguous."""
+    offset: Ix = 0
+    for part, length in zip(x.index, x.wire.shape, strict=True):
+        offset = offset * length + part
+    return (offset,)
+
+
+def _planned(scan: Wire, place: Callable[[Wire], Array], sizes: Mapping[Symbol, int]) -> tuple[TileProgram, Layout]:
+    program = program_of(scan, Language(functions.FUNCTIONS, lambda wire: _flat(place(wire))))
+    grid.coalesce(program)
+    grid.share_out(program, _ROOM)
+    passes.hoist(program)
+    layout = lay_out(program, sizes)
+    if (size := printer.scratch_bytes(program, layout)) > _MOST_BYTES:
+        raise Obstacle(f"its tiles take {size >> 20} MiB")
+    return program, layout
+
+
+@lru_cache(1 << 10)
+def estimate(scan: Wire, sizes: tuple[tuple[Symbol, int], ...] = ()) -> Estimate | str:
+    """What an outermost scan would cost as a kernel on contiguous arrays, or why it cannot be one."""
+    try:
+        program, layout = _planned(scan, lambda wire: wire.array, dict(sizes))
+    except Obstacle as obstacle:
+        return str(obstacle)
+    return Estimate(32 * layout.cost, grid.typical(program.programs), printer.scratch_bytes(program, layout))
+
+
+def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:
+    """Raises `Obstacle` if the scan cannot be a kernel."""
+    results = [scan.sibling(port) for port in range(scan.ports)]
+    places = {x: held("result", x.shape, order, x.dtype) for x, order in zip(results, dims, strict=True)}
+
+    def place(wire: Wire) -> Array:
+        """The kernel reads a variable as it lies in memory, and makes any view of it by itself."""
+        if wire not in places:
+            x = w.expand(wire.array)
+            places[wire] = x if variable(x) else whole(w.bind(tensor(w, x), "array"), wire.type)
+        return places[wire]
+
+    program, layout = _planned(scan, place, {})
+    source = f'r"""\n{printer.source(program, layout)}\n"""'
+    name = next((name for name, text in w.appendix.items() if text == source), None) or w.names.new("KERNEL")
+    w.appendix[name] = source
+    w.appendix.pop("C_HEADER", None)
+    w.appendix["C_HEADER"] = f'r"""\n{functions.header(w.appendix.values())}\n"""'
+    arrays = [places[buffer.wire] for buffer in program.reads]
+    reads = (tupled([variable(x), w.sizes(x.wire.shape), f"torch.{x.dtype}"]) for x in arrays)
+    writes = (tupled([w.sizes(extents(x.shape, d)), f"torch.{x.dtype}"]) for x, d in zip(results, dims, strict=True))
+    arguments = [name, f"[{listed(reads)}]", f"[{listed(writes)}]", *(w.spell(size.ix) for size in program.sizes)]
+    if is_double(program):
+        arguments.append("double=True")
+    found = w.declare("results", 0)
+    attempt = Line((found,), f"run_c({listed(arguments)})")
+    return Kernel([attempt, Line((), f"if {found} is not None:", body=[Line((), f"return {found}")])], may_decline=True)

@@ -1,0 +1,212 @@
+"""Which axis of each tile and statement lies along the lanes of a vector, and what the program then costs.
+
+Costs are in multiply-adds of one vector of 64 bytes, whatever the machine, so that the source is the same on all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from hypergraph.index import Floor, Ix, Symbol, atoms_of, compute, from_terms, linear_in, symbols_of, terms_of
+from rewrite.lowering.kernels import grid, passes, tiles
+from rewrite.lowering.kernels.c import functions
+from rewrite.lowering.kernels.tiles import Assign, Expression, Loop, Read, Tile, TileProgram, Work, extent
+
+PADDING = 16
+"""A tile's lane axis is padded to a multiple of this, which is whole vectors on every machine."""
+_LANE_BY_LANE = 24
+_ACROSS_LANES = 16
+"""The cost of reducing the lanes of a vector to one."""
+
+
+class Slope(NamedTuple):
+    """An index moves by `step` from one lane to the next, for as long as none of `floors` changes."""
+
+    step: Ix
+    floors: tuple[Floor, ...]
+
+
+@lru_cache(1 << 12)
+def slope(x: Ix, lane: Symbol | None) -> Slope | None:
+    """None if the index is not linear in the lane, even piece by piece."""
+    if lane not in symbols_of(x):
+        return Slope(0, ())
+    floors = tuple(dict.fromkeys(a for a in atoms_of(x) if isinstance(a, Floor) and lane in a.symbols))
+    steps = []
+    for part in (x, *(floor.top for floor in floors)):
+        steps.append(linear_in(from_terms(term for term in terms_of(part) if lane in term[0]), lane))
+    if None in steps or any(lane in symbols_of(floor.bottom) for floor in floors):
+        return None
+    assert steps[0] is not None
+    return Slope(steps[0][0], floors)
+
+
+def gather_slope(read: tiles.Gather, lane: Symbol | None) -> Slope | None:
+    return None if any(lane in x.symbols for x in read.operands) else slope(read.index[0], lane)
+
+
+def rows_of(statement: Work, lane: Symbol | None) -> Symbol | None:
+    """The axis along which a product's block of sums shares the vectors that it loads."""
+    product = tiles.reduction_in(statement.value)
+    if not isinstance(product, tiles.Product) or lane not in statement.axes:
+        return None
+    vectors = [side.symbols for side in product.operands if lane in side.symbols]
+    free = [axis for axis in statement.axes if not any(axis in symbols for symbols in vectors)]
+    return max(free, key=lambda axis: axis.most, default=None)
+
+
+@dataclass
+class Layout:
+    tiles: dict[Tile, Symbol | None]
+    """The axis of each tile that is contiguous."""
+    lanes: dict[Work, Symbol | None]
+    cost: float
+
+
+def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
+    """The cheapest layout that is found. A load that gains nothing from a tile of its own moves to its readers."""
+    planner = _Planner(program, sizes)
+    seeds = ({t: _seed(t, family) for t in program.tiles()} for family in grid.families(program) or [frozenset()])
+    chosen = min(map(planner.improved, seeds), key=planner.total)
+    planner.drop_copies(chosen)
+    chosen = planner.improved({tile: chosen[tile] for tile in program.tiles()})
+    return Layout(chosen, {s: planner.best(s, chosen)[1] for s in program.work()}, planner.total(chosen))
+
+
+def _seed(tile: Tile, family: grid.Family) -> Symbol | None:
+    return next((axis for axis in tile.axes if axis in family), tile.axes[-1] if tile.axes else None)
+
+
+def is_double(program: TileProgram) -> bool:
+    return any(node.dtype == "float64" for statement in program.work() for node in statement.value.nodes())
+
+
+class _Planner:
+    def __init__(self, program: TileProgram, sizes: Mapping[Symbol, int]) -> None:
+        self.program, self.width = program, PADDING // 2 if is_double(program) else PADDING
+        self.values = {size: sizes.get(size, grid.typical(size.ix)) for size in program.sizes}
+        programs = math.prod(self._enter(dimension) for dimension in program.grid)
+        self.runs = dict(self._runs(program.setup, 1)) | dict(self._runs(program.body, programs))
+        self._forget()
+
+    def _forget(self) -> None:
+        self.readers = passes.readers_of(self.program)
+        self.touched = {s: _tiles_of(s) for s in self.program.work()}
+        self.known: dict[tuple[Work, tuple[Symbol | None, ...]], tuple[float, Symbol | None]] = {}
+
+    def _enter(self, steps: tiles.Range) -> float:
+        """The usual number of steps. The counter is taken to be half way."""
+        low, high = max(map(self._value, steps.lows)), min(map(self._value, steps.highs))
+        count = max(1, math.ceil((high - low) / steps.step))
+        self.values[steps.start] = low + count // 2 * steps.step
+        if steps.length is not None:
+            self.values[steps.length] = max(1, math.ceil((high - low) / count))
+        return count
+
+    def _value(self, x: Ix) -> int:
+        return int(compute(x, self.values))
+
+    def _runs(self, block: Sequence[tiles.Statement], times: float) -> Iterator[tuple[Work, float]]:
+        for statement in block:
+            if isinstance(statement, Loop):
+                yield from self._runs(statement.body, times * self._enter(statement.range))
+            else:
+                yield statement, times / 8 if isinstance(statement, Assign) and statement.unless else times
+
+    def total(self, chosen: Mapping[Tile, Symbol | None]) -> float:
+        return sum(self.best(statement, chosen)[0] for statement in self.touched)
+
+    def improved(self, chosen: dict[Tile, Symbol | None]) -> dict[Tile, Symbol | None]:
+        """Change one tile at a time, for as long as that helps."""
+        for _ in range(3):
+            before = dict(chosen)
+            for tile in (tile for tile in chosen if len(tile.axes) > 1):
+                affected = [statement for statement, touched in self.touched.items() if tile in touched]
+                costs = {}
+                for axis in (chosen[tile], *tile.axes):
+                    chosen[tile] = axis
+                    costs[axis] = sum(self.best(statement, chosen)[0] for statement in affected)
+                chosen[tile] = min(costs, key=costs.__getitem__)
+            if chosen == before:
+                break
+        return chosen
+
+    def drop_copies(self, chosen: Mapping[Tile, Symbol | None]) -> None:
+        fixed = passes.fixed_tiles(self.program)
+        for block in passes.blocks_of(self.program):
+            for copy in [s for s in block if isinstance(s, Assign) and s.tile in fixed and tiles.is_load(s.value)]:
+                readers = {reader: reader.value for reader in self.readers[copy.tile]}
+                before = sum(self.best(statement, chosen)[0] for statement in (copy, *readers))
+                for reader in readers:
+                    reader.value = passes.inlined(reader.value, copy)
+                if sum(self._best(reader, chosen)[0] for reader in readers) <= before:
+                    block.remove(copy)
+                    self._forget()
+                else:
+                    for reader, value in readers.items():
+                        reader.value = value
+
+    def best(self, statement: Work, chosen: Mapping[Tile, Symbol | None]) -> tuple[float, Symbol | None]:
+        """The least cost of all the runs of a statement, and its lane axis for that."""
+        key = statement, tuple(chosen[tile] for tile in self.touched[statement])
+        if key not in self.known:
+            self.known[key] = self._best(statement, chosen)
+        return self.known[key]
+
+    def _best(self, statement: Work, chosen: Mapping[Tile, Symbol | None]) -> tuple[float, Symbol | None]:
+        every = tiles.domain(statement)
+        own = [chosen[statement.tile]] if isinstance(statement, Assign) else list(statement.axes[::-1]) or [None]
+        options = ((self._cost(statement, lane, chosen), lane) for lane in (*own, *every[len(statement.axes) :]))
+        cost, lane = min(options, key=lambda option: option[0])
+        return cost * self.runs[statement], lane
+
+    def _cost(self, statement: Work, lane: Symbol | None, chosen: Mapping[Tile, Symbol | None]) -> float:
+        def vectors(axes: tiles.Axes) -> float:
+            return math.prod(math.ceil(self._value(extent(a)) / (self.width if a is lane else 1)) for a in axes)
+
+        def of(x: Expression) -> float:
+            return 0 if isinstance(x, tiles.Reduction) else _node_cost(x, lane, chosen) + sum(map(of, set(x.operands)))
+
+        written = _access_cost(statement.place, lane, chosen) if isinstance(statement, tiles.Store) else 1
+        each = of(statement.value) + written
+        reduction = tiles.reduction_in(statement.value)
+        if reduction is None:
+            return vectors(statement.axes) * each
+        step = sum(map(of, reduction.operands))
+        if (rows := rows_of(statement, lane)) is not None:
+            # A block of sums shares its loads, and is as slow with too few rows as with enough.
+            step = (1 + step / 10) * max(1, 4 / self._value(extent(rows)))
+        else:
+            step += functions.combining(reduction).cost + 0.5
+        each += _ACROSS_LANES if lane in reduction.axes else 0
+        return vectors(statement.axes) * (each + vectors(reduction.axes) * step)
+
+
+def _tiles_of(statement: Work) -> list[Tile]:
+    written = [statement.tile] if isinstance(statement, Assign) else []
+    return list(dict.fromkeys([*written, *(tile for tile, _ in tiles.tile_reads(statement.value))]))
+
+
+def _node_cost(x: Expression, lane: Symbol | None, chosen: Mapping[Tile, Symbol | None]) -> float:
+    if isinstance(x, Read):
+        return _access_cost(x, lane, chosen)
+    if isinstance(x, tiles.Call):
+        return functions.spelling(x).cost
+    found = (slope(index, lane) for index in x.indices())
+    return sum(2 if line is not None and not line.floors else 2 * _LANE_BY_LANE for line in found)
+
+
+def _access_cost(read: Read, lane: Symbol | None, chosen: Mapping[Tile, Symbol | None]) -> float:
+    if isinstance(read.source, Tile):
+        along = [own for own, axis in zip(read.source.axes, tiles.axes_in(read), strict=True) if axis is lane]
+        return 0.5 if along in ([], [chosen[read.source]]) else _LANE_BY_LANE
+    line = gather_slope(read, lane) if isinstance(read, tiles.Gather) else slope(read.index[0], lane)
+    if line is None or any(grid.typical(floor.bottom) < PADDING for floor in line.floors):
+        return 2 * _LANE_BY_LANE
+    conversion = 0 if read.dtype in ("float32", "float64") else 3
+    divisions = sum(isinstance(atom, Floor) for atom in atoms_of(read.index[0])) / 2 + 3 * len(line.floors)
+    return conversion + divisions + (0.5 if line.step == 0 else 1 if line.step == 1 else _LANE_BY_LANE)

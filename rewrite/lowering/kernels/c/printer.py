@@ -1,0 +1,210 @@
+"""A tile program as one C function: `int kernel(arrays, sizes, threads)`, which returns a fault or zero."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from hypergraph.index import Ix, Symbol, product
+from rewrite.lowering.code import grouped
+from rewrite.lowering.kernels import tiles
+from rewrite.lowering.kernels.c import functions
+from rewrite.lowering.kernels.c.functions import kind, storage
+from rewrite.lowering.kernels.c.layout import Layout, is_double, rows_of
+from rewrite.lowering.kernels.c.vectors import Memory, Vectors
+from rewrite.lowering.kernels.tiles import Assign, Loop, Range, Reduction, TileProgram, Work, extent
+
+_WORTH_THREADS = 8192
+"""The cost below which waking other threads takes longer than the work."""
+_WORTH_UNROLLING = 12
+"""The nodes of a reduction's operand, up to which several vectors of it are summed side by side."""
+
+
+def memory_of(program: TileProgram, layout: Layout) -> Memory:
+    return Memory(program, layout, "float64" if is_double(program) else "float32")
+
+
+def source(program: TileProgram, layout: Layout) -> str:
+    printer = _Printer(memory_of(program, layout))
+    printer.kernel()
+    return "\n".join(printer.rows)
+
+
+class _Printer:
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.program, self.text = memory, memory.program, memory.text
+        self.rows: list[str] = []
+        self.depth = 0
+
+    def add(self, *lines: str) -> None:
+        self.rows += ["    " * self.depth + line for line in lines]
+
+    @contextlib.contextmanager
+    def block(self, *heads: str, end: str = "}") -> Iterator[None]:
+        """One pair of braces, under any number of loops and tests."""
+        *outer, last = heads or [""]
+        before = self.depth
+        for head in outer:
+            self.add(head)
+            self.depth += 1
+        self.add(f"{last} {{".lstrip())
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.add(end)
+        self.depth = before
+
+    def kernel(self) -> None:
+        program, memory = self.program, self.memory
+        with self.block("struct tiles", end="};"):
+            for tile in program.tiles():
+                room = " * ".join(map(str, memory.capacities(tile).values())) or "1"
+                self.add(f"_Alignas(64) {memory.held_as(tile)}_t {tile.name}[{room}];")
+            self.add("_Alignas(64) char end;")
+        self.add("")
+        with self.block("int kernel(void **arrays, const long *sizes, int threads)"):
+            for k, buffer in enumerate([*program.reads, *program.writes]):
+                constness = "const " if buffer in program.reads else ""
+                self.add(f"{constness}{storage(buffer.dtype)}_t *restrict {buffer.name} = arrays[{k}];")
+            self.add(*(f"const long {program.name(size)} = sizes[{k}];" for k, size in enumerate(program.sizes)))
+            self.add(f"const long programs = {self.text(program.programs)};", "int fault = 0;")
+            is_small = not program.sizes and memory.layout.cost < _WORTH_THREADS
+            count = "1" if is_small else "most(1, least(threads, programs))"
+            self.add(f"#pragma omp parallel num_threads({count}) reduction(| : fault)")
+            with self.block():
+                self.thread()
+            self.add("return fault;")
+
+    def thread(self) -> None:
+        program = self.program
+        self.add(
+            "void *room = calloc(1, sizeof(struct tiles) + 64);",
+            "struct tiles *restrict t = (void *)(((uintptr_t)room + 63) & ~(uintptr_t)63);",
+            "if (!room) fault |= 2;",
+        )
+        if program.setup:
+            with self.block("if (room)"):
+                self.statements(program.setup)
+        is_uneven = any(dimension.descending for dimension in program.grid) or any(tiles.loops_in(program.body))
+        self.add(f"#pragma omp for schedule({'dynamic' if is_uneven else 'static'}) nowait")
+        with self.block("for (long program = 0; program < programs; program++)"):
+            self.add("if (!room) continue;")
+            for k, dimension in enumerate(program.grid):
+                within = product(later.count for later in program.grid[k + 1 :])
+                turn = "program" if within == 1 else f"program / {grouped(self.text(within))}"
+                turn = f"{turn} % {grouped(self.text(dimension.count))}" if k else turn
+                turn = f"{self.text(dimension.count - 1)} - {turn}" if dimension.descending else turn
+                first = turn if dimension.step == 1 else f"{dimension.step} * ({turn})"
+                first = first if dimension.lows == (0,) else f"{self.text(dimension.lows[0])} + {first}"
+                self.add(f"const long {program.name(dimension.start)} = {first};")
+                self.length(dimension)
+            self.statements(program.body)
+        self.add("free(room);")
+
+    def extreme(self, function: str, values: Sequence[Ix]) -> str:
+        first, *rest = values
+        return f"{function}({self.text(first)}, {self.extreme(function, rest)})" if rest else self.text(first)
+
+    def length(self, steps: Range) -> None:
+        if steps.length is not None:
+            self.add(f"const long {self.program.name(steps.length)} = {self.extreme('least', steps.lengths)};")
+
+    def statements(self, block: Iterable[tiles.Statement]) -> None:
+        for statement in block:
+            if isinstance(statement, Loop):
+                self.loop(statement)
+            elif isinstance(statement, Assign) and statement.unless:
+                test = statement.unless.text(lambda x: f"{self.text(x)} >= 0", ("&&", "||"))
+                with self.block(f"if (!({test}))"):
+                    self.work(statement)
+            else:
+                self.work(statement)
+
+    def loop(self, loop: Loop) -> None:
+        steps, name = loop.range, self.program.name(loop.range.start)
+        low, high = self.extreme("most", steps.lows), self.extreme("least", steps.highs)
+        with self.block(f"for (long {name} = {low}; {name} < {high}; {name} += {steps.step})"):
+            self.length(steps)
+            self.statements(loop.body)
+
+    def over(self, axes: Iterable[Symbol], lane: Symbol | None) -> list[str]:
+        """A loop for each axis, with that over the lane axis innermost."""
+        loops = []
+        for axis in sorted(axes, key=lambda axis: axis is lane):
+            name = axis.name
+            step = f"{name} += LANES" if axis is lane else f"{name}++"
+            loops.append(f"for (long {name} = 0; {name} < {self.text(extent(axis))}; {step})")
+        return loops
+
+    def work(self, statement: Work) -> None:
+        lane, reduction = self.memory.layout.lanes[statement], tiles.reduction_in(statement.value)
+        if reduction is None:
+            with self.block(*self.over(statement.axes, lane)):
+                self.finish(statement, lane, {})
+        elif lane is not None and lane in statement.axes:
+            self.side_by_side(statement, reduction, lane)
+        else:
+            self.across_lanes(statement, reduction, lane)
+
+    def finish(self, statement: Work, lane: Symbol | None, known: dict[tiles.Expression, str]) -> None:
+        """Compute one vector of a statement, and put it in its place."""
+        vectors = Vectors(self.memory, lane, known)
+        value = vectors.value(statement.value)
+        if isinstance(statement, tiles.Require):
+            vectors.lines.append(f"if (!all_hold({value}, {vectors.live})) fault |= 1;")
+        else:
+            vectors.store(tiles.whole(statement.tile) if isinstance(statement, Assign) else statement.place, value)
+        self.add(*vectors.lines)
+
+    def accumulate(self, reduction: Reduction, lane: Symbol | None, total: str) -> None:
+        vectors = Vectors(self.memory, lane)
+        term = " * ".join(map(vectors.value, reduction.operands))
+        if lane in reduction.axes and vectors.live == "live":
+            padded = f"where_{kind(reduction.dtype)}(first_lanes(live), {term}, {functions.neutral(reduction)})"
+            term = vectors.bind(kind(reduction.dtype), f"live == LANES ? {term} : {padded}")
+        self.add(*vectors.lines, f"{total} = {functions.combining(reduction).template.format(total, term)};")
+
+    def across_lanes(self, statement: Work, reduction: Reduction, lane: Symbol | None) -> None:
+        """A reduction whose own axis lies along the lanes."""
+        with self.block(*self.over(statement.axes, None)):
+            self.add(f"{kind(reduction.dtype)} sum = {functions.neutral(reduction)};")
+            with self.block(*self.over(reduction.axes, lane)):
+                self.accumulate(reduction, lane, "sum")
+            if lane is not None:
+                folded = functions.combining(reduction).template.format("sum", "SWAPPED(sum, half)")
+                self.add(f"UNROLL for (int half = LANES / 2; half; half /= 2) sum = {folded};")
+            self.finish(statement, None, {reduction: "sum"})
+
+    def side_by_side(self, statement: Work, reduction: Reduction, lane: Symbol) -> None:
+        """A block of sums stays in registers. Rows beyond the end repeat the last, and are not stored."""
+        assert isinstance(statement, Assign)
+        rows, room = rows_of(statement, lane), self.memory.capacities(statement.tile)
+        is_light = sum(1 for _ in reduction.nodes()) <= _WORTH_UNROLLING
+        height = "1" if rows is None else self.text(extent(rows))
+        down = "1" if rows is None else f"DOWN(across, {room[rows]})"
+        outer = self.over((axis for axis in statement.axes if axis not in (lane, rows)), None)
+        outer.append(f"for (long first = 0; first < {self.text(extent(lane))}; first += across * LANES)")
+        outer += [] if rows is None else [f"for (long top = 0; top < {height}; top += down)"]
+        position = f"const long {lane.name} = first + c * LANES"
+        if rows is not None:
+            is_whole = f"{height} % down == 0 ? top + r : " if isinstance(extent(rows), int) else ""
+            position += f", {rows.name} = {is_whole}least(top + r, {height} - 1)"
+        with self.block():
+            self.add(f"enum {{ across = {f'ACROSS({room[lane]})' if is_light else 1}, down = {down} }};")
+            with self.block(*outer):
+                self.add(f"{kind(reduction.dtype)} sum[down][across];")
+                self.add(f"EACH_SUM sum[r][c] = {functions.neutral(reduction)};")
+                with self.block(*self.over(reduction.axes, None), "EACH_SUM"):
+                    self.add(f"{position};")
+                    self.accumulate(reduction, lane, "sum[r][c]")
+                with self.block("EACH_SUM"):
+                    self.add(f"{position};", *([] if rows is None else [f"if (top + r >= {height}) continue;"]))
+                    self.finish(statement, lane, {reduction: "sum[r][c]"})
+
+
+def scratch_bytes(program: TileProgram, layout: Layout) -> int:
+    """What each thread holds. Raises `Obstacle` if there is no limit."""
+    memory = memory_of(program, layout)
+    widths = {"boolean": 1, "float32": 4}
+    return sum(math.prod(memory.capacities(t).values()) * widths.get(memory.held_as(t), 8) for t in program.tiles())
