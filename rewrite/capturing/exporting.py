@@ -29,6 +29,7 @@ from rewrite.capturing.loops.replay import Replay
 from rewrite.capturing.python_state import PythonState
 from rewrite.capturing.signature import Layout, Signature, take_apart
 from rewrite.capturing.sizes import Range, Sizes, read_symbols
+from rewrite.capturing.stand_ins import restore_operators
 from rewrite.capturing.watching import Watcher, is_users
 
 
@@ -178,6 +179,7 @@ class _Attempt:
             self.program = self._export(flat, examples, shapes)
             if self.watcher.replay:
                 self.watcher.replay.restore(self.program.graph_module)
+            restore_operators(self.program)
         except Exception as error:
             self.error = error
         finally:

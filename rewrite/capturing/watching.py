@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from hypergraph.errors import RewriteError
 from rewrite.capturing import private
 from rewrite.capturing.loops.replay import Replay
+from rewrite.capturing.stand_ins import for_tracing
 
 _LIBRARY = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _NUMBER_TESTS = (torch.SymInt.__bool__.__code__, torch.SymFloat.__bool__.__code__)
@@ -85,6 +86,7 @@ class Watcher(TorchFunctionMode):
                 if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                     # A literal that is made on the meta device would lose its value.
                     return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+                func = for_tracing(func, args)
                 return replay.call(func, args, kwargs) if replay else func(*args, **kwargs)
         finally:
             self._in_operator = False

@@ -1,6 +1,7 @@
 """What the search leaves alone is the model's own call, to the last bit."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -143,3 +144,44 @@ def test_a_form_follows_autocast_wherever_it_was_made():
         with pytest.warns(UserWarning, match="other autocast settings"):
             torch.testing.assert_close(outside(x), model(x), rtol=0, atol=0)
             assert not torch.equal(copied(x)[0], model(x)[0])
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_is_one_call_at_any_length(layer):
+    model, x = layer(3, 4, 2, batch_first=True, dropout=0.5), torch.randn(2, 5000, 3)
+    graph = capture(model, (x,), dynamic_shapes=({1: torch.export.Dim("n")},))
+    assert len(graph.wires) < 100
+    for calls in ("all", "unchanged", "none"):
+        lowered = lower(graph, original=model, own_calls=calls)
+        assert ("for step" in lowered.source) == (calls == "none")
+        results = []
+        for function in (lowered.module, model):
+            torch.manual_seed(0)
+            results.append(function(x[:, :7]))
+        torch.testing.assert_close(*results)
+
+
+def test_a_selection_is_priced_and_run_as_the_model_runs_it():
+    def model(x, router, up):
+        out, chosen = torch.zeros_like(x), (x @ router).argmax(-1)
+        for k in range(len(up)):
+            (rows,) = torch.where(chosen == k)
+            out = out.index_add(0, rows, (x[rows] @ up[k]).relu())
+        return out[:, :1].sin()[-1:] + out
+
+    args = torch.randn(64, 32), torch.randn(32, 4), torch.randn(4, 32, 32)
+    form = rewrite.optimize(model, args, backend="torch")
+    assert form.original_cost.flops < 4 * 2 * 64 * 32 * 32 / 2
+    assert form.source.count("index_add") >= 4 and torch.equal(form.module(*args), model(*args))
+
+
+@pytest.mark.parametrize(("seconds", "outcome"), [((1.0, 1.2), "nothing was gained"), ((1.0, 0.9), "measured 900 ms")])
+def test_a_gain_in_doubt_is_timed(monkeypatch, seconds, outcome):
+    def model(x, w):
+        return (x @ w)[:400]
+
+    clock = itertools.cycle(seconds)
+    monkeypatch.setattr("rewrite.optimising.baseline.seconds_per_call", lambda *_: next(clock))
+    form = rewrite.optimize(model, (torch.randn(640, 512), torch.randn(512, 512)), backend="torch")
+    assert any(note.startswith(outcome) for note in form.notes)
+    assert (form.label == "the original") == (outcome == "nothing was gained")
