@@ -25,6 +25,7 @@ from rewrite.optimising.cost import (
     body_of,
     duration,
     is_view,
+    kernel_of,
     operations,
     schedule,
     tiles_loaded,
@@ -64,15 +65,19 @@ class Breakdown:
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         costs = self._costs
-        wires = schedule(costs.roots(self._graph), set())
-        edges = [w for w in {(w.op, w.operands): w for w in wires}.values() if costs.edge(w).kernels]
+        roots = costs.roots(self._graph)
+        calls = costs.own_calls(roots, self._graph.origins)
+        firsts = {kernel_of(w, calls): w for w in reversed(schedule(roots, set(), calls))}
+        priced = {w: calls[w].cost if w in calls else costs.edge(w) for w in reversed(firsts.values())}
+        # A call of the model is described by the edge that takes longest.
+        main = {w: max(calls[w].edges, key=costs.seconds) if w in calls else w for w in priced if priced[w].kernels}
 
         def kind(w: Wire) -> tuple[object, ...]:
-            return _name(w, costs), costs.edge(w), tuple(x.shape for x in w.operands)
+            return _name(main[w], costs), priced[w], tuple(x.shape for x in main[w].operands)
 
-        counts, examples = Counter(map(kind, edges)), {kind(w): w for w in edges}
-        ordered = sorted(counts, key=lambda k: -counts[k] * costs.seconds(examples[k]))
-        return tuple(_Formulas(costs).kernel(examples[k], counts[k]) for k in ordered)
+        counts, examples = Counter(map(kind, main)), {kind(w): w for w in main}
+        ordered = sorted(examples.values(), key=lambda w: -counts[kind(w)] * priced[w].seconds)
+        return tuple(_Formulas(costs).kernel(main[w], priced[w], counts[kind(w)]) for w in ordered)
 
     def to_json(self) -> dict[str, Any]:
         total = {} if self._is_free else self.total.to_json()
@@ -151,8 +156,8 @@ class _Formulas:
     """The values of the symbols of the loops around, at their middle steps."""
     _sizes: dict[Any, Symbol] = field(default_factory=dict)
 
-    def kernel(self, wire: Wire, count: int) -> Kernel:
-        costs, cost = self.costs, self.costs.edge(wire)
+    def kernel(self, wire: Wire, cost: Cost, count: int) -> Kernel:
+        costs = self.costs
         results = sum(self._bytes(wire.sibling(port).array) for port in range(wire.ports))
         reads = [w.array for w in children(wire)] if isinstance(wire.op, ops.Scan) else dict.fromkeys(wire.operands)
         touched = results + sum(map(self._bytes, reads))

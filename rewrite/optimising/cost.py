@@ -153,16 +153,11 @@ class CostModel:
 
     def total(self, roots: Sequence[Wire], outside: Iterable[Wire] = (), calls: Mapping[Wire, OwnCall] = {}) -> Cost:
         """The cost of computing some wires from those `outside`, each value being freed after its last use."""
-        given = set(outside)
-
-        def reads(wire: Wire) -> Sequence[Wire]:
-            return () if wire in given else calls[wire].inputs if wire in calls else children(wire)
-
-        order = [wire for wire in ordered(roots, reads) if wire not in given]
+        order = schedule(roots, set(outside), calls)
         holder = {w: w for w in order}
         for wire in order:
             holder[wire] = holder.get(wire.inputs[0], wire) if is_view(wire) else wire
-        last = {holder[w]: k for k, wire in enumerate(order) for w in (wire, *reads(wire)) if w in holder}
+        last = {holder[w]: k for k, wire in enumerate(order) for w in (wire, *reads_of(wire, calls)) if w in holder}
         last |= {holder[w]: len(order) for w in roots if w in holder}
         total, held, edges = Cost(), 0.0, set()
         freed: dict[int, float] = {}
@@ -170,8 +165,7 @@ class CostModel:
             cost = calls[wire].cost if wire in calls else self.edge(wire)
             own = self.size(wire) if cost.kernels and not is_view(wire) else 0
             held, freed[last.get(wire, k)] = held + own, freed.get(last.get(wire, k), 0) + own
-            key = (calls[wire].call, calls[wire].inputs) if wire in calls else (wire.op, wire.operands)
-            if key not in edges:
+            if (key := kernel_of(wire, calls)) not in edges:
                 total += Cost(cost.flops, cost.bytes, held + cost.peak_bytes, cost.seconds, cost.kernels)
                 edges.add(key)
             held -= freed.pop(k, 0)
@@ -362,9 +356,18 @@ def is_view(wire: Wire) -> bool:
     return isinstance(wire.op, ops.Map) and wire.op.name in ("copy", "detach")
 
 
-def schedule(roots: Iterable[Wire], outside: set[Wire]) -> list[Wire]:
-    """The wires between `outside` and the roots, inputs first. A scan counts as one."""
-    return [w for w in ordered(roots, lambda w: () if w in outside else children(w)) if w not in outside]
+def schedule(roots: Iterable[Wire], outside: set[Wire], calls: Mapping[Wire, OwnCall] = {}) -> list[Wire]:
+    """The wires between `outside` and the roots, inputs first. A scan counts as one, and so does each of `calls`."""
+    return [w for w in ordered(roots, lambda w: () if w in outside else reads_of(w, calls)) if w not in outside]
+
+
+def reads_of(wire: Wire, calls: Mapping[Wire, OwnCall]) -> Sequence[Wire]:
+    return calls[wire].inputs if wire in calls else children(wire)
+
+
+def kernel_of(wire: Wire, calls: Mapping[Wire, OwnCall]) -> object:
+    """The same for all the results of one edge or call."""
+    return (calls[wire].call, calls[wire].inputs) if wire in calls else (wire.op, wire.operands)
 
 
 def _needs_copy(x: Array, wire: Wire) -> bool:
