@@ -132,8 +132,8 @@ class Engine:
                 self._rows["NewReading"].append((number, slot, (narrowed | invariant).value))
 
     def _is_narrowed(self, x: Array) -> bool:
-        # A draw has no batch axes, but a slice of one is reported as blocked.
-        rank = len(x.index) if x.wire.op.is_random else x.wire.degree
+        # A draw or a call has no batch axes. But sliding is blocked at the one, and a rule may replace the other.
+        rank = x.wire.degree if x.wire.op.broadcasts else len(x.index)
         if x.is_whole or not rank:
             return False
         read = self._context.count(x.shape[k] for k in axes_of(x.index[:rank], x.shape))
