@@ -25,12 +25,14 @@ from rewrite.capturing import private
 from rewrite.capturing.activations import marking
 from rewrite.capturing.arguments import fixed_at_one, flat_specs, positional_names, size_names
 from rewrite.capturing.functions import Application, intercepting
+from rewrite.capturing.kernels import Kernels
 from rewrite.capturing.loops.replay import Replay
 from rewrite.capturing.python_state import PythonState
 from rewrite.capturing.signature import Layout, Signature, take_apart
 from rewrite.capturing.sizes import Range, Sizes, read_symbols
 from rewrite.capturing.stand_ins import restore_operators
 from rewrite.capturing.watching import Watcher, is_users
+from rewrite.lifting import Unreadable
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Traced:
     """What the model does and a module made from the graph would not, each with a remedy."""
     for_export: Callable[[], Traced] | None = None
     """If the model asked whether it is being compiled or exported: traces it again, and answers that it is."""
+    kernels: Kernels = field(default_factory=Kernels)
 
     @functools.cached_property
     def ranges(self) -> dict[Any, Range]:
@@ -108,13 +111,18 @@ def _trace(
     with _isolated():
         done = attempt(entrywise=())
         for_export = functools.partial(_trace, model, signature, tensors, specs, done.watcher.asked_at)
-        if done.error and done.watcher.asked_at:
+        if done.error and done.watcher.asked_at and not isinstance(done.error, Unreadable):
             return for_export()
         done.require_success()
-        backwards = [(call, call.backward()) for call in done.applications.values()]
+        # A backward is tried by running it, which one that goes with a kernel may not survive.
+        backwards = [(x, "other" if done.kernels.launches else x.backward()) for x in done.applications.values()]
         if entrywise := {call.identity for call, kind in backwards if kind == "entrywise"}:
             done = attempt(entrywise=entrywise)
             done.require_success()
+    notes += done.kernels.notes
+    if done.kernels.launches:
+        remedy = "Register its wrapper with torch.library.custom_op, which keeps it as a call."
+        unkept.append(("a Triton kernel is read for its values alone, with no gradient", remedy))
     for call, kind in backwards:
         name = call.function.__qualname__
         if kind == "other":
@@ -146,6 +154,7 @@ def _trace(
         done.activation_trees,
         tuple(unkept),
         for_export if done.watcher.asked_at else None,
+        done.kernels,
     )
 
 
@@ -169,6 +178,7 @@ class _Attempt:
         self.given = self.signature = signature
         self.watcher = Watcher(self.owner, _Attempt._run.__code__)
         self.applications: dict[Hashable, Application] = {}
+        self.kernels = Kernels()
         self.error: Exception | None = None
         self.state = PythonState(model)
         # Each input is an object of its own, or export would take `f(x, x)` for a function of one tensor.
@@ -212,6 +222,7 @@ class _Attempt:
             watcher.as_if_eager() if self.eager else contextlib.nullcontext(),
             watcher.branches() if self.has_free_sizes else contextlib.nullcontext(),
             watcher.seeds(),
+            self.kernels.reading(),
             watcher,
         ):
             result = self.model(*args, **kwargs)

@@ -38,6 +38,7 @@ from rewrite.capturing.sizes import SizeError, Sizes
 from rewrite.capturing.slots import Slot, Step, may_be_shared, recipe_of
 from rewrite.capturing.transcript import Recorder, ambient_autocast
 from rewrite.capturing.writing import written_through
+from rewrite.lifting import UNWRITTEN, undefined
 
 _IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
 _VIEW_OR_COPY = frozenset(["reshape", "reshape_as", "flatten", "ravel", "contiguous"])
@@ -72,6 +73,9 @@ class Interpreter:
         self._within: Origin | None = None
         """The call whose decomposition is being read."""
         self._may_be_opaque = True
+        self.tracks_unwritten = False
+        """Whether the entries of a `torch.empty` are unknowns, as they are for a model that launches kernels."""
+        self._empties = 0
         self.recorder = Recorder(self.read, self._frozen, self.effects, free_in(tuple(sizes.symbols.values())))
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -127,6 +131,13 @@ class Interpreter:
     def draw(self, kind: Type, name: str, **params: Any) -> Array:
         self.effects.append(Wire(ops.Draw(kind, name, len(self.effects), tuple(sorted(params.items())))))
         return self.effects[-1].array
+
+    def empty(self, kind: Type) -> Array:
+        if not self.tracks_unwritten:
+            self.note("no entry of a torch.empty is read before it is written")
+            return b.constant(0, kind.dtype, kind.shape)
+        self._empties += 1
+        return undefined(f"{UNWRITTEN} (number {self._empties} of the model's)", *kind)
 
     def detach(self, x: Array) -> Array:
         return b.pointwise("detach", x) if self._has_gradient(x.wire) else x

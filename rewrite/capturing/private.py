@@ -78,6 +78,26 @@ def python_decomposition(op: OpOverload) -> Any:
     return _find("torch._decomp:decomposition_table").get(op)
 
 
+def custom_operator_body(function: Any) -> Any:
+    """The Python function of an operator that `torch.library.custom_op` made, if it has just the one."""
+    if not isinstance(function, OpOverload | _OPERATOR_PACKET):
+        return None
+    name = "::".join(str(function).split(".")[:2])
+    definition = _find("torch._library.custom_ops:OPDEFS").get(name)
+    return (
+        _attribute("_init_fn")(definition) if definition and len(_attribute("_backend_fns")(definition)) == 1 else None
+    )
+
+
+_OPERATOR_PACKET = _find("torch._ops:OpOverloadPacket")
+
+
+def plain_triton() -> contextlib.AbstractContextManager[None]:
+    """Has `torch.library.wrap_triton` give back its kernel as it is."""
+    manager: contextlib.AbstractContextManager[None] = _find("torch._library.triton:set_wrap_triton_enabled")(False)
+    return manager
+
+
 # Tensors
 
 version = _attribute("_version")

@@ -64,6 +64,7 @@ class _Translation:
     def run(self) -> Hypergraph:
         self.sizes = self.traced.sizes(*self.free)
         self.interpreter = Interpreter(self.sizes, trusts_storage=bool(self.traced.prefix))
+        self.interpreter.tracks_unwritten = bool(self.traced.kernels.launches)
         self.inputs: list[Wire] = []
         self.leaves: dict[str, tuple[Slot, Any]] = {}
         self.fixed: dict[str, str] = {}

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from rewrite.capturing.private import BOOKKEEPING, is_fake, tree_leaves
 
 _Cache: Any = type(functools.cache(len))
-_NOT_THE_MODELS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "hypergraph", "rules", "_pytest", "sympy"})
+_NOT_THE_MODELS = sys.stdlib_module_names | {"torch", "triton", "numpy", "hypergraph", "rules", "_pytest", "sympy"}
 """The packages whose code and objects are not looked into."""
 _MAX_ARRAY_ENTRIES = 1 << 16
 _ABSENT = object()

@@ -17,11 +17,12 @@ from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
 
 from hypergraph.errors import RewriteError
-from rewrite.capturing import private
+from rewrite import lifting
+from rewrite.capturing import kernels, private
 from rewrite.capturing.loops.replay import Replay
 from rewrite.capturing.stand_ins import for_tracing
 
-_LIBRARY = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_LIBRARY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__, lifting.__file__))
 _NUMBER_TESTS = (torch.SymInt.__bool__.__code__, torch.SymFloat.__bool__.__code__)
 
 MAX_CALLS = 100_000
@@ -86,6 +87,8 @@ class Watcher(TorchFunctionMode):
                 if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                     # A literal that is made on the meta device would lose its value.
                     return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+                if body := kernels.opened(func):
+                    return body(*args, **kwargs)
                 func = for_tracing(func, args)
                 return replay.call(func, args, kwargs) if replay else func(*args, **kwargs)
         finally:

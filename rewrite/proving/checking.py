@@ -36,7 +36,9 @@ def check(
         raise RewriteError(f"check needs a Proof or the path of one, not {type(proof).__name__}.{hint}")
     call = Call(args, kwargs, dynamic_shapes)
     with LOCK:
-        require_about(proof, *(None if model is None else call.capture(model) for model in (left, right)))
+        require_about(
+            proof, *(None if model is None else call.capture(model, proof.conventions) for model in (left, right))
+        )
         return resting_on(proof, checker.check(proof))
 
 

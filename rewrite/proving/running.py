@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from hypergraph.errors import RewriteError
 from rewrite.capturing import state_of
+from rewrite.capturing.kernels import interpreting
 from rewrite.capturing.signature import take_apart
 
 
@@ -57,7 +58,7 @@ def run_copy(
             if id(own) not in copies:
                 tensor = convert(value.detach().to(own.device))
                 copies[id(own)] = nn.Parameter(tensor, own.requires_grad) if isinstance(own, nn.Parameter) else tensor
-        with seeded(), warnings.catch_warnings(action="ignore"):
+        with seeded(), interpreting(), warnings.catch_warnings(action="ignore"):
             model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)), copies)
             outputs: list[Tensor] = []
             held: list[Tensor] = []

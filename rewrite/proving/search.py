@@ -13,12 +13,14 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.printing import formula
 from rewrite.capturing import LOCK
+from rewrite.lifting import Unreadable
 from rewrite.proving import interfaces, results
 from rewrite.proving.checking import resting_on
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
 from rewrite.proving.facts import facts_of, infinities_of, infinities_tested, is_broken
 from rewrite.proving.folds import without_folds
+from rewrite.proving.kernels import left_open, with_breaches
 from rewrite.proving.locating import describe
 from rewrite.proving.pairing import ByStructure, ByValue, Pairing
 from rewrite.proving.points import Point, Run, Undefined
@@ -67,7 +69,10 @@ def prove(
     with LOCK:
         report("capturing the two sides")
         call = Call(args, kwargs, dynamic_shapes)
-        graphs = call.capture(left), call.capture(right)
+        try:
+            graphs = call.capture(left), call.capture(right)
+        except Unreadable as error:
+            return Verdict("unknown", f"a Triton kernel could not be read\n{error}")
         interfaces.require_same_inputs(*graphs)
         sides = Side(left, graphs[0]), Side(right, results.aligned(*graphs))
         mapped = traced(weights, *sides) if weights else None
@@ -76,15 +81,17 @@ def prove(
         claim = _claim(sides, call, mapped, assume, deadline)
         with deadline.enforced():
             problem = Problem.of(claim, sides, call, deadline)
-            verdict = _Search(problem, book, deadline, report).run()
+            if (verdict := left_open(problem, deadline)) is None:
+                verdict = _Search(problem, book, deadline, report).run()
         if verdict.status != "different":
             report("running the example")
             verdict = _witnessed(verdict, problem)
-        return dataclasses.replace(
+        verdict = dataclasses.replace(
             verdict,
             weights={wire.op.label: formula(x) for wire, x in claim.weights},
             unmatched=unmatched(problem.left, problem.right),
         )
+        return with_breaches(verdict, problem)
 
 
 def rulebook(rules: Sequence[Rule | Equation], deadline: Deadline) -> Rulebook:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire
 from rewrite.capturing import Signature, capture, state_of
+from rewrite.capturing.kernels import opening_operators
 from rewrite.proving.points import to_numpy
 from rewrite.proving.running import CannotRun, Outcome, run_copy, widened
 
@@ -28,8 +30,19 @@ class Call:
     kwargs: Mapping[str, Any] | None = None
     dynamic_shapes: Any = None
 
-    def capture(self, model: Any) -> Hypergraph:
-        return capture(model, self.args, kwargs=self.kwargs, dynamic_shapes=self.dynamic_shapes)
+    def capture(self, model: Any, into_operators: bool = True) -> Hypergraph:
+        """A custom operator that launches Triton kernels is looked into, and stays a call if that fails."""
+        run = functools.partial(capture, model, self.args, kwargs=self.kwargs, dynamic_shapes=self.dynamic_shapes)
+        if not into_operators:
+            return run()
+        try:
+            with opening_operators() as opened:
+                return run()
+        except RewriteError as error:
+            if not opened:
+                raise
+            graph, note = run(), f"{opened[-1]} stays a call, as its kernel could not be read: {error}"
+            return dataclasses.replace(graph, assumptions=(*graph.assumptions, note))
 
     def tensors(self, graph: Hypergraph) -> list[Tensor]:
         """One for each input of a graph, or none if the arguments were not needed to make it."""

@@ -20,9 +20,7 @@ from rewrite.capturing.positional import combine, convert
 @handles("zeros zeros_like new_zeros zero", "linear", ignores="self size")
 @handles("empty empty_like new_empty empty_strided new_empty_strided", "linear", ignores="self size stride")
 def _zeros(call: Call) -> Array:
-    if "empty" in call.name:
-        call.context.note("no entry of a torch.empty is read before it is written")
-    return b.constant(0, call.dtype, call.shape)
+    return call.context.empty(call.types[0]) if "empty" in call.name else b.constant(0, call.dtype, call.shape)
 
 
 @handles("ones ones_like new_ones", ignores="self size")

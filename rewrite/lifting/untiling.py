@@ -1,0 +1,125 @@
+"""Turning a reduction over tiles and lanes into one over the axis that they cover.
+
+Each step is a change of variables that is one to one, or a split of a range, so each is valid for any body. The
+indices only say which step is worth taking.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from hypergraph import index as ix
+from hypergraph.index import Floor, Ix, Symbol
+from rewrite.lifting import points
+from rewrite.lifting import terms as t
+from rewrite.lifting.terms import Term
+
+_MOST_PIECES = 4
+
+
+def untiled(op: str, variables: Sequence[Symbol], body: Term, avoid: Iterable[Symbol], source: str) -> Term | None:
+    """The reduction after one step, or None if it is as plain as it gets."""
+    taken = {*avoid, *variables, *body.symbols}
+    if (nested := _nested(op, variables, body, taken)) is not None:
+        return t.reduce(op, (*variables, *nested[0]), nested[1], source)
+    if body.op == t.REDUCTIONS[op] and any(_nested(op, variables, x, taken) for x in body.args):
+        first, second = (t.reduce(op, variables, x, source) for x in body.args)
+        return t.combine(op, first, second, source)
+    addresses = _addresses(body, variables)
+    for high, low in itertools.permutations(variables, 2):
+        count = t.extent(low)
+        if any(_slope(x, high) == count * _slope(x, low) != 0 for x in addresses):
+            both = t.fresh(low.name, t.extent(high) * count, taken)
+            others = [v for v in variables if v not in (high, low)]
+            merged = t.substitute(body, {high: both // count, low: both % count})
+            return t.reduce(op, (*others, *t.variables_of([both])), merged, source)
+    for v in variables:
+        others = [u for u in variables if u is not v]
+        if (moved := _shifted(op, v, body, addresses, taken)) is not None:
+            return t.reduce(op, (*others, *moved[0]), moved[1], source)
+        if len(parts := pieces(v, body, taken)) > 1:
+            result = t.identity(op, body.kind)
+            for position, part in parts:
+                result = t.combine(
+                    op, result, t.reduce(op, (*others, *t.variables_of([position])), part, source), source
+                )
+            return result
+    return None
+
+
+def pieces(v: Symbol, body: Term, avoid: Iterable[Symbol]) -> list[tuple[Ix, Term]]:
+    """The range of a variable, cut where a mask on it alone changes: a position in each piece, and the body there."""
+    tests = [x for x in _using(body, [v]) if x.op == "holds" and x.symbols == {v} and x.static]
+    linear = {_threshold(x.index[0], v) for x in tests} - {None}
+    cuts = {k for k in linear if k is not None and 0 < k < t.extent(v)}
+    for test in tests if not cuts and t.extent(v) <= points.MOST_POINTS else ():
+        changes = np.flatnonzero(np.diff(points.tabulate(test, [v]))) + 1
+        cuts.update(map(int, changes) if len(changes) <= 2 else ())
+    if not cuts:
+        return [(v.ix, body)]
+    # The last cut is the edge of the tensor, so it is taken even if there are too many others.
+    ends = [0, *(sorted(cuts) if len(cuts) < _MOST_PIECES else [max(cuts)]), t.extent(v)]
+    positions = [t.fresh(v.name, stop - start, set(avoid) - {v}) for start, stop in itertools.pairwise(ends)]
+    return [(p, t.substitute(body, {v: start + p})) for start, p in zip(ends, positions, strict=False)]
+
+
+def _threshold(x: Ix, v: Symbol) -> int | None:
+    """The first value of the variable at which `x >= 0` has changed, if `x` is linear."""
+    match ix.linear_in(x, v):
+        case (int(slope), int(rest)) if slope:
+            return -(rest // slope) if slope > 0 else rest // -slope + 1
+    return None
+
+
+def _using(body: Term, variables: Sequence[Symbol]) -> Iterator[Term]:
+    return t.subterms(body, lambda x: not x.symbols.isdisjoint(variables))
+
+
+def _addresses(body: Term, variables: Sequence[Symbol]) -> list[Ix]:
+    """Where the body reads, with the numerators in those indices."""
+    indices = [x for term in _using(body, variables) if term.op in ("read", "gather") for x in term.index]
+    return [*indices, *(a.top for x in indices for a in ix.atoms_of(x) if isinstance(a, Floor))]
+
+
+def _slope(x: Ix, v: Symbol) -> int:
+    return dict(ix.terms_of(x)).get((v,), 0)
+
+
+def _nested(op: str, outer: Sequence[Symbol], body: Term, taken: set[Symbol]) -> tuple[tuple[Symbol, ...], Term] | None:
+    """The variables and the body of a reduction inside, if it runs along an axis that the outer one does too."""
+    if body.op == op:
+        variables, inner = t.opened(body, taken)
+        shared = (x for x in _addresses(inner, variables) if any(_slope(x, v) for v in variables))
+        return (variables, inner) if any(_slope(x, v) for x in shared for v in outer) else None
+    if body.op == "where" and body.args[2] is t.identity(op, body.kind):
+        found = _nested(op, outer, body.args[1], taken)
+        return found and (found[0], t.where(body.args[0], found[1], body.args[2], body.source))
+    for factor, other in itertools.permutations(body.args) if body.op == "mul" else ():
+        distributes = op == "sum" or (op != "prod" and other.value is not None and 0 < float(other.value) < np.inf)
+        if distributes and (found := _nested(op, outer, factor, taken)) is not None:
+            return found[0], t.mul(found[1], other, body.source)
+    return None
+
+
+def _shifted(
+    op: str, v: Symbol, body: Term, addresses: Sequence[Ix], taken: set[Symbol]
+) -> tuple[tuple[Symbol, ...], Term] | None:
+    """A variable that counts from the start of the result's own tile is made to count from the start of the axis."""
+    origins = {_tile_origin(x, v) for x in addresses if _slope(x, v) == 1}
+    if len(origins) != 1 or (origin := origins.pop()) == 0 or not ix.symbols_of(origin) <= body.symbols:
+        return None
+    low, high = map(int, ix.bounds(origin))
+    position = t.fresh(v.name, high - low + t.extent(v), taken)
+    old = position + low - origin
+    moved = t.where(t.within(old, t.extent(v)), t.substitute(body, {v: old}), t.identity(op, body.kind))
+    return t.variables_of([position]), moved
+
+
+def _tile_origin(x: Ix, v: Symbol) -> Ix:
+    """The terms of an index that are multiples of a tile's number, such as `64 * (i // 64)`."""
+    if not t.is_static(x) or ix.linear_in(x, v) is None:
+        return 0
+    return ix.from_terms((m, c) for m, c in ix.terms_of(x) if len(m) == 1 and isinstance(m[0], Floor) and c > 1)
