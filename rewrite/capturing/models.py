@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,7 +46,20 @@ def capture(
         )
     if not isinstance(args, tuple | list):
         raise RewriteError(f"args must be a tuple of example inputs, not a {type(args).__name__}: write (x,) for one")
-    return widest_graph(trace(model, args, kwargs or {}, dynamic_shapes))
+    with _without_collection():
+        return widest_graph(trace(model, args, kwargs or {}, dynamic_shapes))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Nearly all that a trace makes stays alive, so Python's collector would only walk it again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def require_drop_in(graph: Hypergraph) -> None:

@@ -28,13 +28,13 @@ class BlockStep(NamedTuple):
 
 
 class Blocks:
-    """A recurrence over `count` steps, in blocks of `size`. The last doubling will give blocks of `chunk`.
+    """A recurrence over `count` steps, in blocks of `size`.
 
     A table ends in `[block, step, key]` or, if it weighs earlier steps for later ones, in `[block, later, earlier]`.
     """
 
-    def __init__(self, steps: Recurrence, count: Ix, chunk: int, halves: Blocks | None = None) -> None:
-        self.steps, self.count, self.chunk, self.halves = steps, count, chunk, halves
+    def __init__(self, steps: Recurrence, count: Ix, halves: Blocks | None = None) -> None:
+        self.steps, self.count, self.halves = steps, count, halves
         self.size: int = 2 * halves.size if halves else 1
         self.tables: set[Wire] = set()
         """What this level's steps and the next level's tables have been made from."""
@@ -45,7 +45,7 @@ class Blocks:
         self._ones = b.constant(1, steps.layout.carry.dtype, (*lead, count // self.size, self.size, keys))
 
     def doubled(self) -> Blocks:
-        return Blocks(self.steps, self.count, self.chunk, self)
+        return Blocks(self.steps, self.count, self)
 
     def step(self, block: Ix, state: Array) -> BlockStep:
         def here(table: Array) -> Array:
@@ -143,17 +143,12 @@ class Blocks:
 
     def across(self, read: Read, write: Write) -> Array:
         """How much a read in the second block of each pair takes of each value that the first block writes."""
-        weights, key = self._split(read.weights), self._split(write.key)
-        if self._has_key_gates:
-            # The decay is split between the blocks, so that both factors are products of gates.
-            later = times(_pairs(weights)[1], _pairs(self._since(read.sees != "before"))[1])
-            return _all_pairs(later, times(_pairs(key)[0], _pairs(self._until())[0]))
-        # One product for each chunk serves every level.
-        size, chunks, count = self.size, self.count // self.chunk, self.chunk // (2 * self.size)
-        whole = _all_pairs(*(x.reshape((*x.shape[:-3], chunks, self.chunk, x.shape[-1])) for x in (weights, key)))
-        *lead, pair, later_step, earlier_step = positions(shape := (*whole.shape[:-2], count, size, size))
-        corners = whole.reindex(shape, (*lead, (2 * pair + 1) * size + later_step, 2 * pair * size + earlier_step))
-        return times(corners.reshape((*shape[:-4], chunks * count, size, size)), self._decays_across(read.sees))
+        weights, key = _pairs(self._split(read.weights))[1], _pairs(self._split(write.key))[0]
+        if not self._has_key_gates:
+            return times(_all_pairs(weights, key), self._decays_across(read.sees))
+        # The decay is split between the blocks, so that both factors are products of gates.
+        since, until = _pairs(self._since(read.sees != "before"))[1], _pairs(self._until())[0]
+        return _all_pairs(times(weights, since), times(key, until))
 
 
 def _dot(x: Array, y: Array) -> Array:
@@ -204,7 +199,7 @@ def _lower_triangle(first: Array, second: Array, corner: Array) -> Array:
     if first.shape[-1] == 1:
         # Joining single numbers would put them far apart in memory.
         *_, i, j = positions(shape := (*first.shape[:-2], 2, 2))
-        diagonal = b.where(b.holds(shape, -j), first, second)
+        diagonal = first if first == second else b.where(b.holds(shape, -j), first, second)
         return b.where(b.holds(shape, i - j - 1), corner, b.where(b.holds(shape, i - j), diagonal, 0))
     zeros = b.constant(0, first.dtype, first.shape)
     return b.concat([b.concat([first, zeros], -1), b.concat([corner, second], -1)], -2)

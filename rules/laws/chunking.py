@@ -56,7 +56,7 @@ def chunked(scan: Wire, length: int) -> Rewritten:
     if not nonnegative(count - 1):
         raise NoLaw("it may have no steps")
     linear, padded = LinearStep(loop), (count + length - 1) // length * length
-    levels = [_Level.of(loop, [Blocks(_for_all_steps(r, loop, padded), padded, length) for r in linear.recurrences])]
+    levels = [_Level.of(loop, [Blocks(_for_all_steps(r, loop, padded), padded) for r in linear.recurrences])]
     while levels[-1].size < length:
         levels.append(_Level.of(loop, [blocks.doubled() for blocks in levels[-1].blocks]))
     first, last = levels[0], levels[-1]

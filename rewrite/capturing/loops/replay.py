@@ -77,6 +77,7 @@ class Replay:
         self._tracer, self._graph = private.current_tracer(), Graph()
         self._visits: Counter[Hashable] = Counter()
         self._templates: dict[Hashable, _Template | None] = {}
+        self._views: dict[Hashable, Node] = {}
         self._stretches: list[_Stretch] = []
         self._names = (f"replayed_{k}" for k in itertools.count())
 
@@ -194,15 +195,20 @@ class Replay:
         return self._indexed(x, (*before, given["index"])) if type(given.get("index")) is int else None
 
     def _indexed(self, x: Tensor, index: Any) -> Tensor | None:
-        views = _views(x, index) if self._is_plain([x]) else None
-        if not views:
+        calls = _view_calls(x, index) if self._is_plain([x]) else None
+        if not calls:
             return None
-        node, result = self._node(x), x
-        for op, args, layout in views:
-            result = layout.tensor([x])
-            node = self._append(op, (node, *args), {}, result)
-        private.set_node(self._tracer, result, node)
-        return result
+        node = self._node(x)
+        for k, (op, *args) in enumerate(calls, 1):
+            key = (node, op, *args, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+            if k < len(calls) and key in self._views:
+                node = self._views[key]
+            else:
+                node = self._append(op, (node, *args), {}, _view_layout(x, op, *args).tensor([x]))
+            # Only a view that the model never holds can serve again.
+            x = (self._views.setdefault(key, node) if k < len(calls) else node).meta["val"]
+        private.set_node(self._tracer, x, node)
+        return x
 
     # The graphs
 
@@ -285,35 +291,45 @@ def _layout(x: Tensor, earlier: Sequence[Tensor | None]) -> _Layout:
     return _Layout(x, x.shape, x.stride())
 
 
-def _views(x: Tensor, index: Any) -> list[tuple[Any, tuple[int, ...], _Layout]] | None:
-    """Each operator that `x[index]` applies, if the index is made of valid integers, slices, None and an ellipsis."""
+def _view_calls(x: Tensor, index: Any) -> list[tuple[Any, ...]] | None:
+    """Operators that give `x[index]`, if the index is made of valid integers, slices, None and an ellipsis.
+
+    The new axes come first, since that much is the same at every step.
+    """
     items = list(index) if type(index) is tuple else [index]
-    named = sum(type(item) in (int, slice) for item in items)
-    if named > x.dim() or sum(item is ... for item in items) > 1:
+    unnamed = x.dim() - sum(type(item) in (int, slice) for item in items)
+    ellipses = [k for k, item in enumerate(items) if item is ...]
+    if unnamed < 0 or len(ellipses) > 1:
         return None
-    views, shape, strides, offset, dim = [], list(x.shape), list(x.stride()), 0, 0
-    for item in items:
-        call: tuple[Any, tuple[int, ...]] | None = None
-        if item is ...:
-            dim += x.dim() - named
-        elif item is None:
-            strides.insert(dim, shape[dim] * strides[dim] if dim < len(shape) else 1)
-            shape.insert(dim, 1)
-            call, dim = (aten.unsqueeze.default, (dim,)), dim + 1
-        elif type(item) is int and -shape[dim] <= item < shape[dim]:
-            offset += item % shape.pop(dim) * strides.pop(dim)
-            call = aten.select.int, (dim, item)
-        elif type(item) is slice and _is_plain_slice(item):
-            if (kept := range(shape[dim])[item]) != range(shape[dim]):
-                offset, shape[dim] = offset + kept.start * strides[dim], len(kept)
-                strides[dim] *= kept.step
-                call = aten.slice.Tensor, (dim, kept.start, kept.stop, kept.step)
-            dim += 1
+    for k in ellipses:
+        items[k : k + 1] = [slice(None)] * unnamed
+    new_axes, parts, sizes = list[tuple[Any, ...]](), list[tuple[Any, ...]](), iter(x.shape)
+    for place, item in enumerate(items):
+        dim = place - sum(op is aten.select.int for op, *_ in parts)
+        if item is None:
+            new_axes.append((aten.unsqueeze.default, place))
+        elif type(item) is int and -(size := next(sizes)) <= item < size:
+            parts.append((aten.select.int, dim, item % size))
+        elif type(item) is slice and _is_plain_slice(item) and (kept := range(size := next(sizes))[item]):
+            if len(kept) < size:
+                parts.append((aten.slice.Tensor, dim, kept.start, kept.stop, kept.step))
         else:
             return None
-        if call:
-            views.append((*call, _Layout(x, tuple(shape), tuple(strides), 0, offset)))
-    return None if 0 in shape else views
+    return new_axes + parts
+
+
+def _view_layout(x: Tensor, op: Any, dim: int, *ends: int) -> _Layout:
+    shape, strides, offset = list(x.shape), list(x.stride()), 0
+    if op is aten.unsqueeze.default:
+        strides.insert(dim, shape[dim] * strides[dim] if dim < len(shape) else 1)
+        shape.insert(dim, 1)
+    elif op is aten.select.int:
+        del shape[dim]
+        offset = ends[0] * strides.pop(dim)
+    else:
+        offset, shape[dim] = ends[0] * strides[dim], len(range(*ends))
+        strides[dim] *= ends[2]
+    return _Layout(x, shape, strides, 0, offset)
 
 
 def _is_plain_slice(item: slice) -> bool:
