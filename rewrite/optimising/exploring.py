@@ -18,12 +18,11 @@ from rewrite.egraph.saturation import Search, Use, refusal_of
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.chains import can_chain
 from rewrite.optimising.cost import CostModel, is_view, schedule
-from rewrite.optimising.folds import faster_folds
+from rewrite.optimising.folds import faster_folds, recurrences_in
 from rewrite.optimising.tactics import TACTICS
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
 from rules.declare import Context, Rule
-from rules.laws.folds import folds_in
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
@@ -182,7 +181,7 @@ class Explorer:
 
     def _folds(self, search: Search, roots: Sequence[Wire]) -> None:
         """Add faster forms of recurrences to the e-graph."""
-        for scan in folds_in(roots):
+        for scan in recurrences_in(roots, self.costs):
             self.progress("looking for a chunked form of a recurrence")
             found, obstacle = faster_folds(scan, self.costs, self.budget)
             self.log.untiled |= {scan: obstacle} if obstacle else {}

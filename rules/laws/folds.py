@@ -97,14 +97,18 @@ def _closed_form(loop: Loop) -> _Closed:
             before = b.concat([first.insert(0), after.narrow(0, 0, count - 1)], 0)
         given |= {slot.wire: before} | ({following.wire: after} if following.is_whole and following != slot else {})
         lasts.append(after.select(0, count - 1))
-        step = positions(after.shape)[0]
-        latest = b.pointwise("and", *(b.holds(after.shape, sign * (REACHED.ix - 1 - step)) for sign in (1, -1)))
-        chosen = b.reduce("sum", b.where(latest, after, 0), [0])
-        invariants.append(b.where(b.holds(first.shape, -REACHED.ix), first, chosen))
+        invariants.append(at_last_step(after, first))
     outputs = all_steps(loop, [x.select(0, 0) for x in loop.outputs], given)
     start = loop.op.start
     inside = (w for w in walk(loop.wire.inputs, lambda w: start not in w.free) if start not in w.free)
     return _Closed([*lasts, *outputs], tuple(invariants), frozenset({*cuts, *(w for w in inside if w.operands)}))
+
+
+def at_last_step(states: Array, first: Array) -> Array:
+    """An invariant, from the state after each step and the state before any."""
+    step = positions(states.shape)[0]
+    latest = b.pointwise("and", *(b.holds(states.shape, sign * (REACHED.ix - 1 - step)) for sign in (1, -1)))
+    return b.where(b.holds(first.shape, -REACHED.ix), first, b.reduce("sum", b.where(latest, states, 0), [0]))
 
 
 def _earlier(addends: Array, lag: int, weights: Array | None = None) -> Array:

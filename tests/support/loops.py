@@ -178,3 +178,34 @@ RECURRENCES = {
     "a normaliser": normalised,
     "the whole state": lambda q, k, v, g: (listed(g, v),),
 }
+
+
+def gaps(x):
+    steps = torch.arange(x.shape[-2])
+    return steps[:, None] - steps
+
+
+def decayed(q, k, v, g):
+    total = F.logsigmoid(g[..., :1]).cumsum(-2)
+    return (q @ k.mT * (total - total.mT).masked_fill(gaps(q) < 0, -torch.inf).exp()) @ v
+
+
+def averaged(q, k, v, g):
+    scores = (q.exp() @ k.exp().mT) * torch.ones_like(q @ k.mT).tril()
+    return scores @ v / scores.sum(-1, keepdim=True)
+
+
+def retained(q, k, v, g):
+    keep = 1 - 2.0 ** (-3.0 - torch.arange(len(q)))
+    return (q @ k.mT / 4 * (keep[:, None, None] ** gaps(q).clamp(min=0)).tril()) @ v
+
+
+# These take q, k, v and g as [head, time, width].
+MASKED_SUMS = {
+    "plain": lambda q, k, v, g: (q @ k.mT).tril() @ v,
+    "strictly earlier": lambda q, k, v, g: torch.einsum("hij,hje->ihe", (q @ k.mT).tril(-1), v),
+    "a learnt decay": decayed,
+    "a slope": lambda q, k, v, g: (q @ k.mT * (-g[:, :1, :1].exp() * gaps(q).clamp(min=0)).exp() * (gaps(q) >= 0)) @ v,
+    "powers": retained,
+    "a normaliser": averaged,
+}
