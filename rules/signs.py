@@ -26,6 +26,7 @@ from hypergraph.signs import (
     sum_signs,
 )
 from hypergraph.wire import Array, Wire
+from rules.intervals import Intervals
 
 __all__ = ["ANY", "FINITE", "NAMED", "NONNEGATIVE", "NONZERO", "POSITIVE", "SignAnalysis", "Signs", "sum_signs"]
 
@@ -114,6 +115,8 @@ class SignAnalysis(Interpreter[Signs]):
             return functools.reduce(lambda a, b: frozenset(choose(x, y) for x in a for y in b), operands)
         if op.name == "add":
             total = functools.reduce(sum_signs, operands)
+            if total == FINITE and not wire.varies and (ends := Intervals().value(wire)):
+                return signs_between(*ends)
             # This keeps a masked softmax finite, and with it every later layer.
             return total - {1, 2} if _is_below_peak(wire) else total
         if op.selects is not None:

@@ -15,7 +15,7 @@ from hypergraph.broadcast import reapply
 from hypergraph.dtypes import is_float
 from hypergraph.index import Ix, positions
 from hypergraph.passes.axes import inlined, keep, spread, used
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import Array, Wire
 from rules.laws.folds import NoLaw, Rewritten, at_last_step
 from rules.laws.linear_folds import times
 from rules.proof import REACHED, Induction, Lemma
@@ -142,8 +142,12 @@ class MaskedSum:
 
     def _cuts(self) -> frozenset[Wire]:
         """The factors that run along one of the two axes, and what the weights are made from entry by entry."""
-        weights = [x.wire for x in self.factors if self._spans_both(x)]
-        spelled = {w for w in walk(weights, lambda w: not w.is_pointwise) if w.is_pointwise}
+        spelled, pending = set[Wire](), [x for x in self.factors if self._spans_both(x)]
+        while pending:
+            x = pending.pop()
+            if x.wire.is_pointwise and x.wire not in spelled and not used(x).isdisjoint((self.later, self.earlier)):
+                spelled.add(x.wire)
+                pending += inlined(x)
         sources = {*(x.wire for x in self.factors), *(source for w in spelled for source in w.inputs)}
         return frozenset(w for w in sources - spelled if w.operands)
 

@@ -14,7 +14,9 @@ from rewrite.lowering import lower
 from rewrite.lowering.module import load
 from rules.laws import folds
 from rules.laws.chunking import chunked
+from rules.laws.masked_sums import MaskedSum
 from rules.proof import Lemma
+from rules.signs import SignAnalysis
 
 
 def example(length=17):
@@ -86,3 +88,41 @@ def test_the_checker_refuses_blocks_that_do_not_cover_their_loop():
     first = doubling.aids[0]
     false = Lemma(first.law, first.left, b.materialise(b.neg(first.right.array)), first.cuts)
     assert "aid 0 is off" in refusal(doubling, aids=(false, *doubling.aids[1:]))
+
+
+def as_folds(function, args):
+    graph = rewrite.capture(function, args)
+    return graph, [found.as_fold()[1] for found in filter(None, map(MaskedSum.of, graph.wires))]
+
+
+@pytest.mark.parametrize("name", loops.MASKED_SUMS)
+def test_a_masked_sum_is_a_fold(name):
+    function, args = loops.MASKED_SUMS[name], tuple(torch.randn(4, 2, 9, 3))
+    graph, found = as_folds(function, args)
+    assert found and [refusal_of(steps, equal) for equal, steps in found] == [None] * len(found)
+    change = {old: new.array for equal, _ in found for old, new in equal}
+    form = graph.with_results(substituted(graph.results, change))
+    torch.testing.assert_close(load(lower(form).source).forward({}, *args), function(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_a_weight_that_is_no_product_of_gates_is_refused():
+    def bell(q, k, v, g):
+        return (q @ k.mT * (-0.5 * loops.gaps(q) ** 2).exp()).tril() @ v
+
+    _, [(equal, steps)] = as_folds(bell, tuple(torch.randn(4, 2, 9, 3)))
+    assert "invariant 0 after a step" in refusal_of(steps, equal)
+
+
+def test_a_ragged_length_with_a_strong_decay_is_chunked_and_stays_finite():
+    q, k, v, g = args = tuple(torch.randn(4, 1, 1023, 8))
+    form = rewrite.optimize(loops.decayed, args, backend="torch")
+    assert form.label.startswith("chunked")
+    torch.testing.assert_close(form.module(q, k, v, 60 * g), loops.decayed(q, k, v, 60 * g), rtol=1e-3, atol=1e-3)
+
+
+def test_a_formula_of_positions_has_a_sign_only_if_every_entry_has_it():
+    def signs(start):
+        power = b.pointwise("pow", 2, b.sub(start, b.cast(b.arange(4), "float32")))
+        return SignAnalysis().read(b.sub(1, power))
+
+    assert (signs(-1), signs(0), signs(1), signs(4)) == ({1}, {-1, 0, 1}, {-1, 0, 1}, {-1})
