@@ -79,7 +79,7 @@ def _vanishes(normaliser: Normaliser, p: Poly, guard: Guard, depth: int, decided
 def _narrow(p: Poly, guard: Guard, taken: frozenset[Symbol]) -> tuple[dict[Symbol, Ix], Guard] | None:
     """A change of one free variable that covers the guard, and lets the indices see what the guard knows."""
     variables = sorted(s for s in p.symbols if s.kind == "local")
-    for v in variables:
+    for v in [*variables, *sorted(s for s in p.symbols if s.kind == "loop")]:
         if (value := binding.pinned(guard | frozenset(v.facts()), v)) is not None:
             return {v: value}, frozenset(v.facts())
     for v in variables:
