@@ -59,7 +59,7 @@ def _vanishes(normaliser: Normaliser, p: Poly, guard: Guard, depth: int, decided
         signs = tuple((al.substitute(q, values), sign) for q, sign in decided)
         return _residue(normaliser, al.substitute(p, values), ZERO, moved, depth + 1, signs) is None
     scope = p.symbols | taken
-    views = (sums.looked_up, sums.reordered)
+    views = (sums.looked_up, sums.reordered, sums.near_the_step)
     for view in (*views, sums.written_out) if normaliser.write_out else views:
         if (other := view(p, normaliser.tables, scope)) is not p:
             return _residue(normaliser, other, ZERO, guard, depth + 1, decided) is None

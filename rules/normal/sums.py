@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -49,6 +50,22 @@ def written_out(p: Poly, tables: Tables, avoid: Collection[Symbol]) -> Poly:
         return None
 
     return rewritten(p, avoid, total=write)
+
+
+def near_the_step(p: Poly, tables: Tables, avoid: Collection[Symbol]) -> Poly:
+    """`p` with the sums written out that run over two or three positions beside a loop's counter."""
+
+    def write(variables: tuple[Symbol, ...], body: Poly) -> Poly | None:
+        guard = body.terms[0][0].guard if len(body.terms) == 1 else ()
+        for v, above, below in itertools.product(variables, sorted(guard, key=ix.key_of), guard):
+            low, gap = v.ix - above, above + below
+            beside = ix.symbols_of(low)
+            if isinstance(gap, int) and gap <= 2 and beside and all(s.kind == "loop" for s in beside):
+                terms = al.join(al.substitute(body, {v: low + k}) for k in range(gap + 1))
+                return al.settle(binding.bind(tuple(u for u in variables if u is not v), terms))
+        return None
+
+    return rewritten(p, avoid, total=write) if any(s.kind == "loop" for s in p.symbols) else p
 
 
 def reordered(p: Poly, tables: Tables, avoid: Collection[Symbol]) -> Poly:
