@@ -8,14 +8,12 @@ from fractions import Fraction
 
 from hypergraph import build as b
 from hypergraph import exact, ops
-from hypergraph.broadcast import reapply
 from hypergraph.definitions import DEFINITIONS, along, define, unfold
 from hypergraph.dtypes import LOWEST
 from hypergraph.index import positions, product
 from hypergraph.passes.axes import inlined, keep, plain_axis, spread, used
 from hypergraph.wire import Array
 from rules.declare import Match, Pattern, rule
-from rules.properties import Property as Is
 
 
 @rule("definition", Pattern("defined"), lambda i, j, k, n: along("softmax", b.argument(0, (i, j)), 0), terminates=True)
@@ -95,22 +93,6 @@ def _matrix(x: Array, batch: Sequence[int], rows: Sequence[int], columns: Sequen
     """`x` as one matrix for each position of the batch axes."""
     sizes = [product(x.shape[k] for k in group) for group in (rows, columns)]
     return keep(x, [*batch, *rows, *columns]).reshape([*(x.shape[k] for k in batch), *sizes])
-
-
-def _scaled_convolution(i: int, j: int, k: int, n: int) -> Array:
-    operands = [b.argument(0, (i, n + 2)), b.weight("kernel", (j + 1, i, 2))]
-    result = define("convolution", operands, 0, stride=(1,), padding=(k % 2,), dilation=(1,), groups=1)
-    return b.mul(result, b.weight("scale", (j + 1, 1)))
-
-
-@rule("definition", Pattern("product", (Pattern("convolution"),), when=Is.FINITE), _scaled_convolution)
-def scale_kernel(m: Match) -> Iterator[Array]:
-    """`conv(x, k)·s = conv(x, k·s)`, where `s` varies only with the output channel."""
-    wire = m.read.wire
-    channel, (x, kernel) = plain_axis(m.read, wire.degree), wire.operands
-    if channel is not None and m.others and used(*m.others) <= {channel}:
-        scales = [spread(keep(y, [channel]), [wire.degree], kernel.shape) for y in m.others]
-        yield m.read.over(reapply(wire, [x, b.mul(kernel, *scales)]))
 
 
 def _chosen_matrices(i: int, j: int, k: int, n: int) -> Array:

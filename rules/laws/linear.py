@@ -1,0 +1,153 @@
+"""Linear maps compose: a sum or a mixing of channels that follows a convolution moves into it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.definitions import define
+from hypergraph.index import Ix, axis, linear_in, positions, product
+from hypergraph.passes.axes import axes_of, keep, spread, summed, used
+from hypergraph.wire import Array, Wire
+from rules.declare import Match, Pattern, rule
+from rules.properties import Property as Is
+
+_OF_A_CONVOLUTION = (Pattern("convolution"),)
+
+
+class _Window(NamedTuple):
+    """Along one axis of space, output `p` sums the positions `start + step·p + w` for `w` below `width`."""
+
+    start: int
+    step: int
+    width: int
+    count: Ix
+    outer: int | None
+    inner: int | None
+    """The axes of the reader that `p` and `w` are."""
+
+
+def _options(convolution: Wire) -> dict[str, Any]:
+    assert isinstance(convolution.op, ops.Defined)
+    return dict(convolution.op.params)
+
+
+def _convolved(i: int, j: int, k: int, n: int) -> Array:
+    operands = [b.argument(0, (i, 4 * n + 8)), b.weight("kernel", (j + 1, i, 3))]
+    return define("convolution", operands, 0, stride=(1 + i % 2,), padding=(k % 2,), dilation=(1 + j % 2,), groups=1)
+
+
+def _mixed(i: int, j: int, k: int, n: int) -> Array:
+    return b.matmul(b.weight("mix", (k, j + 1)), _convolved(i, j, k, n))
+
+
+def _pooled(i: int, j: int, k: int, n: int) -> Array:
+    return b.reduce("sum", _convolved(i, j, k, n).narrow(1, 0, 4).reshape((j + 1, 2, 2)), [2])
+
+
+@rule("algebra", Pattern("contract", _OF_A_CONVOLUTION, when=Is.FINITE), _mixed)
+def mix_channels(m: Match) -> Iterator[Array]:
+    """`Σₒ r[m, o]·conv(x, k)[o] = conv(x, Σₒ r[m, o]·k[o])[m]`, as for a scale or a sum of the channels."""
+    wire, read, rank = m.read.wire, m.read, m.root.degree
+    (x, kernel), batch = wire.operands, wire.degree
+    channel = read.index[batch]
+    mixing = sorted({*axes_of((channel,), read.shape), *used(*m.others)})
+    elsewhere = axes_of(read.index[:batch] + read.index[batch + 1 :], read.shape)
+    inner = range(rank, read.rank)
+    only_scales = not inner and mixing == axes_of((channel,), read.shape) and channel in positions(read.shape)
+    if set(mixing) & set(elsewhere) or not set(inner) <= set(mixing) or used(kernel) & set(range(batch)):
+        return
+    # In groups, each channel sees other inputs. So channels can be scaled there, and not mixed.
+    keeps_channels = only_scales and product(read.shape[k] for k in mixing) == wire.shape[batch]
+    if not mixing or (_options(wire)["groups"] != 1 and not keeps_channels):
+        return
+    outer = [k for k in mixing if k < rank]
+    taps = kernel.shape[batch + 1 :]
+    domain = (*read.shape, *taps)
+    order = [*outer, *range(read.rank, len(domain)), *inner]
+    weights = kernel.reindex(domain, (*[0] * batch, channel, *positions(domain)[read.rank :]))
+    factors = [weights, *(spread(y, range(y.rank), domain) for y in m.others)]
+    sizes = [read.shape[k] for k in outer]
+    mixed = summed([keep(y, order) for y in factors], len(outer) + len(taps)).reshape((product(sizes), *taps))
+    result = define("convolution", [x, mixed.expand(x.shape[:batch] + mixed.shape)], batch, **_options(wire))
+    by_axes = result.reshape((*result.shape[:batch], *sizes, *result.shape[batch + 1 :]))
+    at = positions(read.shape)
+    whole = by_axes.reindex(read.shape, (*read.index[:batch], *(at[k] for k in outer), *read.index[batch + 1 :]))
+    yield keep(whole, range(rank))
+
+
+@rule("algebra", Pattern("sum", _OF_A_CONVOLUTION, when=Is.FINITE), _pooled)
+def pool_first(m: Match) -> Iterator[Array]:
+    """`Σ_w conv(x, k)[a·p + w] = conv(Σ_w x[· + w], k)[p]`, with `a` times the stride: a pool or a mean goes first."""
+    if not (windows := _windows(m)):
+        return
+    wire, options = m.read.wire, _options(m.read.wire)
+    x, kernel = wire.operands
+    for k, window in enumerate(windows):
+        number = wire.degree + 1 + k
+        stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
+        x = b.pad(x, number, padding, padding)
+        extent = (window.count - 1) * stride * window.step + dilation * (kernel.shape[number + 1] - 1) + 1
+        shape = (*x.shape[:number], extent, *x.shape[number + 1 :], window.width)
+        *at, offset = positions(shape)
+        at[number] += stride * (window.start + offset)
+        x = b.contract([x.reindex(shape, at)], 1)
+    yield _strided(m, windows, x, kernel, {**options, "padding": (0,) * len(windows)})
+
+
+@rule("algebra", Pattern("sum", _OF_A_CONVOLUTION, when=Is.FINITE), _pooled)
+def pool_kernel(m: Match) -> Iterator[Array]:
+    """`Σ_w conv(x, k)[a·p + w] = conv(x, Σ_w k[· − w])[p]`: a pool after a convolution is one strided convolution."""
+    windows = _windows(m)
+    wire, options = m.read.wire, _options(m.read.wire)
+    x, kernel = wire.operands
+    if not windows or any(window.start for window in windows) or set(options["dilation"]) != {1}:
+        return
+    if all(window.count == 1 for window in windows):
+        return
+    for k, (window, stride) in enumerate(zip(windows, options["stride"], strict=True)):
+        number, reach = wire.degree + 2 + k, stride * (window.width - 1)
+        shape = (*kernel.shape[:number], kernel.shape[number] + reach, *kernel.shape[number + 1 :], window.width)
+        *at, offset = positions(shape)
+        at[number] += reach - stride * offset
+        kernel = b.contract([b.pad(kernel, number, reach, reach).reindex(shape, at)], 1)
+    yield _strided(m, windows, x, kernel, options)
+
+
+def _windows(m: Match) -> list[_Window]:
+    """How a sum reads each axis of a convolution's space. Nothing, unless it sums some windows there evenly."""
+    read, rank, batch = m.read, m.root.degree, m.read.wire.degree
+    taken = set(axes_of(read.index[: batch + 1], read.shape))
+    windows = []
+    for index in read.index[batch + 1 :]:
+        axes = axes_of((index,), read.shape)
+        inner = next((k for k in axes if k >= rank and k not in used(*m.others)), None)
+        outer = next((k for k in axes if k != inner), None)
+        (slope, rest), width = _along(index, read, inner), 1 if inner is None else read.shape[inner]
+        step, start = _along(rest, read, outer)
+        if not (isinstance(start, int) and isinstance(step, int) and isinstance(width, int)):
+            return []
+        if slope != 1 or step <= 0 or taken & set(axes):
+            return []
+        taken.update(axes)
+        windows.append(_Window(start, step, width, 1 if outer is None else read.shape[outer], outer, inner))
+    return windows if any(window.inner is not None for window in windows) else []
+
+
+def _along(index: Ix, x: Array, number: int | None) -> tuple[Ix, Ix]:
+    """The slope of an index along an axis of `x`, and what is left of it. It is 0 where the index is not linear."""
+    return (1, index) if number is None else linear_in(index, axis(number, x.shape[number])) or (0, index)
+
+
+def _strided(m: Match, windows: Sequence[_Window], x: Array, kernel: Array, options: dict[str, Any]) -> Array:
+    """The root, from a convolution that has summed the windows already."""
+    read, batch = m.read, m.read.wire.degree
+    strides = tuple(stride * window.step for stride, window in zip(options["stride"], windows, strict=True))
+    result = define("convolution", [x, kernel], batch, **{**options, "stride": strides})
+    at = positions(read.shape)
+    space = [0 if window.outer is None else at[window.outer] for window in windows]
+    pooled = result.reindex(read.shape, (*read.index[: batch + 1], *space))
+    left = [k for k in range(read.rank) if k not in [window.inner for window in windows]]
+    return b.contract([keep(y, left) for y in (pooled, *m.others)], len(left) - m.root.degree)
