@@ -206,6 +206,36 @@ def _convolution(
     return b.contract([windows, kernel.reindex(shape, (*batch, out, *p[x.rank :]))], 1 + len(window))
 
 
+CONVOLUTIONS = ("convolution", "transposed_convolution")
+
+
+@definition(safe=lambda _: False)
+def _transposed_convolution(
+    degree: int,
+    x: Array,
+    kernel: Array,
+    *,
+    stride: tuple[int, ...],
+    padding: tuple[int, ...],
+    output_padding: tuple[int, ...],
+    dilation: tuple[int, ...],
+    groups: int,
+) -> Array:
+    """A convolution with the flipped kernel, over `x` spread out with zeros. The kernel's axes are a convolution's."""
+    for k, (step, cropped, extra, gap) in enumerate(zip(stride, padding, output_padding, dilation, strict=True)):
+        number, taps = degree + 1 + k, kernel.shape[degree + 2 + k]
+        shape = (*x.shape[:number], (x.shape[number] - 1) * step + 1, *x.shape[number + 1 :])
+        at = list(positions(shape))
+        is_hit = b.holds(shape, -(at[number] % step))
+        at[number] //= step
+        reach = gap * (taps - 1)
+        x = b.pad(b.where(is_hit, x.reindex(shape, at), 0), number, reach, reach + extra)
+        x = x.narrow(number, cropped, x.shape[number] - 2 * cropped)
+        kernel = kernel.narrow(number + 1, taps - 1, taps, -1)
+    plain = {"stride": (1,) * len(stride), "padding": (0,) * len(stride)}
+    return define("convolution", [x, kernel], degree, **plain, dilation=dilation, groups=groups)
+
+
 @definition(safe=lambda _: False)
 def _dispatch(degree: int, x: Array, choice: Array, matrices: Array) -> Array:
     """`matrices[choice] @ x`, on targets `x[in]` and `matrices[count, out, in]`. Each matrix runs on its own rows."""

@@ -10,6 +10,7 @@ from fractions import Fraction
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.broadcast import finest
+from hypergraph.definitions import CONVOLUTIONS
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
@@ -305,7 +306,7 @@ def needed(graph: Hypergraph) -> set[Wire]:
         )
         hides = op.label in ("where", "pow", "sign") or (op.label == "attention" and len(wire.operands) > 3)
         if wire in found and strict and not hides and op.label != "dispatch":
-            found.update(x.wire for x in wire.operands if covers(x) and op.label != "convolution")
+            found.update(x.wire for x in wire.operands if covers(x) and op.label not in CONVOLUTIONS)
     return found
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from hypergraph import ops
 from hypergraph.build import value_of
+from hypergraph.definitions import CONVOLUTIONS
 from hypergraph.dtypes import is_float
 from hypergraph.passes.interpret import Interpreter
 from hypergraph.signs import FINITE, POSITIVE
@@ -92,6 +93,8 @@ def tags_of(wire: Wire) -> list[str]:
     tags = ["edge", "slides", "pointwise"] if wire.is_pointwise else ["edge", "slides"]
     if op == ops.Contract():
         return [*tags, op.kind, "sum" if wire.targets else "product"]
+    if op.label in CONVOLUTIONS:
+        tags.append("convolves")
     return list(dict.fromkeys([*tags, op.kind, op.label]))
 
 

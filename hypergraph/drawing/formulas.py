@@ -192,6 +192,6 @@ def _biased(subject: Subject, wire: Wire) -> Wire | None:
     if wire.op != ops.Map("add") or len(wire.operands) != 2 or len(others) != 1:
         return None
     (found,) = others
-    learned = found.op.label in ("contract", "convolution") and not is_pointwise(found)
+    learned = found.op.label in ("contract", "convolution", "transposed_convolution") and not is_pointwise(found)
     learned = learned and sum(isinstance(w.op, ops.Weight) for w in found.inputs) == len(found.inputs) - 1 == 1
     return found if learned and (found in subject.marked) == (wire in subject.marked) else None

@@ -7,9 +7,10 @@ from typing import Any
 
 from hypergraph import ops
 from hypergraph.build import HOLDS
-from hypergraph.definitions import RUNNING, define, unfold
+from hypergraph.definitions import CONVOLUTIONS, RUNNING, define, unfold
 from hypergraph.dtypes import is_float
 from hypergraph.index import positions
+from hypergraph.passes.axes import keep
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import Line, float_text, listed
 from rewrite.lowering.elementwise import arithmetic
@@ -95,8 +96,14 @@ def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> A
         return None
     batch = _tiled(wire, [x])
     dims = [batch, *apart([channel, *space])]
-    operands = [view(w, x, dims, full=True), view(w, kernel, apart(range(wire.degree, kernel.rank)), full=True)]
-    text = f"F.conv{len(space)}d({listed(operands)}, {listed(f'{key}={value}' for key, value in params.items())})"
+    name, kernel = "conv", keep(kernel, range(wire.degree, kernel.rank))
+    if wire.op.label == "transposed_convolution":
+        # torch has the input channels first there.
+        ins, outs = kernel.shape[1], kernel.shape[0] // params["groups"]
+        shape = (ins * params["groups"], outs, *kernel.shape[2:])
+        name, kernel = "conv_transpose", kernel.reindex(shape, lambda i, o, *t: (i // ins * outs + o, i % ins, *t))
+    operands = [view(w, x, dims, full=True), view(w, kernel, apart(range(kernel.rank)), full=True)]
+    text = f"F.{name}{len(space)}d({listed(operands)}, {listed(f'{key}={value}' for key, value in params.items())})"
     if len(space) > 1 and used(x)[-1:] == [channel]:
         # Channels stay last in memory.
         text, dims = f"{text}.movedim(1, -1)", [batch, *apart([*space, channel])]
@@ -117,6 +124,6 @@ _CALLS: dict[str, Callable[..., Array | None]] = {
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp", *RUNNING), _along),
     **dict.fromkeys(("layer_norm", "rms_norm"), _norm),
     "attention": _attention,
-    "convolution": _convolution,
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     "dispatch": _dispatch,
 }

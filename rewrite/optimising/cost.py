@@ -206,6 +206,11 @@ class CostModel:
     def _library(self, wire: Wire, op: ops.Defined) -> tuple[float, float]:
         if op.name in RUNNING:
             return self.count(wire.shape), 4 * self.count(wire.shape) / self.target.vector_flops
+        if op.name == "transposed_convolution":
+            # The library skips the zeros between the entries of the input.
+            flops, seconds = self.arithmetic(unfold(wire).wire)
+            spacing = math.prod(dict(op.params)["stride"])
+            return flops / spacing, seconds / spacing
         inner = schedule([unfold(wire).wire], set(wire.inputs))
         parts = [self.arithmetic(w) for w in inner if not isinstance(w.op, ops.Gather | ops.Concat)]
         flops, seconds = sum(part[0] for part in parts), sum(part[1] for part in parts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hypergraph import ops
+from hypergraph.definitions import CONVOLUTIONS
 from hypergraph.dtypes import BITS
 from hypergraph.passes.axes import axes_of, used
 from hypergraph.wire import Array, Wire
@@ -43,7 +44,7 @@ def _workspace(wire: Wire, costs: CostModel) -> int:
         # The scores, their softmax, and two masks, beside scaled copies of the operands.
         scores = costs.count((*x.shape[:-1], wire.operands[1].shape[-2]))
         return added + (2 * wide + 2) * scores + 2 * wide * sum(costs.count(y.shape) for y in wire.operands[:3])
-    if name == "convolution":
+    if name in CONVOLUTIONS:
         if wire.dtype == "float64":  # Each window is copied out.
             kernel = wire.operands[1].shape[wire.degree :]
             windows = costs.count(wire.shape) // costs.value(kernel[0])

@@ -47,7 +47,7 @@ def _pooled(i: int, j: int, k: int, n: int) -> Array:
     return b.reduce("sum", _convolved(i, j, k, n).narrow(1, 0, 4).reshape((j + 1, 2, 2)), [2])
 
 
-@rule("algebra", Pattern("contract", _OF_A_CONVOLUTION, when=Is.FINITE), _mixed)
+@rule("algebra", Pattern("contract", (Pattern("convolves"),), when=Is.FINITE), _mixed)
 def mix_channels(m: Match) -> Iterator[Array]:
     """`Σₒ r[m, o]·conv(x, k)[o] = conv(x, Σₒ r[m, o]·k[o])[m]`, as for a scale or a sum of the channels."""
     wire, read, rank = m.read.wire, m.read, m.root.degree
@@ -71,7 +71,7 @@ def mix_channels(m: Match) -> Iterator[Array]:
     factors = [weights, *(spread(y, range(y.rank), domain) for y in m.others)]
     sizes = [read.shape[k] for k in outer]
     mixed = summed([keep(y, order) for y in factors], len(outer) + len(taps)).reshape((product(sizes), *taps))
-    result = define("convolution", [x, mixed.expand(x.shape[:batch] + mixed.shape)], batch, **_options(wire))
+    result = define(wire.op.label, [x, mixed.expand(x.shape[:batch] + mixed.shape)], batch, **_options(wire))
     by_axes = result.reshape((*result.shape[:batch], *sizes, *result.shape[batch + 1 :]))
     at = positions(read.shape)
     whole = by_axes.reindex(read.shape, (*read.index[:batch], *(at[k] for k in outer), *read.index[batch + 1 :]))
@@ -116,6 +116,73 @@ def pool_kernel(m: Match) -> Iterator[Array]:
     yield _strided(m, windows, x, kernel, options)
 
 
+def _transposed(i: int, j: int, k: int, n: int) -> Array:
+    operands = [b.argument(0, (i, n + 5)), b.weight("kernel", (j + 1, i, 3 + k % 2))]
+    options = {"stride": (2,), "padding": (k % 3,), "output_padding": (i % 2,), "dilation": (1,)}
+    return define("transposed_convolution", operands, 0, **options, groups=1)
+
+
+_OF_A_TRANSPOSED = Pattern("sum", (Pattern("transposed_convolution"),), when=Is.FINITE)
+
+
+@rule("algebra", _OF_A_TRANSPOSED, lambda i, j, k, n: b.reduce("sum", _transposed(i, j, k, n), [1]))
+def sum_transposed(m: Match) -> Iterator[Array]:
+    """`Σₚ convᵀ(x, k)[p] = Σₜ k[t]·Σᵢ x[i]`, over those `i` that tap `t` sends into the sum."""
+    wire, options, windows = m.read.wire, _options(m.read.wire), _windows(m)
+    x, kernel = wire.operands
+    for k, window in enumerate(windows):
+        number = wire.degree + 1 + k
+        stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
+        extent, taps = x.shape[number], kernel.shape[number + 1]
+        if window.count != 1 or not isinstance(extent, int) or not isinstance(taps, int):
+            return
+        # Tap `t` sends `i` to `stride·i + dilation·t − padding`.
+        shape = (*x.shape[:number], taps, *x.shape[number + 1 :], extent)
+        *at, i = positions(shape)
+        offset = stride * i + dilation * at[number] - padding - window.start
+        inside = b.pointwise("and", b.holds(shape, offset), b.holds(shape, window.width - 1 - offset))
+        x = b.contract([x.reindex(shape, (*at[:number], i, *at[number + 1 :])), b.cast(inside, x.dtype)], 1)
+    if windows:
+        yield _strided(m, windows, x, kernel, _unpadded(len(windows), options["groups"]), [1] * len(windows))
+
+
+def _pooled_transposed(i: int, j: int, k: int, n: int) -> Array:
+    return b.reduce("sum", _transposed(i, j, k, n).narrow(1, 0, 8).reshape((j + 1, 2, 4)), [2])
+
+
+@rule("algebra", _OF_A_TRANSPOSED, _pooled_transposed)
+def pool_transposed(m: Match) -> Iterator[Array]:
+    """A pool whose step is a multiple of a transposed convolution's stride makes it a plain strided convolution."""
+    wire, options, windows = m.read.wire, _options(m.read.wire), _windows(m)
+    x, kernel = wire.operands
+    strides = []
+    for k, window in enumerate(windows):
+        number = wire.degree + 1 + k
+        stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
+        taps = kernel.shape[number + 1]
+        if window.count == 1 or window.step % stride or not isinstance(taps, int):
+            return
+        # Output `p` reads the inputs `p·step/stride + u`, for `u` from `first` to `last`.
+        shift = window.start + padding
+        first, last = -((dilation * (taps - 1) - shift) // stride), (shift + window.width - 1) // stride
+        shape = (*kernel.shape[: number + 1], last - first + 1, *kernel.shape[number + 2 :], taps)
+        *at, t = positions(shape)
+        offset = stride * (first + at[number + 1]) + dilation * t - shift
+        inside = b.pointwise("and", b.holds(shape, offset), b.holds(shape, window.width - 1 - offset))
+        by_tap = kernel.reindex(shape, (*at[: number + 1], t, *at[number + 2 :]))
+        kernel = b.contract([by_tap, b.cast(inside, kernel.dtype)], 1)
+        strides.append(window.step // stride)
+        needed = (window.count - 1) * strides[-1] + last - first + 1
+        margin = max(-first, last, 0) + strides[-1]
+        x = b.pad(x, number, margin, margin).narrow(number, margin + first, needed)
+    if windows:
+        yield _strided(m, windows, x, kernel, _unpadded(len(windows), options["groups"]), strides)
+
+
+def _unpadded(rank: int, groups: int) -> dict[str, Any]:
+    return {"padding": (0,) * rank, "dilation": (1,) * rank, "groups": groups}
+
+
 def _windows(m: Match) -> list[_Window]:
     """How a sum reads each axis of a convolution's space. Nothing, unless it sums some windows there evenly."""
     read, rank, batch = m.read, m.root.degree, m.read.wire.degree
@@ -141,11 +208,13 @@ def _along(index: Ix, x: Array, number: int | None) -> tuple[Ix, Ix]:
     return (1, index) if number is None else linear_in(index, axis(number, x.shape[number])) or (0, index)
 
 
-def _strided(m: Match, windows: Sequence[_Window], x: Array, kernel: Array, options: dict[str, Any]) -> Array:
+def _strided(
+    m: Match, windows: Sequence[_Window], x: Array, kernel: Array, options: dict[str, Any], strides: Sequence[int] = ()
+) -> Array:
     """The root, from a convolution that has summed the windows already."""
     read, batch = m.read, m.read.wire.degree
-    strides = tuple(stride * window.step for stride, window in zip(options["stride"], windows, strict=True))
-    result = define("convolution", [x, kernel], batch, **{**options, "stride": strides})
+    strides = strides or [stride * window.step for stride, window in zip(options["stride"], windows, strict=True)]
+    result = define("convolution", [x, kernel], batch, **{**options, "stride": tuple(strides)})
     at = positions(read.shape)
     space = [0 if window.outer is None else at[window.outer] for window in windows]
     pooled = result.reindex(read.shape, (*read.index[: batch + 1], *space))

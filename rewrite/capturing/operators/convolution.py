@@ -40,10 +40,18 @@ def _conv(
         for k, total in enumerate(reach):
             x = _pad(x, k - count, 0, total % 2)
         padding = [total // 2 for total in reach]
+    options = {"stride": stride, "padding": padding, "dilation": dilation}
+    return _convolved(call, "convolution", x, kernel, bias, groups, options)
+
+
+def _convolved(
+    call: Call, name: str, x: Array, kernel: Array, bias: Any, groups: int, options: dict[str, Any]
+) -> Array:
+    count = kernel.rank - 2
     degree = x.rank - count - 1
     operands = [x, kernel.expand(x.shape[:degree] + kernel.shape)]
-    options = {"stride": stride, "padding": _each(padding, count), "dilation": dilation, "groups": groups}
-    result = definitions.define("convolution", operands, degree, **options)
+    each = {key: _each(value, count) for key, value in options.items()}
+    result = definitions.define(name, operands, degree, **each, groups=groups)
     return result if bias is None else b.add(result, call.array(bias).reshape((*bias.shape, *[1] * count)))
 
 
@@ -51,18 +59,13 @@ def _conv(
 def _transposed(
     call: Call, x: Array, kernel: Array, bias: Any, stride: Any, padding: Any, extra: Any, groups: int, dilation: Any
 ) -> Array:
-    """A convolution with the flipped kernel, over the input spread out with zeros."""
-    count = kernel.rank - 2
-    options = zip(*(_each(option, count) for option in (stride, padding, extra, dilation)), strict=True)
-    for k, (s, p, e, d) in enumerate(options, -count):
-        x, reach = _spread(x, k, s, 0, (x.shape[k] - 1) * s + 1), d * (kernel.shape[k] - 1)
-        x = _pad(x, k, reach - p, reach - p + e)
-        kernel = kernel.narrow(k, kernel.shape[k] - 1, kernel.shape[k], -1)
+    x, kernel = call.array(x), call.array(kernel)
     ins, outs = kernel.shape[0] // groups, kernel.shape[1]
     swapped = kernel.reindex(
         (outs * groups, ins, *kernel.shape[2:]), lambda o, i, *w: (o // outs * ins + i, o % outs, *w)
     )
-    return _conv(call, x, swapped, bias, 1, 0, dilation, groups)
+    options = {"stride": stride, "padding": padding, "output_padding": extra, "dilation": dilation}
+    return _convolved(call, "transposed_convolution", x, swapped, bias, groups, options)
 
 
 def _spread(x: Array, k: int, step: int, start: Ix, extent: Ix) -> Array:

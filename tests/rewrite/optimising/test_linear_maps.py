@@ -1,0 +1,36 @@
+"""Sums, pools and channel mixing move into the linear map before them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import rewrite
+
+
+def normed(h):
+    channels = h.shape[1]
+    return F.batch_norm(h, torch.full((channels,), 0.25), torch.full((channels,), 2.0))
+
+
+CHAINS = {
+    "mean of a strided convolution": (lambda x, k: normed(F.conv2d(x, k, stride=2, padding=1)).mean((2, 3)), 16),
+    "mean of a grouped one": (lambda x, k: F.conv2d(x, k[:, :4], groups=4, padding=2, dilation=2).mean((2, 3)), 16),
+    "sum of the channels": (lambda x, k: (F.conv2d(x, k) + 1).sum(1).tanh(), 16),
+    "pool": (lambda x, k: F.avg_pool2d(F.conv2d(x, k, padding=1), 4).sigmoid(), 16),
+    "mean of a transposed one": (lambda x, k: F.conv_transpose2d(x, k, None, 2, 1, 1).mean((2, 3)), 48),
+    "pool of a transposed one": (lambda x, k: F.avg_pool2d(F.conv_transpose2d(x, k, None, 2, 1, 1), 8), 48),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_needs_far_less_arithmetic_and_keeps_its_values_and_gradients(name):
+    chain, channels = CHAINS[name]
+    torch.manual_seed(0)
+    args = torch.randn(4, channels, 32, 32), torch.randn(48, 16, 3, 3) / 12
+    args = tuple(x.requires_grad_() for x in args)
+    form = rewrite.forms(chain, args, backend="torch", limit=1)[0]
+    assert form.cost.flops < form.original_cost.flops / 3
+    found, expected = form.module(*args), chain(*args)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+    gradients = [torch.autograd.grad(y.square().sum(), args) for y in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-3)
