@@ -159,7 +159,7 @@ class Interpreter:
         known = self._differentiable
         for wire in walk([root], known.__contains__):
             if wire not in known:
-                flows = wire.op.variable or any(known[w] for w in wire.inputs)
+                flows = isinstance(wire.op, ops.Input | ops.Weight) or any(known[w] for w in wire.inputs)
                 inexact = is_float(wire.dtype) or "complex" in wire.dtype
                 known[wire] = flows and inexact and wire.op != ops.Map("detach")
         return known[root]
