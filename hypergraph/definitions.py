@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from hypergraph import ops
 from hypergraph.broadcast import apply
 from hypergraph.dtypes import LOWEST
 from hypergraph.errors import AxisError
-from hypergraph.exact import Exact
+from hypergraph.exact import Exact, Irrational
 from hypergraph.index import exact_quotient, nonnegative, positions
 from hypergraph.wire import Array, Wire
 
@@ -241,3 +242,28 @@ def _dispatch(degree: int, x: Array, choice: Array, matrices: Array) -> Array:
     """`matrices[choice] @ x`, on targets `x[in]` and `matrices[count, out, in]`. Each matrix runs on its own rows."""
     chosen = b.gather(matrices.move(degree, -1), [choice.insert(-1).insert(-1)])
     return b.contract(b.broadcast(x.insert(-2), chosen), 1)
+
+
+@definition(safe=lambda _: False)
+def _fourier(degree: int, x: Array) -> Array:
+    """The discrete Fourier transform of a real `x[n]`, as `[n, 2]`: real and imaginary parts."""
+    places = b.cast(b.arange(x.shape[-1]), "float64")
+    angles = b.div(b.mul(places.insert(1), places, Irrational(Fraction(2), pi=Fraction(1))), x.shape[-1])
+    waves = (b.pointwise("cos", angles), b.neg(b.pointwise("sin", angles)))
+    parts = [b.contract(b.broadcast(x.insert(-2), b.cast(wave, x.dtype)), 1) for wave in waves]
+    return b.concat([part.insert(-1) for part in parts], -1)
+
+
+@definition(safe=lambda _: False)
+def _triangular_solve(degree: int, matrix: Array, values: Array, *, unit: bool) -> Array:
+    """The `x[n, m]` with `matrix @ x = values`, where only the lower triangle counts. If `unit`, the diagonal is 1."""
+    count = matrix.shape[-1]
+    if not isinstance(count, int):
+        raise AxisError(f"a triangular system needs a fixed size, not {count}")
+    rows: list[Array] = []
+    for i in range(count):
+        row, coefficients = values.narrow(-2, i, 1), matrix.narrow(-2, i, 1)
+        if rows:
+            row = b.sub(row, b.matmul(coefficients.narrow(-1, 0, i), b.concat(rows, -2)))
+        rows.append(row if unit else b.div(row, coefficients.narrow(-1, i, 1)))
+    return b.concat(rows, -2)

@@ -170,6 +170,10 @@ _connective = functools.partial(_logic, on="bool", commutes=True)
 POINTWISE["and"] = _connective(0, _folded(np.logical_and), "{0} & {1}", "{0} & {1}", infix="and", absorbs=0)
 POINTWISE["or"] = _connective(0, _folded(np.logical_or), "{0} | {1}", "{0} | {1}", infix="or", absorbs=1)
 POINTWISE["not"] = _logic(1, np.logical_not, "~{0}", "~{0}", on="bool")
+_bits = functools.partial(Pointwise, on="integer", commutes=True, jumps=True, rounding="none", family="")
+POINTWISE["bitwise_and"] = _bits(2, np.bitwise_and, "{0} & {1}", "{0} & {1}", absorbs=0)
+POINTWISE["bitwise_or"] = _bits(2, np.bitwise_or, "{0} | {1}", "{0} | {1}")
+POINTWISE["bitwise_xor"] = _bits(2, np.bitwise_xor, "{0} ^ {1}", "{0} ^ {1}")
 
 # Steps.
 
@@ -242,6 +246,18 @@ _method(
     * where(_SIZE < 2**27, call("log1p", _SIZE + X * X / (1 + _sqrt(1 + X * X))), _log(_SIZE) + _LN2),
     derivative=(G * call("rsqrt", X * X + 1),), signs=_KEEPS_SIGN, slope=1, parity=-1, values={0: 0},
 )  # fmt: skip
+_method(
+    "sinh", np.sinh, None, 20, definition=(_exp(X) - _exp(-X)) / 2, recipe=(call("expm1", X) - call("expm1", -X)) / 2,
+    derivative=(G * call("cosh", X),), signs=_KEEPS_SIGN, partial=True, slope=1, parity=-1, values={0: 0},
+)  # fmt: skip
+_method(
+    "cosh", np.cosh, None, 20, definition=(_exp(X) + _exp(-X)) / 2, derivative=(G * call("sinh", X),),
+    signs=({2}, {1}, {1}, {1}, {2}), partial=True, parity=1, values={0: 1},
+)  # fmt: skip
+_method(
+    "atanh", np.arctanh, None, 24, aten="atanh arctanh", definition=(call("log1p", X) - call("log1p", -X)) / 2,
+    derivative=(G / (1 - X * X),), partial=True, parity=-1, values={0: 0},
+)  # fmt: skip
 
 # Angles.
 
@@ -273,6 +289,23 @@ POINTWISE["atan2"] = Pointwise(
     2, np.arctan2, "torch.atan2({0}, {1})", None, 60, aten="atan2 arctan2", recipe=_angle(X, Y),
     derivative=(_OVER_SQUARES * Y, -_OVER_SQUARES * X), jumps=True, family="angle sums",
 )  # fmt: skip
+_method(
+    "tan", np.tan, None, 24, definition=call("sin", X) / call("cos", X), derivative=(G * (1 + RESULT * RESULT),),
+    parity=-1, values={0: 0}, **_TRIGONOMETRIC,
+)  # fmt: skip
+_OTHER_LEG = _sqrt((1 - X) * (1 + X))
+_method(
+    "atan", np.arctan, None, 60, aten="atan arctan", definition=call("atan2", X, 1), derivative=(G / (1 + X * X),),
+    signs=_SATURATES, slope=1, parity=-1, values={0: 0}, family="angle sums",
+)  # fmt: skip
+_method(
+    "asin", np.arcsin, None, 60, aten="asin arcsin", definition=call("atan2", X, _OTHER_LEG),
+    derivative=(G / _OTHER_LEG,), partial=True, parity=-1, values={0: 0}, family="angle sums",
+)  # fmt: skip
+_method(
+    "acos", np.arccos, None, 60, aten="acos arccos", definition=call("atan2", _OTHER_LEG, X),
+    derivative=(-G / _OTHER_LEG,), partial=True, values={1: 0}, family="angle sums",
+)  # fmt: skip
 
 # Activations.
 
@@ -286,6 +319,15 @@ _TANH = "tl.where(tl.abs({0}) < 0.04, {0} * (1 - {0} * {0} * (1 / 3)), 1 - 2 / (
 _method(
     "erf", _erf, "tl.erf({0})", 12, derivative=(G * _exp(-(X * X)) * Irrational(Fraction(4), 2, Fraction(-1, 2)),),
     signs=_SATURATES, slope=1, parity=-1, values={-INF: -1, 0: 0, INF: 1},
+)  # fmt: skip
+# Far out, `1 - erf` cancels, and Laplace's continued fraction does not.
+_FRACTION = functools.reduce(lambda rest, k: X + Fraction(k, 2) / rest, range(30, 0, -1), X)
+_ONE_OVER_ROOT_PI = Irrational(Fraction(1), 2, Fraction(-1, 2))
+_method(
+    "erfc", np.vectorize(math.erfc, otypes=[np.float64]), None, 40, aten="erfc special_erfc",
+    definition=1 - call("erf", X),
+    recipe=where(X < 2, 1 - call("erf", X), _exp(-(X * X)) * _ONE_OVER_ROOT_PI / _FRACTION),
+    derivative=(-2 * G * _exp(-(X * X)) * _ONE_OVER_ROOT_PI,), signs=({1}, {1}, {1}, {1}, {0}), values={0: 1},
 )  # fmt: skip
 _method(
     "sigmoid", _logistic, "tl.sigmoid({0})", 12, definition=1 / (1 + _exp(-X)),

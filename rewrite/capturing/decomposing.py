@@ -24,14 +24,40 @@ _SAME_GRADIENTS = frozenset(
 )
 """Operators with kernels of their own, whose Python decompositions have the same values and gradients."""
 
+_FOR_EACH: dict[str, Callable[..., Tensor]] = {
+    "addcmul": lambda x, y, z, value: x.addcmul(y, z, value=value),
+    "addcdiv": lambda x, y, z, value: x.addcdiv(y, z, value=value),
+    "norm": lambda x, order, dtype: torch.linalg.vector_norm(x, order, dtype=dtype),
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "copy": lambda x, source, non_blocking: source,
+    "zero": torch.zeros_like,
+}
+"""What the `_foreach` operators do to one tensor, where that is not torch's function of the same name."""
+
 
 def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any], sizes: Sizes) -> GraphModule | None:
     """A graph that takes the `slots` among the arguments. A composite operator *is* its decomposition."""
     if op.namespace != "aten":
         return None
+    if operator_name(op).startswith("_foreach_"):
+        return _traced(functools.partial(_one_by_one, op), op, arguments, slots, sizes, {})
     if operator_name(op) in _SAME_GRADIENTS and private.python_decomposition(op):
         return _traced(private.python_decomposition(op), op, arguments, slots, sizes, {})
     return _traced(op.decompose, op, arguments, slots, sizes, {}) if private.is_composite(op) else None
+
+
+def _one_by_one(op: OpOverload, *args: Any, **kwargs: Any) -> list[Tensor] | None:
+    """A `_foreach` operator, as a call for each tensor of its lists."""
+    name = operator_name(op).removeprefix("_foreach_")
+    plain = name.removesuffix("_")
+    results = []
+    for k in range(len(next(x for x in args if isinstance(x, list)))):
+        operands = [x[k] if isinstance(x, list) else x for x in args]
+        function = _FOR_EACH.get(plain) or getattr(torch, plain)
+        result = function(*operands, **kwargs)
+        results.append(result if plain == name else operands[0].copy_(result))
+    return results if plain == name else None
 
 
 def with_casts(

@@ -231,6 +231,11 @@ class Interpreter:
             with contextlib.suppress(Unsupported), self._setting("_may_be_opaque", False):
                 return self._spelled_out(step, decompose(step.op, step.arguments, step.slots, self.sizes))
             del self.effects[done:]
+            if recipe and not written and isinstance(step.example, Tensor) and step.example.layout == torch.strided:
+                # No input enters it, so torch can compute it now.
+                value = constant_array(recipe.follow(), self.exact)
+                self.attribute(value, step.origin)
+                return self._slots(step, value, recipe)
             if not self._may_be_opaque:
                 raise
             return self._opaque(step, written)

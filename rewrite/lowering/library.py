@@ -120,10 +120,25 @@ def _dispatch(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array | None:
     return w.assign(Line((), f"dispatch({listed(operands)})", host=True), wire.shape, [rows, [wire.degree]], wire.dtype)
 
 
+def _fourier(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
+    axes = [*_tiled(wire, xs), wire.degree]
+    text = f"torch.view_as_real(torch.fft.fft({view(w, xs[0], apart(axes), full=True)}).resolve_conj())"
+    return w.assign(text, wire.shape, apart([*axes, wire.degree + 1]), wire.dtype)
+
+
+def _triangular_solve(w: Writer, wire: Wire, xs: Sequence[Array], unit: bool) -> Array:
+    dims = apart([*_tiled(wire, xs), wire.degree, wire.degree + 1])
+    operands = listed(view(w, x, dims, full=True) for x in xs)
+    text = f"torch.linalg.solve_triangular({operands}, upper=False, unitriangular={bool(unit)})"
+    return w.assign(text, wire.shape, dims, wire.dtype)
+
+
 _CALLS: dict[str, Callable[..., Array | None]] = {
     **dict.fromkeys(("softmax", "log_softmax", "logsumexp", *RUNNING), _along),
     **dict.fromkeys(("layer_norm", "rms_norm"), _norm),
     "attention": _attention,
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     "dispatch": _dispatch,
+    "fourier": _fourier,
+    "triangular_solve": _triangular_solve,
 }

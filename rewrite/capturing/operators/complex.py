@@ -36,6 +36,10 @@ def parts(z: Complex) -> tuple[Array, Array]:
     return z.real, z.imag
 
 
+def side_by_side(z: Complex) -> Array:
+    return b.concat([z.real.insert(-1), z.imag.insert(-1)], -1)
+
+
 def joined(value: Array | Complex) -> Array:
     """One array, as an output or an opaque call needs."""
     return value if isinstance(value, Array) else opaque_edge("aten.complex.default", parts(value), {}, [value.type])[0]
@@ -51,13 +55,15 @@ def translate_call(call: Call, values: Mapping[str, Any]) -> Any:
     if call.name in _SPECIAL:
         return _SPECIAL[call.name](real, values)
     handler = handler_of(call)
+    if handler.complex == "native":
+        return handler(real, values)
     require(handler.complex and all(t.dtype in _REAL for t in call.types))
     count = sum(isinstance(x, Array | Complex) for x in tree_leaves(values))
 
     def on(*sides: int) -> Any:
         supply = iter(sides)
         chosen = tree_map(
-            lambda x: parts(_pair(real, x))[next(supply)] if isinstance(x, Array | Complex) else x, values
+            lambda x: parts(as_complex(real, x))[next(supply)] if isinstance(x, Array | Complex) else x, values
         )
         return handler(real, chosen)
 
@@ -80,7 +86,7 @@ def _split(x: Any) -> Any:
     return Complex(both.select(-1, 0), both.select(-1, 1))
 
 
-def _pair(call: Call, x: Any) -> Complex:
+def as_complex(call: Call, x: Any) -> Complex:
     if isinstance(x, Complex):
         return x.map(call.array)
     if isinstance(x, complex):
@@ -95,12 +101,12 @@ def _sum(call: Call, *terms: tuple[int, Array, Array]) -> Array:
 
 
 def _times(call: Call, x: Any, y: Any) -> Complex:
-    (p, q), (r, s) = parts(_pair(call, x)), parts(_pair(call, y))
+    (p, q), (r, s) = parts(as_complex(call, x)), parts(as_complex(call, y))
     return Complex(_sum(call, (1, p, r), (-1, q, s)), _sum(call, (1, p, s), (1, q, r)))
 
 
 def _plus(call: Call, x: Any, y: Any, *, alpha: Any = 1) -> Complex:
-    z, w = _pair(call, x), _pair(call, y) if alpha == 1 else _times(call, y, alpha)
+    z, w = as_complex(call, x), as_complex(call, y) if alpha == 1 else _times(call, y, alpha)
     combine = b.sub if call.name == "sub" else b.add
     return Complex(combine(z.real, w.real), combine(z.imag, w.imag))
 
@@ -110,9 +116,9 @@ def _norm(z: Complex) -> Array:
 
 
 def _over(call: Call, x: Any, y: Any) -> Complex:
-    w = _pair(call, y)
+    w = as_complex(call, y)
     if not _is_complex(y):
-        return _pair(call, x).map(lambda part: b.div(part, w.real))
+        return as_complex(call, x).map(lambda part: b.div(part, w.real))
     return _times(call, x, _conjugate(call, w)).map(lambda part: b.div(part, _norm(w)))
 
 
@@ -133,10 +139,11 @@ _NOT_LINEAR: dict[str, Callable[..., Any]] = {
     "complex": lambda call, x, y: Complex(*b.broadcast(x, y)),
     "polar": _polar,
     "view_as_complex": lambda call, x: Complex(x.select(-1, 0), x.select(-1, 1)),
-    "view_as_real": lambda call, z: b.concat([z.real.insert(-1), z.imag.insert(-1)], -1),
+    "view_as_real": lambda call, z: side_by_side(z),
     "real": lambda call, z: z.real,
     "imag": lambda call, z: z.imag,
     "abs": lambda call, z: root(_norm(z)),
+    "angle": lambda call, z: b.pointwise("atan2", z.imag, z.real),
     "exp": _exp,
     "mul": _times,
     "div": _over,
@@ -146,4 +153,4 @@ _NOT_LINEAR: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("conj", "_conj", "conj_physical"), _conjugate),
 }
 _SPECIAL = {name: Handler(function) for name, function in _NOT_LINEAR.items()}
-_SPECIAL |= dict.fromkeys(("to", "_to_copy", "type_as", "resolve_conj"), Handler(_pair, ignores="other"))
+_SPECIAL |= dict.fromkeys(("to", "_to_copy", "type_as", "resolve_conj"), Handler(as_complex, ignores="other"))

@@ -7,11 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from hypergraph import build as b
-from hypergraph import definitions
+from hypergraph import definitions, ops
 from hypergraph.dtypes import is_float
 from hypergraph.index import Ix, Shape, exact_quotient, nonnegative, positions, product
-from hypergraph.wire import Array
+from hypergraph.wire import Array, Wire
 from rewrite.capturing.operators.registry import Call, handles, require, widened
 from rewrite.capturing.operators.views import along, padded, replace_slice
 
@@ -205,12 +207,24 @@ def _fold(call: Call, x: Array, size: Any, window: Any, dilation: Any, padding: 
     return x
 
 
-@handles("upsample_nearest1d upsample_nearest2d upsample_nearest3d", ignores="output_size")
+@handles(" ".join(f"upsample_nearest{n}d _upsample_nearest_exact{n}d" for n in (1, 2, 3)), ignores="output_size")
 def _nearest(call: Call, x: Array, first: Any, second: Any = None, third: Any = None) -> Array:
-    """Only whole multiples: at other ratios, which entry is nearest depends on how torch rounds."""
-    given = first if isinstance(first, list) else [first, second, third]
-    for k in range(2, x.rank):
+    scales = first if isinstance(first, list) else [first, second, third]
+    for k, scale in zip(range(2, x.rank), scales, strict=False):
         times = exact_quotient(call.shape[k], x.shape[k])
-        require(times is not None and given[k - 2] in (None, times))
-        x = along(x, k, call.shape[k], lambda i, times=times: i // times)
+        if times is not None and scale in (None, times):
+            x = along(x, k, call.shape[k], lambda i, times=times: i // times)
+        else:
+            x = b.take_along(x, _nearest_places(call, x.shape[k], k, scale), k)
     return x
+
+
+def _nearest_places(call: Call, extent: Ix, k: int, scale: float | None) -> Array:
+    """At a ratio that is not whole, which entry is nearest depends on how torch rounds. So torch is asked."""
+    require(isinstance(extent, int) and isinstance(call.shape[k], int) and isinstance(scale, float | None))
+    rank = len(call.shape)
+    shape = [1, 1, *(extent if j == k else 1 for j in range(2, rank))]
+    sizes = [call.shape[k] if j == k else 1 for j in range(2, rank)]
+    line = torch.arange(int(str(extent)), dtype=torch.float32, device="cpu").reshape(shape)
+    places = call.op.overloadpacket.default(line, sizes, *(scale if j == k else None for j in range(2, rank)))
+    return Wire(ops.Table.of(places.long().numpy(), "int64")).array

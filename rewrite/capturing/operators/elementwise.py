@@ -130,19 +130,6 @@ def _compare(call: Call, x: Any, y: Any) -> Array:
     return call.array(combine("lt" if name in ("lt", "gt") else "le", x, y))
 
 
-@handles(" ".join(f"logical_{f} bitwise_{f} __{f}__" for f in ("and", "or", "xor")))
-def _logic(call: Call, x: Any, y: Any) -> Array:
-    require(call.dtype == "bool" or call.name.startswith("logical"))
-    x, y, name = call.array(x, "bool"), call.array(y, "bool"), call.name.strip("_").rpartition("_")[2]
-    return call.array(select(x, negate(y), y) if name == "xor" else _f(name, x, y))
-
-
-@handles("logical_not bitwise_not __invert__")
-def _not(call: Call, x: Array) -> Array:
-    require(x.dtype == "bool" or call.name == "logical_not")
-    return call.array(negate(convert(x, "bool")))
-
-
 @handles("where.self where.ScalarSelf where.ScalarOther where.Scalar")
 def _where(call: Call, condition: Array, yes: Any, no: Any) -> Array:
     return select(convert(condition, "bool"), call.array(yes), call.array(no))
@@ -175,10 +162,10 @@ _RECORDS = {operator: name for name, function in POINTWISE.items() for operator 
 
 
 @handles(" ".join(_RECORDS))
-def _recorded(call: Call, x: Any, y: Any = None) -> Array:
+def _recorded(call: Call, x: Any, y: Any = None, z: Any = None) -> Array:
     """The operators that the records of the pointwise functions name."""
     name = _RECORDS[call.name]
-    operands = [call.array(operand) for operand in (x, y) if operand is not None]
+    operands = [call.array(operand) for operand in (x, y, z) if operand is not None]
     if name in ("floor", "round") and not is_float(call.dtype):
         return operands[0]
     return _f(name, *operands)
@@ -201,10 +188,6 @@ _FORMULAS: dict[str, Callable[[Array], Array]] = {
     "ceil": lambda x: minus(_f("floor", minus(x))),
     "trunc": _truncated,
     "frac": lambda x: b.sub(x, _truncated(x)),
-    "tan": lambda x: b.div(_f("sin", x), _f("cos", x)),
-    "sinh": lambda x: b.div(b.sub(_f("expm1", x), _f("expm1", minus(x))), 2),
-    "cosh": lambda x: b.div(b.add(_f("exp", x), _f("exp", minus(x))), 2),
-    "atanh": lambda x: b.div(b.sub(_f("log1p", x), _f("log1p", minus(x))), 2),
     "log_sigmoid": lambda x: minus(_softplus(minus(x))),
     "mish": lambda x: b.mul(x, _f("tanh", _softplus(x))),
     "hardsigmoid": _hardsigmoid,

@@ -11,6 +11,9 @@ from hypergraph.wire import Array
 from rewrite.capturing.operators.registry import Call, handles, require
 from rewrite.capturing.positional import combine, convert
 
+_MAX_UNKNOWNS = 32
+"""A triangular solve is defined row by row, so a larger one stays opaque."""
+
 
 @handles("matmul mm bmm mv dot", "bilinear")
 def _matmul(call: Call, x: Array, y: Array) -> Array:
@@ -48,6 +51,30 @@ def _grouped(
     choice = b.pointwise("minimum", group, b.constant(count - 1, "int64"))
     result = define("dispatch", [x, choice, matrices.permute([0, 2, 1]).insert(0, rows)], 1)
     return b.where(b.pointwise("eq", group, choice).insert(1), result, 0)
+
+
+@handles("linalg_solve_triangular")
+def _solve(call: Call, matrix: Array, values: Array, *, upper: bool, left: bool, unitriangular: bool) -> Array:
+    """Transposing and reversing make any triangular system a lower one, with the unknown on the right."""
+    count = matrix.shape[-1]
+    require(isinstance(count, int) and 0 < count <= _MAX_UNKNOWNS)
+    if not left:
+        matrix, values, upper = matrix.move(-1, -2), values.move(-1, -2), not upper
+
+    def ordered(x: Array, k: int) -> Array:
+        return x.narrow(k, count - 1, count, -1) if upper else x
+
+    batch = call.shape[:-2]
+    operands = [x.expand(batch + x.shape[-2:]) for x in (ordered(ordered(matrix, -1), -2), ordered(values, -2))]
+    solution = ordered(define("triangular_solve", [*map(call.array, operands)], len(batch), unit=unitriangular), -2)
+    return solution if left else solution.move(-1, -2)
+
+
+@handles("triangular_solve.default")
+def _solve_and_copy(call: Call, values: Array, matrix: Array, upper: bool, transpose: bool, unit: bool) -> list[Array]:
+    system = matrix.move(-1, -2) if transpose else matrix
+    solution = _solve(call, system, values, upper=upper != transpose, left=True, unitriangular=unit)
+    return [solution, matrix.expand(call.types[1].shape)]
 
 
 @handles("outer ger", "bilinear")

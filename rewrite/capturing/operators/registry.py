@@ -24,8 +24,8 @@ from rewrite.capturing.private import OpOverload
 from rewrite.capturing.sizes import Sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Extension = Literal["linear", "bilinear"]
-"""How an operator extends from real arrays to complex ones."""
+Extension = Literal["linear", "bilinear", "native"]
+"""How an operator extends from real arrays to complex ones. A "native" handler takes and gives both."""
 
 _PLACEMENT = frozenset(
     "dtype layout device pin_memory memory_format non_blocking copy implicit cudnn_enable cudnn_enabled".split()

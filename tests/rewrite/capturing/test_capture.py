@@ -223,7 +223,7 @@ OPAQUE = {
     "aten.linalg_qr.default": lambda x: torch.linalg.qr(x, mode="reduced"),
     "aten.lgamma_.default": lambda x: x.clone()[1:].lgamma_(),
     "aten.histc.default": lambda x: x.histc(4, -1.5, 1e30),
-    "aten.fft_rfft.default": lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j),
+    "aten.fft_ihfft.default": lambda x: torch.fft.irfft(torch.fft.ihfft(x) * 2j),
     "aten.histogramdd.default": lambda x: torch.ops.aten.histogramdd.default(x[:, :2], [2, 2]),
     "aten.native_batch_norm.default": lambda x: (
         torch.native_batch_norm(x, None, None, mean := x[0] * 2, x[1].exp(), True, 0.5, 1e-5)[0] + mean

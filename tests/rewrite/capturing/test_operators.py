@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from captured import Holder, captured_whole, tensors_of
-from torch import nn
+from torch import fft, nn
 
 from rewrite.lowering import lower
 
@@ -236,7 +236,54 @@ COMPLEX = {
     "parts": lambda x, y: (pairs(y).abs(), torch.complex(x, y).exp().real, (1j * x).exp().imag),
     "linear": lambda x, y: torch.view_as_real(torch.cat([pairs(x) @ pairs(y).mT, -pairs(x)], -1)[:, 1:].sum(0)),
 }
+
+
+def unpacked(words):
+    return torch.bitwise_and(words[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32), 15)
+
+
+def updated(x, y):
+    xs = [x * 1, y * 1]
+    torch._foreach_mul_(xs, [2, 3])
+    torch._foreach_addcdiv_(xs, [y, x], [y.exp(), y.cosh()], 0.5)
+    return xs
+
+
+def system(y):
+    return y[..., :4] / 9 + torch.eye(4)
+
+
+BITS = {
+    "nibbles": lambda y: (unpacked(words := (y * 2**29).int()), words >> 31, words << 28, words & 0xFF00, ~words),
+    "bytes": lambda i: ((q := (i * 70).byte()) >> 4, q & 0xF0, q << 3, q & 255, ~q, (q.char() << 4) >> 4, q & 0x55),
+    "bitwise": lambda i: (i & i[0], i | 5, i ^ i[1], (i - 2) >> 1, 1 << torch.arange(5), i & torch.tensor([1, 2, 4])),
+}
+SIGNALS = {
+    "fft": lambda x, y: [torch.view_as_real(f(torch.complex(x, y), 5, 1, "ortho")) for f in (fft.fft, fft.ifft)],
+    "rfft": lambda x: [torch.view_as_real(z) for z in (fft.rfft(x), fft.rfft(x, 3, 1, "forward"), fft.rfft2(x))],
+    "irfft": lambda x, y: (fft.irfft(z := torch.complex(x, y)), fft.irfft(z, 7, 1), fft.irfftn(z, (3, 5))),
+    "fftn": lambda x: (fft.fftn(x).real, fft.ifft2(x, (3, 8)).imag, fft.fftshift(x), x * fft.fftfreq(6, dtype=x.dtype)),
+    "stft": lambda y: (
+        torch.stft(y.flatten(1), 8, 3, 6, torch.hann_window(6, dtype=y.dtype), return_complex=True).abs(),
+        torch.stft(y.flatten(), 8, center=False, normalized=True, onesided=False, return_complex=False),
+    ),
+    "windows_of_signals": lambda x: [
+        x * f(6, False, dtype=x.dtype) for f in (torch.hamming_window, torch.blackman_window)
+    ],
+    "inverse_angles": lambda y: [f(y / 9) for f in (torch.asin, torch.acos, torch.atan, torch.erfc)],
+    "solves": lambda x, y: [
+        torch.linalg.solve_triangular(system(y), x if left else x.mT, upper=upper, left=left, unitriangular=upper)
+        for upper in (False, True)
+        for left in (False, True)
+    ],
+    "for_each": lambda x, y: (*torch._foreach_sub([x, y], [y, x], alpha=2), *torch._foreach_norm([x, y[0]], 1)),
+    "for_each_in_place": lambda x, y: updated(x, y),
+    "uneven_nearest": lambda image: [F.interpolate(image, (9, 4), mode=mode) for mode in ("nearest", "nearest-exact")],
+    "tabulated": lambda x: x * torch.logspace(0, 1, 6, dtype=x.dtype) + torch.tril_indices(3, 3)[0],
+}
 GROUPS = (
+    BITS,
+    SIGNALS,
     VIEWS,
     ELEMENTWISE,
     REDUCTIONS,
