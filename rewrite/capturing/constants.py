@@ -47,7 +47,8 @@ class Recipe:
     @staticmethod
     def after(op: OpOverload, arguments: Mapping[str, Any], result: Any, known: Callable[[Any], Any]) -> Recipe | None:
         """The recipe of a call's result, if it is small enough and each argument is `known`."""
-        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or "empty" in operator_name(op):
+        varies = torch.Tag.nondeterministic_seeded in op.tags or any(s in operator_name(op) for s in ("empty", "file"))
+        if op.namespace != "aten" or varies:
             return None
         if any(
             known(x) is ... for value in arguments.values() for x in (value if isinstance(value, list) else [value])

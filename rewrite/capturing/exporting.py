@@ -21,7 +21,7 @@ from torch.export import ExportedProgram
 
 from hypergraph.errors import RewriteError
 from hypergraph.index import size
-from rewrite.capturing import private
+from rewrite.capturing import flex, private
 from rewrite.capturing.activations import marking
 from rewrite.capturing.arguments import fixed_at_one, flat_specs, positional_names, size_names
 from rewrite.capturing.functions import Application, intercepting
@@ -56,6 +56,8 @@ class Traced:
     for_export: Callable[[], Traced] | None = None
     """If the model asked whether it is being compiled or exported: traces it again, and answers that it is."""
     kernels: Kernels = field(default_factory=Kernels)
+    has_functions: bool = False
+    """Whether it applies a custom autograd function."""
 
     @functools.cached_property
     def ranges(self) -> dict[Any, Range]:
@@ -139,6 +141,10 @@ def _trace(
     for generator in done.drawn_from:
         remedy = "Draw with torch.rand instead, and choose with torch.where."
         unkept.append((f"the model's random numbers from {generator} are fixed at one draw", remedy))
+    for source in done.watcher.experts.sources:
+        notes.append(f"the steps that the loop at {source} skips, for experts with no tokens, would change nothing")
+    if done.uses_flex:
+        notes.append("a block mask hides nothing that its mask_mod shows, as when create_block_mask made it")
     for name in done.changed:
         notes.append(f"the model sets its attribute {name}; the graph describes one call, and does not set it")
     return Traced(
@@ -155,6 +161,7 @@ def _trace(
         tuple(unkept),
         for_export if done.watcher.asked_at else None,
         done.kernels,
+        has_functions=bool(backwards),
     )
 
 
@@ -180,6 +187,7 @@ class _Attempt:
         self.applications: dict[Hashable, Application] = {}
         self.kernels = Kernels()
         self.error: Exception | None = None
+        self.uses_flex = False
         self.state = PythonState(model)
         # Each input is an object of its own, or export would take `f(x, x)` for a function of one tensor.
         examples = tuple(x.clone() if x.is_inference() else x.detach() for x in tensors)
@@ -189,6 +197,7 @@ class _Attempt:
             self.program = self._export(flat, examples, shapes)
             if self.watcher.replay:
                 self.watcher.replay.restore(self.program.graph_module)
+            self.watcher.experts.require_idle_steps(self.program.graph_module)
             restore_operators(self.program)
         except Exception as error:
             self.error = error
@@ -222,6 +231,8 @@ class _Attempt:
             watcher.as_if_eager() if self.eager else contextlib.nullcontext(),
             watcher.branches() if self.has_free_sizes else contextlib.nullcontext(),
             watcher.seeds(),
+            watcher.experts.unrolling(watcher.source),
+            flex.written_out(functools.partial(setattr, self, "uses_flex", True)),
             self.kernels.reading(),
             watcher,
         ):
@@ -233,6 +244,8 @@ class _Attempt:
         returning = dataclasses.replace(self.given, result=take_apart(result, outputs))
         self.signature = _with_stores(returning, [*args, *kwargs.values()], inputs, outputs)
         replay.withdraw([*outputs, *replaced.values()])
+        for assignment in watcher.assignments:
+            assignment.check([*outputs, *replaced.values()])
         return (*outputs, *replaced.values())
 
 
@@ -319,10 +332,10 @@ def _explain(error: BaseException, model: Any, inputs: Sequence[str]) -> str:
     name = getattr(model, "__name__", type(model).__name__)
     kind, lines = type(error).__name__, [line.strip() for line in str(error).splitlines() if line.strip()]
     if "DataDependent" in kind or "data-dependent" in str(error):
-        remedy = "Compute both branches and choose with torch.where, or move the decision out of the model."
-        if "expert" in where:
-            remedy += ' A transformers mixture of experts takes experts_implementation="batched_mm".'
-        return f"cannot capture {name}: its control flow depends on the values in a tensor{where}\n{remedy}"
+        return (
+            f"cannot capture {name}: its control flow depends on the values in a tensor{where}\n"
+            "Compute both branches and choose with torch.where, or move the decision out of the model."
+        )
     if "Constraints violated" in str(error) or "dynamic_shapes" in str(error):
         details = "\n  ".join(line[:400] for line in lines[:8] if "draft_export" not in line)
         details = re.sub(r"L\['tensors'\]\[(\d+)\]", lambda match: inputs[int(match[1])], details)

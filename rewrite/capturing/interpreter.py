@@ -73,6 +73,7 @@ class Interpreter:
         self._within: Origin | None = None
         """The call whose decomposition is being read."""
         self._may_be_opaque = True
+        self.has_written = False
         self.tracks_unwritten = False
         """Whether the entries of a `torch.empty` are unknowns, as they are for a model that launches kernels."""
         self._empties = 0
@@ -231,7 +232,7 @@ class Interpreter:
             with contextlib.suppress(Unsupported), self._setting("_may_be_opaque", False):
                 return self._spelled_out(step, decompose(step.op, step.arguments, step.slots, self.sizes))
             del self.effects[done:]
-            if recipe and not written and isinstance(step.example, Tensor) and step.example.layout == torch.strided:
+            if recipe and not written and getattr(step.example, "layout", None) == torch.strided:
                 # No input enters it, so torch can compute it now.
                 value = constant_array(recipe.follow(), self.exact)
                 self.attribute(value, step.origin)
@@ -316,6 +317,7 @@ class Interpreter:
         return value if slot.pick is None else value[slot.pick]
 
     def write(self, slot: Slot, value: Any, origin: Origin, recipe: Recipe | None = None) -> None:
+        self.has_written = True
         hidden, written, detached = not self._tracks_gradients, slot, None
         if may_be_shared(slot):
             self.note("inputs have the strides of the example, which decide whether a write reaches a tensor's source")

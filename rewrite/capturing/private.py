@@ -69,6 +69,10 @@ NO_OP = _find("torch:ops.aten._assert_tensor_metadata.default")
 """A call that reads a tensor, does nothing, and is never dropped as dead."""
 
 
+safe_softmax = _find("torch:_safe_softmax")
+"""A softmax that gives zeros for a row of −∞."""
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether the operator has no kernel of its own, and is made of others."""
     return bool(_attribute("_can_decompose")(op)())
@@ -216,6 +220,17 @@ def fake_tensor(like: Any, memory: Tensor | None, offset: int, shape: Sequence[i
         meta = torch.empty(0, dtype=like.dtype, device="meta").set_(memory.untyped_storage(), offset, shape, strides)
     fake: Tensor = _FAKE_TENSOR(like.fake_mode, meta, like.fake_device)
     return fake
+
+
+def replacing_flex(attention: Any, mask: Any, blocks: Any) -> contextlib.AbstractContextManager[None]:
+    """Have `flex_attention` compile nothing, and call these for its operator and for its helpers that use `vmap`."""
+    home = "torch.nn.attention.flex_attention"
+    changes = {"flex_attention_hop": attention, "create_mask": mask, "_ordered_to_dense": blocks}
+    changes["_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"] = True
+    for name in changes:
+        _find(f"{home}:{name}")
+    manager: contextlib.AbstractContextManager[None] = mock.patch.multiple(_find(f"{home}:"), **changes)
+    return manager
 
 
 # Symbolic sizes

@@ -69,6 +69,7 @@ class _Translation:
         self.leaves: dict[str, tuple[Slot, Any]] = {}
         self.fixed: dict[str, str] = {}
         self.transient: list[str] = []
+        self.unkept = [f"{line}. {remedy}" for line, remedy in self.traced.unkept]
         signature = self.program.graph_signature
         nodes = self.program.graph.find_nodes(op="placeholder")
         slots = {spec.arg.name: self._leaf(node, spec) for node, spec in zip(nodes, signature.input_specs, strict=True)}
@@ -96,6 +97,8 @@ class _Translation:
         changed = [(start, slot.value) for slot, start in starts.items() if slot.value != start]
         # Calls alone neither replace a buffer, nor store what a functional program returns in the place of a write.
         only_calls = not self.traced.rebound and all(s.kind.name == "USER_OUTPUT" for s in signature.output_specs)
+        # Autograd cannot follow the writes that the forward of a custom function is free to make.
+        only_calls &= not (self.traced.has_functions and self.interpreter.has_written)
         returned = [result for result in results if isinstance(result, Slot)]
         transcript = self.interpreter.recorder.transcript(returned[: len(outputs)], only_calls, self.interpreter.view)
         return self._graph(outputs, [(start.wire, joined(value)) for start, value in changed], transcript)
@@ -117,7 +120,7 @@ class _Translation:
             "activation_trees": {path: tree for path, tree in trees.items() if tree != ["tensor"]},
             **({"autocast": autocast} if (autocast := ambient_autocast()) else {}),
             **({"transient": self.transient} if self.transient else {}),
-            **({"unkept": [f"{line}. {remedy}" for line, remedy in unkept]} if (unkept := self.traced.unkept) else {}),
+            **({"unkept": self.unkept} if self.unkept else {}),
         }
         effects = tuple(interpreter.effects)
         roots = [*self.inputs, *effects, *(x.wire for x in outputs), *(w for t, x in updates for w in (t, x.wire))]
@@ -182,8 +185,10 @@ class _Translation:
         saved = kind == "PARAMETER" or (kind == "BUFFER" and spec.persistent)
         tensor: Any = self.program.state_dict.get(spec.target, self.program.constants.get(spec.target))
         if name in self.mutable:
+            if kind != "BUFFER" and "lifted_tensor" in name:
+                raise RewriteError("the model writes to a tensor that it closes over. Make it a buffer or an input.")
             if kind != "BUFFER":
-                raise RewriteError(f"the model writes to the tensor {name}. Register it with register_buffer.")
+                self.unkept.append(f"the model writes to the tensor {name}. Register it with register_buffer.")
             if not saved:
                 self.transient.append(name)
         elif not saved:

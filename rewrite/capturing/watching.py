@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from hypergraph.errors import RewriteError
 from rewrite import lifting
 from rewrite.capturing import kernels, private
+from rewrite.capturing.assignments import Assignment, changes_nothing
+from rewrite.capturing.experts import ExpertLoops
 from rewrite.capturing.loops.replay import Replay
 from rewrite.capturing.stand_ins import for_tracing
 
@@ -54,6 +56,8 @@ class Watcher(TorchFunctionMode):
         self.root, self.calls = root, 0.0
         self.replay: Replay | None = None
         self.conditions: list[Any] = []
+        self.assignments: list[Assignment] = []
+        self.experts = ExpertLoops()
         self.asked_at: str | None = None
         """The first line at which the model asked whether it is being compiled or exported."""
         self._thread, self._seed = threading.get_ident(), torch.initial_seed()
@@ -66,8 +70,7 @@ class Watcher(TorchFunctionMode):
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = Tensor.detach
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            source = self._place(sys._getframe(1))["source"]
-            raise RewriteError(f"cannot capture the assignment to .data at {source}. Write .data.copy_(value).")
+            return self._assign(*args, self._place(sys._getframe(1)))
         if func is Tensor.register_hook:
             source = self._place(sys._getframe(1))["source"]
             raise RewriteError(f"cannot capture the gradient hook at {source}. Write its effect with detach().")
@@ -76,7 +79,8 @@ class Watcher(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
         place = self._place(sys._getframe(1))
-        replay = self.replay if self.replay and self.replay.is_in_loop(tuple(place.values()), func, args) else None
+        replay = None if self.experts.step else self.replay
+        replay = replay if replay and replay.is_in_loop(tuple(place.values()), func, args) else None
         self.calls += 1 / LOOP_ALLOWANCE if replay else 1
         check_size(self.calls)
         if torch.initial_seed() != self._seed:
@@ -90,9 +94,24 @@ class Watcher(TorchFunctionMode):
                 if body := kernels.opened(func):
                     return body(*args, **kwargs)
                 func = for_tracing(func, args)
-                return replay.call(func, args, kwargs) if replay else func(*args, **kwargs)
+                result = replay.call(func, args, kwargs) if replay else func(*args, **kwargs)
+                if func is torch.lstm and len(args[1]) == 2:
+                    # torch 2.11 traces the last states with an axis too many.
+                    result = result[0], *(end.reshape_as(start) for end, start in zip(result[1:], args[1], strict=True))
         finally:
             self._in_operator = False
+        if func in (torch.nonzero, Tensor.nonzero):
+            self.experts.saw_nonzero(args[0], result)
+        for assignment in self.assignments:
+            assignment.check((args, kwargs), result)
+        return result
+
+    def _assign(self, target: Tensor, value: Tensor, place: dict[str, str]) -> None:
+        for earlier in self.assignments:
+            earlier.check((target, value))
+        if not changes_nothing(target, value):
+            with annotate(place), preserve_node_meta():
+                self.assignments.append(Assignment(target, value, place["source"]))
 
     def source(self, frame: FrameType) -> str | None:
         """The user's line that led to a frame, unless that is inside an operator."""

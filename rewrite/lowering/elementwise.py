@@ -9,12 +9,18 @@ from hypergraph import ops
 from hypergraph.build import constant, value_of
 from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire
+from rewrite.capturing.operators.elementwise import clamp_shares_ties
 from rewrite.lowering.code import Line, grouped, listed, names_in, tupled
 from rewrite.lowering.positional import Predicate, axis_symbols, literal
 from rewrite.lowering.scopes import apart, layout, nominal, used, variable, volume
 from rewrite.lowering.views import is_plain, view
 from rewrite.lowering.writer import Writer
 
+_FIRST_AT_TIES = {
+    "clamp_min": "torch.where(({0} < {1}) | {1}.isnan(), {1}, {0})",
+    "clamp_max": "torch.where(({0} > {1}) | {1}.isnan(), {1}, {0})",
+}
+"""Clamps that give the first operand the whole gradient at a tie, whichever the version of torch."""
 _LOG2_E = math.log2(math.e)
 _ARITHMETIC = {
     "+": {0: "{0}.add_({1})", 1: "{1}.add_({0})"},
@@ -111,6 +117,10 @@ def pointwise(w: Writer, wire: Wire, name: str) -> Array:
         # On a CPU, `exp` can be several times slower than `exp2`, above all on the −∞ of a mask.
         return elementwise(w, f"({{0}} * {_LOG2_E}).exp2_()", xs, in_place={0: f"{{0}}.mul_({_LOG2_E}).exp2_()"})
     function = POINTWISE[name]
+    if name in _FIRST_AT_TIES and clamp_shares_ties() and w.differentiable and value_of(xs[1]) is None:
+        if value_of(xs[0]) is None:
+            return elementwise(w, _FIRST_AT_TIES[name], xs)
+        xs.reverse()
     if function.arity:
         in_place = {0: function.in_place} if function.in_place else None
         return elementwise(w, function.torch, xs, dtype=wire.dtype, numbers=function.numbers, in_place=in_place)

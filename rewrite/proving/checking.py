@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hypergraph import ops
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
+from hypergraph.wire import Array, Wire
 from rewrite.capturing import LOCK
 from rewrite.proving.results import aligned, conflict, nesting
 from rewrite.proving.sides import Call
@@ -47,12 +49,26 @@ def resting_on(proof: Proof, assumptions: Iterable[str]) -> tuple[str, ...]:
     return (sizes_covered(proof.left, proof.right), *assumptions, *nesting(proof.left, proof.right))
 
 
+def _over_the_reals(graph: Hypergraph) -> Hypergraph:
+    """Without the marks that only tell generated code how to round and where NaN sorts. Older proofs have none."""
+
+    def unmarked(wire: Wire, operands: list[Array]) -> Array | None:
+        if isinstance(wire.op, ops.Divisor):
+            return Wire(ops.Constant(wire.op.type, wire.op.value)).array
+        if isinstance(wire.op, ops.TopK):
+            return Wire(ops.TopK(wire.op.k, wire.op.stable), operands, wire.degree).array
+        return None
+
+    return graph.rebuild(unmarked)
+
+
 def require_about(proof: Proof, left: Hypergraph | None = None, right: Hypergraph | None = None) -> None:
     """Raise `ProofError` unless these are the proof's two sides, with their results under the same keys."""
     for side, given, graph in (("left", left, proof.left), ("right", right, proof.right)):
         if given is None:
             continue
-        if (given := aligned(graph, given)).digest != graph.digest:
+        given = aligned(graph, given)
+        if given.digest != graph.digest and _over_the_reals(given).digest != graph.digest:
             raise ProofError(
                 f"the proof is about another {side} side: it has {graph!r} with digest {graph.digest[:12]}, "
                 f"and this model is {given!r} with digest {given.digest[:12]}"

@@ -64,6 +64,8 @@ def test_values_and_derivatives_are_torch_s(name):
     if not any(function.derivative):
         return
     defined = np.isfinite(result.detach().numpy())
+    if name.startswith("clamp") and torch.__version__ >= "2.14":
+        defined &= xs[0] != xs[1]  # There lowering does not use this spelling for two tensors.
     gradients = torch.autograd.grad(result, tensors, torch.full_like(result, 3))
     variables = {**dict(zip(OPERANDS, xs, strict=False)), RESULT: function.numpy(*xs), COTANGENT: np.float64(3)}
     for formula, expected in zip(function.derivative, gradients, strict=True):

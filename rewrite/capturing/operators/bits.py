@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from hypergraph import build as b
 from hypergraph.dtypes import BITS, is_integer
+from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Evaluator
 from hypergraph.wire import Array
 from rewrite.capturing.operators.registry import Call, handles, require
@@ -55,9 +57,10 @@ def _numbers(x: Array) -> tuple[int, list[int]] | None:
     if not isinstance(length, int) or length > _MAX_PIECES:
         return None
     line = x.reindex([length], lambda i: [i if k in axes else 0 for k in range(x.rank)])
-    if line.free or line.wire.free or getattr(line.wire.op, "data", ()) is None:
-        return None
-    return (axes[0] if axes else 0), Evaluator({}).read(line).tolist()
+    # An opaque call, or a table on the meta device, has no value here.
+    with contextlib.suppress(RewriteError):
+        return None if line.free or line.wire.free else (axes[0] if axes else 0, Evaluator({}).read(line).tolist())
+    return None
 
 
 def _piecewise(function: Callable[[Array, int], Array], x: Array, axis: int, numbers: list[int]) -> Array:

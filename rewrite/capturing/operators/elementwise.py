@@ -148,8 +148,15 @@ def _extreme(call: Call, x: Array, y: Array) -> Array:
 
 @handles("clamp clip clamp_min clamp_max")
 def _clamp(call: Call, x: Array, *, min: Any = None, max: Any = None) -> Array:
-    x = call.array(x) if min is None else _f("clamp_min", call.array(x), call.array(min))
-    return x if max is None else _f("clamp_max", x, call.array(max))
+    x = call.array(x)
+    shares = clamp_shares_ties() and any(torch.is_tensor(call.examples.get(bound)) for bound in ("min", "max"))
+    x = x if min is None else _f("maximum" if shares else "clamp_min", x, call.array(min))
+    return x if max is None else _f("minimum" if shares else "clamp_max", x, call.array(max))
+
+
+def clamp_shares_ties() -> bool:
+    """From torch 2.14, a clamp shares the gradient at a tie with a tensor bound, and passes none at a number."""
+    return bool(torch.__version__ >= "2.14")
 
 
 @handles("hardtanh relu6")
