@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from hypergraph import ops
 from rewrite.optimising.cost import duration
 from rewrite.optimising.form import Form
 from rewrite.optimising.measuring import obstacle, seconds_per_call
@@ -26,12 +27,11 @@ _ROUNDS, _SECONDS = 9, 1.5
 def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None:
     """The first candidate that passes its trial, unless timing it against the original says otherwise."""
     original = next((c for c in candidates if c.proof.right is optimiser.graph), None)
-    others = [c for c in candidates if c is not original and _may_differ(c, optimiser)]
     if original is None or optimiser.kernels:
         return next(optimiser.finished(candidates), None)
-    ahead = candidates[: candidates.index(original)]
-    can_time = _can_time(optimiser, original)
-    hopeful = [c for c in others if c in ahead or (can_time and original.cost.seconds >= _HOPE * c.cost.seconds)]
+    place, can_time = candidates.index(original), _can_time(optimiser, original)
+    ahead, behind = candidates[:place], candidates[place + 1 :]
+    hopeful = [*ahead, *(c for c in behind if can_time and _may_be_underrated(c, optimiser))]
     for candidate in hopeful:
         for form in optimiser.finished([candidate]):
             is_sure = original.cost.seconds > _ERROR * form.cost.seconds and not optimiser.is_guess(form.graph)
@@ -43,11 +43,14 @@ def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None
     return _noted(plain, "nothing was gained: no form is predicted to be faster than the model's own calls")
 
 
-def _may_differ(candidate: Priced, optimiser: Optimiser) -> bool:
-    """Even the original's edges may be written better than its calls: with no copy of a repeat, and no stored mask."""
+def _may_be_underrated(candidate: Priced, optimiser: Optimiser) -> bool:
+    """The cost model does not see what a stored mask costs attention, and only guesses at some calls and at loops."""
     graph = candidate.proof.right
-    is_cheaper = candidate.cost.seconds < optimiser.original_cost.seconds
-    return graph.results != optimiser.graph.results or is_cheaper or any(w.op.label == "attention" for w in graph.wires)
+    if optimiser.original_cost.seconds < _HOPE * candidate.cost.seconds:
+        return False
+    has_mask = any(w.op.label == "attention" and len(w.operands) > 3 for w in graph.wires)
+    has_new_loop = any(isinstance(w.op, ops.Scan) for w in set(graph.wires) - set(optimiser.graph.wires))
+    return has_mask or has_new_loop or optimiser.is_guess(graph)
 
 
 def _can_time(optimiser: Optimiser, original: Priced) -> bool:
