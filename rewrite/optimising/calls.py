@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from hypergraph import ops
 from hypergraph.dtypes import BITS
@@ -28,8 +29,10 @@ _KERNELS = (ops.Defined, ops.TopK, ops.Scan, ops.Opaque, ops.Draw)
 class OwnCalls:
     """Prices a graph as lowering will write it."""
 
-    def __init__(self, transcript: Transcript, costs: CostModel) -> None:
-        self._transcript, self._costs, self._matcher = transcript, costs, Matcher(transcript)
+    def __init__(self, original: Hypergraph, costs: CostModel) -> None:
+        self._original, self._costs = original, costs
+        self._transcript: Transcript = original.transcript
+        self._matcher = Matcher(self._transcript)
 
     def cheaper(self, roots: Sequence[Wire], origins: Mapping[Wire, Origin]) -> dict[Wire, OwnCall]:
         """The calls that stand under the roots and are faster than their edges."""
@@ -56,9 +59,16 @@ class OwnCalls:
 
     def is_guess(self, graph: Hypergraph) -> bool:
         """Whether a graph replaces a call whose price depends on the data, or on a kernel that is not modelled."""
+        return bool(self._guessed) and not self._guessed <= self._standing(graph)
+
+    @cached_property
+    def _guessed(self) -> set[TorchCall]:
         guessed = set(filter(_is_guessed, self._transcript.calls))
-        matches = self._matcher.cover(self._costs.roots(graph), graph.origins, lambda _: True) if guessed else {}
-        return not guessed <= {call for match in matches.values() for call in match.pattern.calls}
+        return guessed and guessed & self._standing(self._original)
+
+    def _standing(self, graph: Hypergraph) -> set[TorchCall]:
+        matches = self._matcher.cover(self._costs.roots(graph), graph.origins, lambda _: True)
+        return {call for match in matches.values() for call in match.pattern.calls}
 
     def _cost(self, match: Match, edges: Sequence[Wire], spelled_out: Cost) -> Cost:
         costs, calls = self._costs, match.pattern.calls

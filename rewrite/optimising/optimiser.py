@@ -113,7 +113,7 @@ class Optimiser:
         self._book = rulebook(options.rules, self.deadline)
         self._certifier = Certifier(graph, self.keep, self._book, self.deadline)
         self._chains = Chains(self.costs, self.kernels, self.deadline.share(_EXTRACTION_SHARE))
-        self._calls = OwnCalls(graph.transcript, self.costs) if graph.transcript else None
+        self._calls = OwnCalls(graph, self.costs) if graph.transcript else None
         if self._calls:
             self.costs.own_calls = self._calls.cheaper
         self._is_verbatim = not (options.freeze and any(w.operands and self.costs.is_fixed(w) for w in graph.wires))
