@@ -1,5 +1,6 @@
 """What a model is: axes, reindexings, operators, terms and hypergraphs. docs/language.md describes the terms."""
 
+from hypergraph.differentiating import gradient
 from hypergraph.drawing import draw
 from hypergraph.errors import AxisError, FormatError, RewriteError
 from hypergraph.evaluate import evaluate
@@ -75,6 +76,7 @@ __all__ = [
     "evaluate",
     "fill",
     "fork",
+    "gradient",
     "identity",
     "isomorphic",
     "layer_norm",

@@ -165,18 +165,24 @@ def _may_be_empty(masks: Sequence[Array], causal: bool) -> bool:
 
 
 @definition(safe=lambda wire: not _may_be_empty(wire.operands[3:], dict(getattr(wire.op, "params", ()))["causal"]))
-def _attention(degree: int, q: Array, k: Array, v: Array, *mask: Array, scale: Exact, causal: bool) -> Array:
-    """As `scaled_dot_product_attention`. A mask says where to look if boolean, and is added otherwise."""
+def _attention(
+    degree: int, q: Array, k: Array, v: Array, *mask: Array, scale: Exact, causal: bool, for_gradient: bool = False
+) -> Array:
+    """As `scaled_dot_product_attention`. A mask says where to look if boolean, and is added otherwise.
+
+    `for_gradient` keeps the NaNs of an empty row's softmax out of the gradients too.
+    """
     scores = _wide(b.mul(b.matmul(q, k.move(-1, -2)), scale))
     if causal:
         *_, i, j = positions(scores.shape)
         scores = b.where(b.holds(scores.shape, i - j), scores, -math.inf)
     for m in mask:
         scores = b.where(m, scores, -math.inf) if m.dtype == "bool" else b.add(scores, b.cast(m, scores.dtype))
-    result = b.matmul(b.cast(along("softmax", scores, -1), v.dtype), v)
-    if _may_be_empty(mask, causal):
-        result = b.where(b.pointwise("eq", _peak(scores), -math.inf), 0, result)
-    return result
+    if not _may_be_empty(mask, causal):
+        return b.matmul(b.cast(along("softmax", scores, -1), v.dtype), v)
+    is_empty = b.pointwise("eq", _peak(scores), -math.inf)
+    scores = b.where(is_empty, 0, scores) if for_gradient else scores
+    return b.where(is_empty, 0, b.matmul(b.cast(along("softmax", scores, -1), v.dtype), v))
 
 
 @definition()

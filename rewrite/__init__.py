@@ -11,6 +11,7 @@ from rules.proof import Proof, ProofError
 if TYPE_CHECKING:
     from rewrite.capturing import capture
     from rewrite.comparing import Access, Comparison, Locality, accessibility, compare, equivariant, locality
+    from rewrite.gradients import gradient
     from rewrite.loading import build, load, save
     from rewrite.optimising import Cost, Form, Target, forms, optimize
     from rewrite.proving import Counterexample, Rule, Verdict, check, prove
@@ -37,6 +38,7 @@ __all__ = [
     "draw",
     "equivariant",
     "forms",
+    "gradient",
     "load",
     "locality",
     "optimize",
@@ -49,6 +51,7 @@ __all__ = [
 _HOMES = {
     "capturing": ("capture",),
     "comparing": ("Access", "Comparison", "Locality", "accessibility", "compare", "equivariant", "locality"),
+    "gradients": ("gradient",),
     "loading": ("build", "load", "save"),
     "optimising": ("Cost", "Form", "Target", "forms", "optimize"),
     "proving": ("Counterexample", "Rule", "Verdict", "check", "prove"),
