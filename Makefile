@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
-.PHONY: test test-newest demo lint setup notebooks images
+.PHONY: test test-newest ports demo lint setup notebooks images
 
 test: $(READY)
 	$(ONE_THREAD) $(BIN)/python -m pytest -q -n 2 $(ARGS)
@@ -13,6 +13,13 @@ test-newest:
 	$(PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/python -m pip install -q '.[dev,triton,transformers]'
 	$(ONE_THREAD) .venv-newest/bin/pytest -q -n 2 $(ARGS)
+
+# litgpt pins a huggingface-hub that transformers refuses, and works with a later one.
+ports:
+	test -x .venv-ports/bin/pip || $(PYTHON) -m venv .venv-ports
+	.venv-ports/bin/python -m pip install -q -e '.[transformers]' timm peft lightning jsonargparse
+	.venv-ports/bin/python -m pip install -q --no-deps litgpt
+	.venv-ports/bin/python benchmarks/real_ports.py $(ARGS)
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
