@@ -1,4 +1,4 @@
-"""Faster forms of a recurrence: in chunks, or with the work on its inputs done ahead of the loop."""
+"""Faster forms of a recurrence: in chunks, or with the work on its inputs moved out of the loop or into it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ def faster_folds(wire: Wire, costs: CostModel, budget: Budget) -> tuple[list[fol
             return [as_fold, _best_chunks(scan, costs, budget)], None
         except folds.NoLaw:
             return [], None
-    found = [form for form in [folds.unfused(wire)] if form.equal and not refusal_of(form.steps, form.equal)]
+    moved = (folds.unfused(wire), folds.fused(wire))
+    found = [form for form in moved if form.equal and not refusal_of(form.steps, form.equal)]
     try:
         return [*found, _best_chunks(wire, costs, budget)], None
     except folds.NoLaw as obstacle:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
+from hypergraph.broadcast import reapply
 from hypergraph.definitions import along
 from hypergraph.index import nonnegative, positions
-from hypergraph.passes.axes import inlined
+from hypergraph.passes.axes import inlined, slid, used
 from hypergraph.passes.batch import Unbatchable, batched
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire, replace, walk
+from rules.declare import lemma
 from rules.induction import Loop
 from rules.proof import REACHED, Induction, Lemma, Step
 
@@ -49,22 +52,53 @@ def unrolled(scan: Wire) -> Rewritten:
     return _by(Induction("folds: unrolling", scan, REACHED, (None,) * loop.op.carries, wires, unroll=True), claims)
 
 
+def _body(scan: Wire) -> list[Wire]:
+    """The wires of a step, inputs first."""
+    start = Loop.of(scan).op.start
+    return [w for w in walk(scan.inputs, lambda w: start not in w.free) if start in w.free]
+
+
+def _remade(scan: Wire, image: Mapping[Wire, Wire], steps: list[Step]) -> Rewritten:
+    return Rewritten([(x.wire, image[scan].sibling(x.wire.port)) for x in Loop.of(scan).results if steps], steps)
+
+
 def unfused(scan: Wire) -> Rewritten:
     """`fold(step∘f) = fold(step)∘map(f)`: what a step computes from its input alone is done for all steps first."""
-    loop = Loop.of(scan)
-    start = loop.op.start
-    inside = [w for w in walk(scan.inputs, lambda w: start not in w.free) if start in w.free]
-    stateful: set[Wire] = set()
-    for wire in inside:
-        stateful.update([wire] * (not wire.op.broadcasts or not stateful.isdisjoint(wire.inputs)))
+    loop, inside = Loop.of(scan), _body(scan)
+    stateful = downstream(inside, [w for w in inside if not w.op.broadcasts])
     read = dict.fromkeys(w for v in (*(w for w in inside if w in stateful), scan) for w in v.inputs)
-    mapped = [w for w in read if start in w.free and w not in stateful and w.op != ops.Map("copy")]
+    mapped = [w for w in read if w.in_loop and w not in stateful and w.op != ops.Map("copy")]
     whole = all_steps(loop, [w.array for w in mapped], {})
-    change = {w: b.materialise(x.select(0, start.ix)) for w, x in zip(mapped, whole, strict=True)}
-    outside = frozenset(v for w in inside for v in w.inputs if start not in v.free and v.operands)
+    change = {w: b.materialise(x.select(0, loop.op.start.ix)) for w, x in zip(mapped, whole, strict=True)}
+    outside = frozenset(v for w in inside for v in w.inputs if not v.in_loop and v.operands)
     steps: list[Step] = [Lemma("folds: map fusion", old, new, outside) for old, new in change.items()]
-    ports = [x.wire for x in loop.results]
-    return Rewritten([(w, replace([w], change)[w]) for w in ports] * bool(change), steps)
+    return _remade(scan, replace([scan], change), steps)
+
+
+def fused(scan: Wire) -> Rewritten:
+    """The same law from right to left, for arrays that are far larger than what they are made from."""
+    start, image, steps = Loop.of(scan).op.start, dict[Wire, Wire](), list[Step]()
+
+    def in_step(x: Array) -> Array:
+        if x.wire.in_loop or start not in x.free or not _is_outer_product(x.wire.array):
+            return x
+        part = slid(x)
+        return part.over(reapply(part.wire, [in_step(y) for y in part.wire.operands]))
+
+    for wire in _body(scan):
+        operands = [in_step(x) for x in wire.operands]
+        new = Wire(wire.op, operands, wire.degree, wire.port)
+        if new is not wire:
+            steps.append(lemma("folds: map fusion", wire, new))
+        image[wire] = new.with_inputs(image.get(w, w) for w in new.inputs)
+    return _remade(scan, {scan: scan.with_inputs(image.get(w, w) for w in scan.inputs)}, steps)
+
+
+def _is_outer_product(x: Array) -> bool:
+    """Whether pointwise edges make an array from others that each lack some of its axes."""
+    if not x.wire.is_pointwise:
+        return False
+    return all(used(y) != used(x) or _is_outer_product(y) for y in inlined(x))
 
 
 def closed(scan: Wire) -> Rewritten:

@@ -126,3 +126,20 @@ def test_a_formula_of_positions_has_a_sign_only_if_every_entry_has_it():
         return SignAnalysis().read(b.sub(1, power))
 
     assert (signs(-1), signs(0), signs(1), signs(4)) == ({1}, {-1, 0, 1}, {-1, 0, 1}, {-1})
+
+
+def test_an_outer_product_is_made_within_the_step_that_reads_it():
+    def selective(rate, step, x):
+        gates, h, out = (step[:, :, None] * rate).exp(), torch.zeros(4, 5), []
+        for t in range(len(x)):
+            h = gates[t] * h + x[t, :, None]
+            out.append(h.sum(1))
+        return torch.stack(out)
+
+    args = -torch.rand(4, 5), torch.rand(16, 4), torch.randn(16, 4)
+    graph, scan = fold_of(selective, args)
+    equal, steps = folds.fused(scan)
+    assert refusal_of(steps, equal) is None
+    form = graph.with_results(substituted(graph.results, {old: new.array for old, new in equal}))
+    assert (16, 4, 5) in {w.shape for w in graph.wires} - {w.shape for w in form.wires}
+    torch.testing.assert_close(load(lower(form).source).forward({}, *args), selective(*args))
