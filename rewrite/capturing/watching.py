@@ -71,6 +71,8 @@ class Watcher(TorchFunctionMode):
             func = Tensor.detach
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._assign(*args, self._place(sys._getframe(1)))
+        if func is Tensor.__deepcopy__:
+            func, args = _copied, args[:1]
         if func is Tensor.register_hook:
             source = self._place(sys._getframe(1))["source"]
             raise RewriteError(f"cannot capture the gradient hook at {source}. Write its effect with detach().")
@@ -192,6 +194,10 @@ class Watcher(TorchFunctionMode):
                 place["source"] = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
         return {"module": "", "source": "", "mode": "inference" if torch.is_inference_mode_enabled() else ""} | place
+
+
+def _copied(x: Tensor) -> Tensor:
+    return x.detach().clone()
 
 
 def _seed_refusal(where: str) -> RewriteError:

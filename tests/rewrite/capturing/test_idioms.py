@@ -1,5 +1,7 @@
 """Code that `torch.export` cannot trace as it stands: flex attention, loops over experts, assignments to `.data`."""
 
+import copy
+
 import pytest
 import torch
 from captured import Holder, assert_agrees, captured_whole
@@ -92,3 +94,14 @@ def test_a_plain_tensor_attribute_may_be_written_but_not_optimised():
     assert len(capture(model, (X,)).updates) == 1 and not model.cache.any()
     with pytest.raises(RewriteError, match="register_buffer"):
         rewrite.optimize(model, (X,))
+
+
+def test_a_module_may_be_copied_and_loaded():
+    norm = nn.BatchNorm1d(3).double().eval()
+
+    def loaded(x):
+        copied = copy.deepcopy(norm)
+        copied.load_state_dict({"weight": x[0], "running_var": x[1].exp()}, strict=False)
+        return copied(x)
+
+    captured_whole(loaded, X)
