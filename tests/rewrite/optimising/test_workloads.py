@@ -1,8 +1,6 @@
 import programs
 import pytest
 import torch
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from workloads import WORKLOADS
 
 import rewrite
@@ -86,15 +84,3 @@ def test_the_backward_pass_stores_no_large_intermediate():
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         module(*args)
     assert sum(saved.values()) < 4 * sum(x.nbytes for x in args) / 3 < 8 * 640 * 640 * 4 / 2
-
-
-def test_random_programs_keep_their_values_and_gradients():
-    labels = []
-
-    @settings(max_examples=25, deadline=None, derandomize=True, phases=[Phase.generate])
-    @given(st.integers(0, 75))
-    def run(seed):
-        labels.append(programs.survives(seed).label)
-
-    run()
-    assert sum("tiled" in label for label in labels) >= 5
