@@ -13,7 +13,7 @@ from hypergraph.errors import AxisError
 from hypergraph.graph import Hypergraph, Origin, is_effect, is_random
 from hypergraph.index import Ix
 from hypergraph.wire import Array, Wire, walk
-from rules import conventions, definedness
+from rules import conventions, definedness, theorems
 from rules.congruence import Congruence
 from rules.coupling import require_independent
 from rules.induction import obligations, require_values
@@ -112,6 +112,7 @@ class Checker:
         }
         notes = [*proof.left.assumptions, *proof.right.assumptions, *self._notes]
         notes += [note for note, applies in conditional.items() if applies]
+        notes += [theorems.STATEMENTS[s.theorem[0]] for s in steps if isinstance(s, Lemma) and s.theorem]
         notes += map(in_words, proof.facts)
         notes += [f"axiom: {axiom.name}" for axiom in proof.axioms]
         for number, (a, b) in enumerate(zip(proof.left.outputs, proof.right.outputs, strict=True)):
@@ -206,6 +207,10 @@ class Checker:
         if step.left.type != step.right.type or any(isinstance(x.wire.op, ops.Position) for x in sides):
             raise ProofError("its two sides have different types")
         self._validate(sides)
+        if step.theorem is not None:
+            if self.proof.conventions or not theorems.holds(step):
+                raise ProofError(f"it is no use of the theorem {step.theorem[0]!r} in the proof of a form")
+            return []
         normaliser = self._normaliser(step.cuts, self.signs, step.unroll, step.defined)
         normaliser.write_out = step.write_out
         left, right = (step.defined and self._is_needed(x.wire) for x in sides)

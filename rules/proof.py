@@ -37,6 +37,8 @@ class Lemma:
     defined: bool = False
     write_out: bool = False
     """Whether short sums may be written out where the normal forms still differ."""
+    theorem: tuple[str, int] | None = None
+    """The name and the parameter of one of `rules.theorems`, which then stands in for the normal form."""
 
 
 @dataclass(frozen=True)

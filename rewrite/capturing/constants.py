@@ -27,6 +27,7 @@ from rewrite.capturing.private import OpOverload, tree_leaves, tree_map, tree_ma
 from rewrite.capturing.sizes import dtype_name
 
 MAX_FOLDED_ENTRIES = 1 << 25
+_LONG_DIAGONAL = 256
 
 
 @dataclass(eq=False)
@@ -181,6 +182,11 @@ def _data(tensor: Tensor) -> np.ndarray[Any, Any]:
 
 
 def _table(tensor: Tensor) -> Array:
+    """A large table that is constant along its diagonals, as relative positions are, keeps one entry for each."""
+    is_large = tensor.dim() >= 2 and min(tensor.shape[-2:]) >= _LONG_DIAGONAL
+    if is_large and torch.equal(tensor[..., 1:, 1:], tensor[..., :-1, :-1]):
+        line = _table(torch.cat([tensor[..., 1:, 0].flip(-1), tensor[..., 0, :]], -1))
+        return line.reindex(tensor.shape, lambda *p: (*p[:-2], p[-1] - p[-2] + tensor.shape[-2] - 1))
     return Wire(table_of(tensor)).array
 
 

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from hypergraph import build, ops
 from hypergraph.index import Ix, exact_quotient, nonnegative, symbols_of
+from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, listed, spell
@@ -134,12 +135,16 @@ def _is_even(op: ops.Scan) -> bool:
 def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
     op, level = wire.op, w.depth + 1
     assert isinstance(op, ops.Scan)
-    firsts, results = [w.read(x) for x in wire.operands[: op.carries]], wire.operands[op.carries :]
+    needed, every_step = unguarded(wire) or (None, wire)
+    wanted_positions = needed and view(w, w.read(needed), [[0]], full=True)
+    firsts, results = [w.read(x) for x in wire.operands[: op.carries]], every_step.operands[op.carries :]
     lows, highs = [w.spell(x) for x in op.lows], [w.spell(x) for x in op.highs]
     start = w.declare(op.name, level)
     w.starts.add(start)
     scope, head = Scope({op.start: start}), []
-    for length in symbols_of(op.length):
+    if needed:
+        scope.symbols |= dict.fromkeys(symbols_of(op.length), taken := w.declare(f"{start}_len", level))
+    for length in () if needed else symbols_of(op.length):
         scope.symbols[length] = str(op.step) if _is_even(op) else w.declare(f"{start}_len", level)
         left = [spell(high - op.start.ix, w.symbols | scope.symbols) for high in op.highs]
         head += [] if _is_even(op) else [Line((scope.symbols[length],), f"min({listed([op.step, *left])})", host=True)]
@@ -190,6 +195,9 @@ def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
     w.stack.pop()
     w.levels |= dict.fromkeys(names, level - 1)
     limits = [_extreme("max", lows), _extreme("min", highs), op.step]
+    if needed:
+        header = f"for {start}, {taken} in needed_steps({listed([wanted_positions, *limits])}):"
+        return Loop([*before, Line((), header, body=body)], names, dims)
     limits = limits if op.step != 1 else limits[op.lows == (0,) : 2]
     return Loop([*before, Line((), f"for {start} in range({listed(limits)}):", body=body), *after], names, dims)
 

@@ -32,7 +32,7 @@ _HELPERS = {
     if getattr(value, "__module__", "") == module.__name__
 }
 """A helper may call only those before it."""
-_LIBRARIES = "base64 contextlib ctypes functools hashlib math operator os shlex".split()
+_LIBRARIES = "base64 bisect contextlib ctypes functools hashlib math operator os shlex".split()
 _LIBRARIES += "subprocess sys tempfile warnings zlib".split()
 _IMPORTS = {
     **{name: f"import {name}" for name in _LIBRARIES},

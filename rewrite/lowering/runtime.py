@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import bisect
 import functools
 import os
 import zlib
@@ -84,6 +85,24 @@ def hide(x: torch.Tensor, fill: float, *edges: tuple[int, tuple[int, ...]]) -> t
             mask = negative(offset + step * first, slopes, (*rows, stop - first), x.device)
             x[..., first:stop].masked_fill_(mask, fill)
     return x
+
+
+def cover(positions: list[int], most: int) -> list[tuple[int, int]]:
+    """The starts and lengths of the fewest steps, of at most some length, that take in some ascending positions."""
+    steps, k = [], 0
+    while k < len(positions):
+        start = positions[k]
+        k = bisect.bisect_left(positions, start + most, k)
+        steps.append((start, positions[k - 1] + 1 - start))
+    return steps
+
+
+def needed_steps(needed: torch.Tensor, low: int, high: int, most: int) -> list[tuple[int, int]]:
+    """The steps of a loop from `low` to `high` that leaves out the positions which are not needed."""
+    if torch.compiler.is_compiling() or needed.is_meta or (needed.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return [(start, min(most, high - start)) for start in range(low, high, most)]
+    steps = cover(needed[low : max(low, high)].nonzero().view(-1).tolist(), most)
+    return [(low + start, length) for start, length in steps]
 
 
 def is_autocast(device: torch.device | None) -> bool:

@@ -16,12 +16,18 @@ from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
 from hypergraph.ops import POINTWISE
 from hypergraph.passes.axes import axes_of, used
+from hypergraph.passes.guards import unguarded
+from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
+from rewrite.lowering.runtime import cover
 from rewrite.optimising.library import is_written_out, scratch_bytes
+from rewrite.optimising.sparsity import expected_positions
 from rewrite.optimising.targets import Target
 
 _USUAL_SIZE = 1024
 _SAMPLES = 4
+_FINDING_STEPS = 8
+"""About how many calls it takes a Python loop to find the steps that it needs."""
 
 
 @dataclass(frozen=True)
@@ -272,14 +278,20 @@ class CostModel:
         op = wire.op
         assert isinstance(op, ops.Scan)
         low, high = max(map(self.value, op.lows)), min(map(self.value, op.highs))
-        starts = range(low, high, op.step)
-        inner, last = (starts[:-1], starts[-1:]) if (high - low) % op.step else (starts, range(0))
-        count = min(len(inner), _SAMPLES if _steers(wire) else 1)
-        picks = [(inner[(2 * k + 1) * len(inner) // (2 * count)], len(inner) / count) for k in range(count)]
+        spans = [(start, min(op.step, high - start)) for start in range(low, high, op.step)]
+        if (guard := unguarded(wire)) is not None:
+            needed, _ = expected_positions(guard[0], op, self.value)
+            # A kernel skips whole steps. A Python loop also starts and ends each step at a needed position.
+            spans = (
+                [spans[k] for k in {(j - low) // op.step for j in needed if low <= j < high}]
+                if self.fused
+                else cover(needed, op.step)
+            )
+        whole = [span for span in spans if span[1] == op.step]
+        short = sorted((span for span in spans if span[1] < op.step), key=lambda span: span[1])
         steps = []
-        for start, weight in picks + [(start, 1.0) for start in last]:
-            lengths = () if padded else symbols_of(op.length)
-            own = {op.start: start, **dict.fromkeys(lengths, min(op.step, high - start))}
+        for (start, length), weight in _sample(whole, _SAMPLES if _steers(wire) else 1) + _sample(short, 2):
+            own = {op.start: start, **dict.fromkeys(() if padded else symbols_of(op.length), length)}
             steps.append((CostModel(self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled), weight))
         return steps
 
@@ -289,7 +301,9 @@ class CostModel:
         if self.fused and not op.carries:
             return self._kernel(wire)
         total = Cost()
-        roots = [x.wire for x in wire.operands[op.carries :]]
+        roots = _step_roots(wire)
+        if unguarded(wire) is not None:
+            total = Cost(seconds=_FINDING_STEPS * self.target.launch_seconds)
         compiled = self.compiled and not any(isinstance(w.op, ops.Scan) for w in body_of(wire))
         for step, weight in self._steps(wire):
             written = sum(step.read(x) for x in wire.operands[2 * op.carries :])
@@ -331,8 +345,20 @@ class CostModel:
 def body_of(scan: Wire) -> tuple[Wire, ...]:
     """One wire for each edge of a loop's step. A loop inside counts as one edge."""
     assert isinstance(scan.op, ops.Scan)
-    wires = schedule([x.wire for x in scan.operands[scan.op.carries :]], set(children(scan)))
+    wires = schedule(_step_roots(scan), set(children(scan)))
     return tuple({(w.op, w.operands): w for w in wires}.values())
+
+
+def _sample(spans: Sequence[tuple[int, int]], most: int) -> list[tuple[tuple[int, int], float]]:
+    """Evenly spaced steps, each with the number that it stands for."""
+    count = min(len(spans), most)
+    return [(spans[(2 * k + 1) * len(spans) // (2 * count)], len(spans) / count) for k in range(count)]
+
+
+def _step_roots(scan: Wire) -> list[Wire]:
+    """What a step that is not skipped computes."""
+    loop = Loop.of(guard[1] if (guard := unguarded(scan)) else scan)
+    return [x.wire for x in (*loop.following, *loop.outputs)]
 
 
 def tiles_loaded(scan: Wire) -> set[Array]:
@@ -350,11 +376,11 @@ def tiles_loaded(scan: Wire) -> set[Array]:
 
 @lru_cache(256)
 def _steers(scan: Wire) -> bool:
-    """Whether the range of a loop inside this one depends on its step."""
+    """Whether the steps of a loop inside this one depend on its step."""
     assert isinstance(scan.op, ops.Scan)
     start = scan.op.start
-    inner = (w.op for w in walk(scan.inputs, lambda w: start not in w.free) if start in w.free)
-    return any(start in free_in(op.lows + op.highs) for op in inner if isinstance(op, ops.Scan))
+    inner = (w for w in walk(scan.inputs, lambda w: start not in w.free) if start in w.free)
+    return any(unguarded(w) or start in free_in(w.op.lows + w.op.highs) for w in inner if isinstance(w.op, ops.Scan))
 
 
 def is_view(wire: Wire) -> bool:

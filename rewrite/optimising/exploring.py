@@ -147,13 +147,17 @@ class Explorer:
             self.log.stops[reason] = None
         return reason is not None
 
-    def _trusts(self, steps: Iterable[Use | Step]) -> bool:
+    def trusts(self, steps: Iterable[Use | Step]) -> bool:
         return all(self.refused[step.law] < DISTRUSTED for step in steps)
 
     def _vetoes(self, use: Use) -> bool:
         if use.law not in self.refused:
             return False
-        return not self._trusts([use]) or refusal_of([use], [(use.left, use.right)]) is not None
+        return not self.trusts([use]) or refusal_of([use], [(use.left, use.right)]) is not None
+
+    def seconds(self, roots: Sequence[Wire]) -> float:
+        """The price of some wires, by which candidates are compared."""
+        return _total(roots, self._seconds, self.costs)
 
     def _seconds(self, wire: Wire) -> float:
         if self.given and isinstance(wire.op, ops.Opaque):
@@ -186,7 +190,7 @@ class Explorer:
             found, obstacle = faster_folds(scan, self.costs, self.budget)
             self.log.untiled |= {scan: obstacle} if obstacle else {}
             for rewritten in found:
-                if self._trusts(rewritten.steps):
+                if self.trusts(rewritten.steps):
                     search.include(rewritten.steps, rewritten.equal)
 
     def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> dict[Wire, bool]:
@@ -206,7 +210,7 @@ class Explorer:
             outcome = planner.best(must or cramped, self.rank)
             if isinstance(outcome, str):
                 refused[region.root] = outcome
-            elif outcome is not None and self._trusts(outcome.steps):
+            elif outcome is not None and self.trusts(outcome.steps):
                 search.include(outcome.steps, [(region.root, outcome.wire)])
                 parts = [(w, materialise(region.root.array.select(-1, k))) for k, w in enumerate(region.parts)]
                 search.include([Use("Yoneda sliding: select part", *pair) for pair in parts], parts)

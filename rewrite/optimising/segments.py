@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from hypergraph import ops
 from hypergraph.dtypes import is_float
 from hypergraph.wire import Wire, children, replace, walk
+from rewrite.optimising import variants
 from rewrite.optimising.candidates import Candidate, instances
 from rewrite.optimising.cost import CostModel, schedule
 from rewrite.optimising.exploring import Explorer, SearchLog
@@ -33,7 +34,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
         roomy = dataclasses.replace(explorer, nodes=8 * edges + explorer.budget.nodes)
         (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
     if edges <= _LARGE:
-        return [Candidate(c.roots, slid.steps + c.steps) for c in explorer.explore(slid.roots)]
+        return [Candidate(c.roots, slid.steps + c.steps) for c in variants.explore(explorer, slid.roots)]
     pieces = [(ends, _blanks(ends, given)) for ends, given in _pieces(slid.roots)]
     keys = [tuple(map(replace(ends, blanks).__getitem__, ends)) for ends, blanks in pieces]
     known = _explore_each(explorer, Counter(keys))
@@ -66,7 +67,7 @@ def _explore_each(
             break
         explorer.progress(f"searching piece {number} of {len(counts)}")
         own = explorer.anew()
-        known[key] = own.explore(key), own.log
+        known[key] = variants.explore(own, key), own.log
         explorer.log.include(own.log)
     return known
 

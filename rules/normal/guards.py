@@ -180,10 +180,15 @@ def _witnessed(guard: Guard) -> list[Datum]:
             for point in itertools.islice(itertools.product(candidates, repeat=len(claim.bound)), 64):
                 values = dict(zip(claim.bound, point, strict=True))
                 with contextlib.suppress(Captured):
-                    if all(nonnegative(substitute(x, values), rest) for x in claim.guard):
+                    if all(_follows(substitute(x, values), rest) for x in claim.guard):
                         found.append(unknown)
                         break
     return found
+
+
+def _follows(x: Ix, given: Sequence[Ix]) -> bool:
+    """Whether `x >= 0`, where `x` may itself hold an "exists" that needs an instance."""
+    return implies(frozenset(given), x) if any(map(_claim, data_of([x]))) else nonnegative(x, given)
 
 
 def _claim(unknown: Datum) -> Term | None:

@@ -11,8 +11,10 @@ from hypergraph import ops
 from hypergraph.dtypes import LOWEST
 from hypergraph.index import Ix, symbols_of
 from hypergraph.passes.axes import keep
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire, walk
 from rewrite.optimising.cost import CostModel
+from rewrite.optimising.sparsity import has_data
 from rewrite.optimising.tiling.pulling import Derivation, Puller
 from rewrite.optimising.tiling.shifts import Dependence, is_maximum, separate
 from rules.signs import FINITE, SignAnalysis
@@ -27,6 +29,8 @@ class Pass:
     """Reductions that share one loop, each with the axis that is split."""
 
     extent: Ix
+    across: set[Wire]
+    """What they read that is the same for all tiles."""
     axes: dict[Wire, int] = field(default_factory=dict)
     stabilised: dict[Wire, Dependence] = field(default_factory=dict)
     stabilisers: dict[Wire, Wire] = field(default_factory=dict)
@@ -49,7 +53,14 @@ def accumulator(wire: Wire) -> str:
 def _penalises(wire: Wire) -> bool:
     """Whether a wire masks with a finite number, as under padding. Its condition then empties no tile."""
     fills = [b.value_of(x) for x in wire.operands[1:]] if wire.op == ops.Map("where") else []
-    return None not in fills and any(-math.inf < float(fill or 0) < -1 for fill in fills)
+    return -math.inf not in fills and any(float(fill or 0) < -1 for fill in fills)
+
+
+def _zeroes(wire: Wire) -> bool:
+    """Whether a wire is zero wherever a mask says so."""
+    if isinstance(wire.op, ops.Cast):
+        return wire.inputs[0].dtype == "bool" and wire.dtype in LOWEST
+    return wire.op == ops.Map("where") and 0 in map(b.value_of, wire.operands[1:]) and not _penalises(wire)
 
 
 @dataclass
@@ -78,6 +89,7 @@ class Passes:
     def first_pass(self, roots: Sequence[Wire], nested: bool = False) -> Pass | None:
         """The reductions that can run together before any other."""
         axes: dict[Wire, int] = {}
+        across: set[Wire] = set()
         pending, seen = list(roots), set()
         while pending:
             wire = pending.pop()
@@ -88,12 +100,13 @@ class Passes:
                 pending += wire.inputs
             else:
                 axes[wire] = k
-                pending += self._across(wire, k)
+                across |= (found := self._across(wire, k))
+                pending += found
         group: Pass | None = None
         for wire in sorted(axes, key=lambda w: (w.depth, w.digest)):
             extent = wire.operands[0].shape[axes[wire]]
             earlier = [w for w in self.cone([wire]) if w in axes and w is not wire]
-            group = group or Pass(extent)
+            group = group or Pass(extent, across)
             if extent == group.extent and (not earlier or self._joins(roots, wire, earlier, group)):
                 group.axes[wire] = axes[wire]
         return group
@@ -131,9 +144,13 @@ class Passes:
     def cuts(self, roots: Iterable[Wire], group: Pass) -> frozenset[Wire]:
         """Where spelling out may stop: at wires that are finite, hold no mask and use no reduction of the pass."""
         cone = self.cone(roots)
-        soft = set(group.axes)
+        soft = downstream(cone, group.axes)
         for w in cone:
-            inputs = w.inputs[_penalises(w) :]
-            if b.HOLDS in inputs or not soft.isdisjoint(inputs) or not self.signs.of(w) <= FINITE:
+            inputs = w.inputs[1:] if _penalises(w) else w.inputs
+            masked = b.HOLDS in inputs or _zeroes(w) or not soft.isdisjoint(inputs)
+            # A comparison of floats, or a test of data for a whole row, is a mask whatever went into it.
+            closed = w.dtype == "bool" and (w.inputs[0].dtype in LOWEST or (w in group.across and has_data(w)))
+            closed |= isinstance(w.op, ops.Defined)  # It is computed whole, so its zeros save little.
+            if (masked and not closed) or not self.signs.of(w) <= FINITE:
                 soft.add(w)
         return frozenset(v for w in soft for v in w.inputs if v not in soft and v.operands)

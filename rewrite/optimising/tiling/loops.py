@@ -25,6 +25,7 @@ class Plan:
     """The tile size for long reductions, or None to leave them whole."""
     online: bool = True
     name: str = "tile"
+    skips: bool = True
 
 
 def parallel_axes(region: Region) -> dict[int, tuple[int, ...]]:
@@ -68,7 +69,7 @@ def tile(
     stated = [puller.tile(x) for x in levels[-1]]
     body = [puller.read(x) for x in stated]
     if plan.reduction is not None:
-        streamer = Streamer(derivation, costs, signs, plan.reduction, plan.online, exact=len(roots) > 1)
+        streamer = Streamer(derivation, costs, signs, plan.reduction, plan.online, len(roots) > 1, plan.skips)
         streamed = streamer.stream([x.wire for x in body])
         body = [Array(wire, x.index, x.shape) for wire, x in zip(streamed, body, strict=True)]
     for (k, loop), wholes in reversed(list(zip(loops, levels, strict=False))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from hypergraph import build as b
 from hypergraph import ops
@@ -17,6 +18,7 @@ from rules.normal.terms import Guard, TooHard, data_of
 from rules.signs import SignAnalysis
 
 
+@lru_cache(32)  # The plans for one region differ mostly in sizes that do not enter here.
 def occupied_range(
     reductions: Sequence[tuple[Wire, int]], extent: Ix, cuts: frozenset[Wire], signs: SignAnalysis
 ) -> tuple[Shape, Shape]:
@@ -56,6 +58,14 @@ def occupied_range(
         valid = (x for x in sums if not _dominated(x, limits[1], -1) and all(implies(g, x - j.ix) for g, j in regions))
         limits[1] += itertools.islice(valid, 1)
     return tuple(limits[0]), tuple(high + 1 for high in limits[1])
+
+
+def weakest(x: Ix, guard: Guard, position: Symbol) -> Iterator[Ix]:
+    """Inequalities, in the position alone, that follow from `x >= 0` within a guard. There may be none."""
+    others = sorted(s for s in symbols_of(x) if s.kind == "local" and s is not position)
+    corners = itertools.product(*([s.lows[0], s.highs[0]] for s in others))
+    guesses = (substitute(x, dict(zip(others, corner, strict=True))) for corner in corners)
+    return itertools.islice((y for y in guesses if implies(guard, y)), 1)
 
 
 def _dominated(limit: Ix, others: Sequence[Ix], sign: int) -> bool:

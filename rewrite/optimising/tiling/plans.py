@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hypergraph import ops
+from hypergraph.build import value_of
+from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
@@ -50,6 +52,7 @@ class Planner:
     signs: SignAnalysis
     budget: Budget
     room: float | None = None
+    skips: bool = True
     obstacle: str = "no axis of its result can be split"
 
     def best(self, must: bool, rank: int = 0) -> Tiled | str | None:
@@ -58,7 +61,8 @@ class Planner:
         None says that tiling is predicted not to pay, which `must` overrules.
         """
         region, costs, refusal = self.region, self.costs, None
-        if not must and not costs.fused and costs.size(region.peak) <= costs.target.fast_bytes * costs.target.units:
+        fits = not costs.fused and costs.size(region.peak) <= costs.target.fast_bytes * costs.target.units
+        if fits and not must and not self._may_skip_reads():
             return None
         for online in (True, False):
             ranked = self.ranked(online)
@@ -67,8 +71,11 @@ class Planner:
             if ranked[0][0] > 2 * costs.total([region.root], self.outside).seconds and not must:
                 return refusal
             for _, tiled in ranked[min(rank, len(ranked) - 1) :][:2]:
-                if (refusal := _refusal(region.root, tiled)) is None:
+                if (refusal := self._refusal(tiled)) is None:
                     return tiled
+            if self.skips and any(isinstance(w.op, ops.Scan) and unguarded(w) for w in walk([ranked[0][1].wire])):
+                # That the skipped steps are empty may be all that the checker could not see.
+                return dataclasses.replace(self, skips=False).best(must, rank)
         return refusal
 
     def for_gradients(self, kernel: Tiled) -> dict[Wire, Array]:
@@ -80,7 +87,7 @@ class Planner:
             return {}
         rows = min(1024, max(32, 1 << (self.costs.value(root.shape[row]) // 8).bit_length() >> 1))
         tiled = loops._derive(loops._loops(online=True).plan((rows, 8192, min(size // 8, 1 << 28))), None)
-        return {} if loops._obstacle(tiled.wire) or _refusal(root, tiled) else as_scan(kernel.wire, tiled.wire)
+        return {} if loops._obstacle(tiled.wire) or self._refusal(tiled) else as_scan(kernel.wire, tiled.wire)
 
     @cached_property
     def outside(self) -> set[Wire]:
@@ -102,6 +109,16 @@ class Planner:
             rows = list(range(1, split.axes))
             found += self._search(self._kernel(split.partials[0], [0], rows, [], online), split)
         return sorted(found, key=lambda pair: pair[0])
+
+    def _may_skip_reads(self) -> bool:
+        """Whether a mask may spare a region the reading of large operands, as that of a part-filled cache does."""
+        masked = any(value_of(x) == -math.inf for w in self.region.wires for x in w.operands)
+        return masked and sum(map(self.costs.size, self.outside)) > 8 * self.costs.target.fast_bytes
+
+    def _refusal(self, tiled: Tiled) -> str | None:
+        # One derivation that is too hard for the checker must leave time for the rest of the search.
+        with self.budget.deadline.share(0.5).enforced():
+            return refusal_of(tiled.steps, [(self.region.root, tiled.wire)])
 
     def _splits(self, online: bool) -> Iterator[SplitK]:
         """The region with its long reductions shared out, if it has too few tiles for the device."""
@@ -139,7 +156,7 @@ class Planner:
 
     def _derive(self, plan: Plan, split: SplitK | None) -> Tiled:
         roots, region = (split.partials, split.region) if split else ([self.region.root], self.region)
-        wires, derivation = tile(roots, region, plan, self.costs, self.signs)
+        wires, derivation = tile(roots, region, dataclasses.replace(plan, skips=self.skips), self.costs, self.signs)
         if split is None:
             return Tiled(wires[0], derivation.steps, list(derivation.blocked))
         combined = replace([split.combined], dict(zip(roots, wires, strict=True)))[split.combined]
@@ -206,10 +223,6 @@ class Planner:
         rooms = [min(room, int(self.room // 8) or 1) if self.room else room for room in rooms]
         reductions = [n * (8 if target.gpu else 1) for n in (128, 256, 512, 1024, 2048, 4096)]
         return _Space([rows, (*reductions, None), rooms], (5, 3, 1), plan)
-
-
-def _refusal(root: Wire, tiled: Tiled) -> str | None:
-    return refusal_of(tiled.steps, [(root, tiled.wire)])
 
 
 def _descend(space: _Space, price: Callable[[Plan], float]) -> None:

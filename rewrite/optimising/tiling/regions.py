@@ -11,7 +11,7 @@ import networkx as nx
 from hypergraph import ops
 from hypergraph.build import concat, materialise
 from hypergraph.wire import Wire, walk
-from rewrite.optimising.cost import CostModel, schedule
+from rewrite.optimising.cost import CostModel, is_view, schedule
 
 _MAX_WIRES, _MAX_AROUND = 60, 20
 _SMALLEST = 1 << 14
@@ -67,6 +67,8 @@ def regions(roots: Sequence[Wire], costs: CostModel) -> list[Region]:
     # A whole layer around an attention or an MLP is no better a loop, and its proof is far harder.
     least = {r.peak: len(r.wires) for r in sorted(found.values(), key=lambda r: -len(r.wires))}
     kept = [r for r in found.values() if len(r.wires) <= least[r.peak] + _MAX_AROUND]
+    ends = {(r.root, r.peak) for r in kept}
+    kept = [r for r in kept if not (is_view(r.root) and (r.root.inputs[0], r.peak) in ends)]
     return sorted(kept, key=lambda region: (region.root.depth, region.root.digest, region.peak.digest))
 
 

@@ -8,8 +8,12 @@ from dataclasses import dataclass, replace
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import Shape, nonnegative, positions, terms_of
-from hypergraph.wire import Array, Wire
+from hypergraph.passes.guards import guarded
+from hypergraph.wire import Array, Wire, free_in
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.sparsity import expected_positions
 from rewrite.optimising.tiling.grouping import NEUTRAL, Pass, Passes, accumulator
+from rewrite.optimising.tiling.masks import needed_positions
 from rewrite.optimising.tiling.occupancy import occupied_range
 from rewrite.optimising.tiling.pulling import Puller
 from rules.proof import REACHED, Induction, Lemma
@@ -21,6 +25,8 @@ COMBINE = {"contract": "add", "max": "maximum", "min": "minimum"}
 class Streamer(Passes):
     exact: bool = False
     """Whether a running maximum is itself a result. If not, all that is proved of it is that it cancels."""
+    skips: bool = True
+    """Whether a loop may skip the steps that a mask empties."""
     loops: int = 0
 
     def stream(self, roots: Sequence[Wire], nested: bool = False) -> list[Wire]:
@@ -34,11 +40,12 @@ class Streamer(Passes):
         cuts = self.cuts(roots, group)
         unshifted = {w: b.materialise(b.constant(0, w.dtype, w.shape)) for w in group.stabilisers}
         bare = derivation.replaced([w for wire in wires for w in wire.inputs], unshifted)
-        summands = [(w.with_inputs(bare.get(v, v) for v in w.inputs), k) for w, k in group.axes.items()]
+        summands = tuple((w.with_inputs(bare.get(v, v) for v in w.inputs), k) for w, k in group.axes.items())
         self.loops += 1
         name = "part" + str(self.loops) * (self.loops > 1)
         lows, highs = occupied_range(summands, group.extent, cuts, self.signs)
         loop = ops.Scan(name, _aligned(lows, self.step) if self.costs.fused else lows, highs, self.step, len(wires))
+        needed = self._needed(summands, cuts, loop) if self.skips else None
         puller = Puller(derivation, {loop.start})
         peaks = set(group.stabilisers.values())
         first = {w: b.constant(NEUTRAL[w.op.label], accumulator(w), w.shape) for w in wires}
@@ -67,7 +74,12 @@ class Streamer(Passes):
             part = over_tile(running.get(wire, wire), group.axes[wire])
             following[wire] = b.pointwise(COMBINE[wire.op.label], so_far, part)
             invariants[wire] = b.cast(_prefix(before.get(wire, wire), group.axes[wire]), accumulator(wire))
-        split = b.scan(loop, [first[w] for w in wires], [following[w] for w in wires], [])
+
+        def scan(body: Sequence[Array]) -> list[Array]:
+            skipping = body if needed is None else guarded(loop, needed, list(carries.values()), body)
+            return b.scan(loop, [first[w] for w in wires], skipping, [])
+
+        split = scan([following[w] for w in wires])
         finished = shifted(dict(zip(wires, split, strict=True)))
         claims = {w: b.cast(finished.get(w, w).array, accumulator(w)) for w in invariants}
         derivation.steps.append(
@@ -90,7 +102,7 @@ class Streamer(Passes):
         body = [puller.read(following[w]) for w in wires]
         if self.costs.fused:
             body = [self._nested(x) for x in body]
-        results = dict(zip(wires, b.scan(loop, [first[w] for w in wires], body, []), strict=True))
+        results = dict(zip(wires, scan(body), strict=True))
         change = {name: results[peak].wire for name, peak in group.stabilisers.items()}
         for wire, claim in claims.items():
             change[wire] = b.materialise(b.cast(results[wire], wire.dtype))
@@ -100,6 +112,17 @@ class Streamer(Passes):
                 derivation.steps.append(Lemma("algebra: accumulate in float32", target, back, frozenset([target])))
                 derivation.inside.add(change[wire])
         return list(map(derivation.replaced(list(roots), change).__getitem__, roots))
+
+    def _needed(self, summands: Sequence[tuple[Wire, int]], cuts: frozenset[Wire], loop: ops.Scan) -> Array | None:
+        """The positions that have terms, if skipping the others is expected to save more than the range does."""
+        if (needed := needed_positions(summands, cuts)) is None:
+            return None
+        starts = (s for s in needed.free if s.kind == "loop" and not any(t.kind == "loop" for t in free_in(s.highs)))
+        halfway = CostModel(
+            self.costs.target, {s: self.costs.value(s.ix) // 2 for s in starts} | dict(self.costs.sizes)
+        )
+        expected, every = expected_positions(needed, loop, halfway.value)
+        return needed if len(expected) < 0.9 * every else None
 
     def _nested(self, x: Array) -> Array:
         """In a kernel, a reduction inside the loop that is itself too long gets a loop of its own."""
