@@ -44,6 +44,12 @@ class Block:
             return self.term
         return t.wrap(self.term, self.dtype.get_int_min_value(), self.dtype.get_int_max_value())
 
+    @property
+    def scalar(self) -> Ix:
+        if math.prod(self.shape) != 1 or self.buffer:
+            raise Unreadable("it needs one integer, and was given a block or a pointer")
+        return self.exact.ix
+
     def at(self, point: Sequence[Ix]) -> Term:
         pairs = zip(lanes(self.shape), point, strict=True)
         return t.substitute(self.term, {v: p for lane, p in pairs for v in t.variables_of([lane])})

@@ -1,12 +1,13 @@
 """Running launches in Triton's interpreter, with no GPU and no environment variable.
 
-The kernel's own source runs, on Triton's own operations. Three things are added: libdevice's common functions, a guard
-that keeps a wrong kernel inside its tensors, and wider floats where the interpreter has none (bfloat16) or the
-arguments ask for them (float64).
+The kernel's own source runs, on Triton's own operations. Added to those are libdevice's common functions, the
+compiler's types for counters and float arguments, a guard that keeps a wrong kernel inside its tensors, and wider
+floats where the interpreter has none (bfloat16) or the arguments ask for them (float64).
 """
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import inspect
@@ -62,7 +63,8 @@ class _Run:
         variant, builder = self.variant, interpreter.interpreter_builder
         if variant.hook:
             variant.hook(variant.arguments)
-        arguments = {name: self._argument(x) for name, x in variant.arguments.items()}
+        parameters = inspect.signature(variant.kernel.fn).parameters
+        arguments = {k: self._argument(x, sources.is_constant(parameters[k])) for k, x in variant.arguments.items()}
         with contextlib.ExitStack() as patches, np.errstate(all="ignore"):
             for kind in sources.JIT:
                 patches.enter_context(mock.patch.object(kind, "__call__", self._calling(kind.__call__)))
@@ -77,9 +79,11 @@ class _Run:
             if self.copies[id(x)] is not x and not torch.equal(self.copies[id(x)], x.float()):
                 x.detach().copy_(self.copies[id(x)])
 
-    def _argument(self, x: Any) -> Any:
+    def _argument(self, x: Any, constant: bool) -> Any:
         if isinstance(x, tuple):
-            return tuple(map(self._argument, x))
+            return tuple(self._argument(part, constant) for part in x)
+        if isinstance(x, float) and not constant:
+            return interpreter.interpreter_semantic.scalar_constant(x, self.dtypes.get(tl.float32, tl.float32))
         if isinstance(x, Tensor):
             return self.copies[id(x)]
         return self.dtypes.get(x, x) if isinstance(x, tl.dtype) else x
@@ -96,7 +100,7 @@ class _Run:
         """The interpreter writes into a function's globals, so it gets a copy. It patches the modules among them."""
         own = not sources.is_library(function)
         scope = {name: self._global(x) if own else x for name, x in sources.surroundings(function).items()}
-        scope |= {"_language": tl, "_core": tl.core}
+        scope = {**(_AS_COMPILED if own else {}), **scope, "_language": tl, "_core": tl.core}
         copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
         copy.__annotations__ = function.__annotations__
         return interpreter.FunctionRewriter(copy).rewrite_ast()
@@ -149,7 +153,21 @@ class _Module:
         self._module, self._change = module, change
 
     def __getattr__(self, name: str) -> Any:
-        return self._change(getattr(self._module, name))
+        return _steps if name == "range" else self._change(getattr(self._module, name))
+
+
+def _steps(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    """The interpreter counts with Python's integers, which have no `to` and do not divide as in C."""
+    return map(interpreter.interpreter_semantic.to_tensor, tl.range(*bounds, **hints))
+
+
+def _extreme(name: str, *operands: Any) -> Any:
+    if any(isinstance(x, tl.tensor) for x in operands):
+        return functools.reduce(getattr(tl, f"{name}imum"), operands)
+    return getattr(builtins, name)(*operands)
+
+
+_AS_COMPILED = {"range": _steps, "min": functools.partial(_extreme, "min"), "max": functools.partial(_extreme, "max")}
 
 
 def _elementwise(name: str, *operands: Any) -> Any:

@@ -83,7 +83,8 @@ def _arange(p: Program, start: Any, end: Any) -> Block:
 
 @defines("full")
 def _full(p: Program, shape: Any, value: Any, dtype: Any) -> Block:
-    x = p.cast(value, dtype)
+    if math.prod((x := p.cast(value, dtype)).shape) != 1:
+        raise Unreadable("it fills a block with more than one number")
     return x.holding(x.term, _shape(shape))
 
 
@@ -160,7 +161,7 @@ class Descriptor:
         """The pointers of one block, and which of them lie inside the described shape."""
         address, inside = self.base.term.ix, []
         for lane, *numbers in zip(lanes(self.block_shape), offsets, self.shape, self.strides, strict=True):
-            offset, size, stride = (p.block(x).exact.ix for x in numbers)
+            offset, size, stride = (p.block(x).scalar for x in numbers)
             address += (offset + lane) * stride
             inside += [t.holds(offset + lane), t.holds(size - 1 - offset - lane)]
         return self.base.holding(t.integer(address), self.block_shape), Block(
@@ -170,6 +171,8 @@ class Descriptor:
 
 @defines("make_tensor_descriptor")
 def describe(p: Program, base: Any, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero") -> Any:
+    if base.shape:
+        raise Unreadable("a descriptor needs one pointer, and was given a block of them")
     padding = 0 if padding_option == "zero" else math.nan
     return Descriptor(base, tuple(shape), tuple(strides), _shape(block_shape), padding)
 

@@ -193,7 +193,7 @@ class Reader:
                 self.run(node.body)
             return
         first, last = self.p.promoted(self.p.block(steps.start), self.p.block(steps.stop))
-        start, stop, step = first.exact.ix, last.exact.ix, static(steps.step)
+        start, stop, step = first.scalar, last.scalar, static(steps.step)
         most = loops.most_trips(start, stop, step)
         if most == math.inf:
             if self.p.counters and "carry" in first.exact.ops | last.exact.ops:

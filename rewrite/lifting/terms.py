@@ -17,6 +17,7 @@ from typing import Any, Literal, TypeAlias
 from hypergraph import index as ix
 from hypergraph.exact import Exact, Irrational, times
 from hypergraph.index import Atom, Floor, Ix, Shape, Symbol
+from rewrite.lifting.errors import Unreadable
 
 Kind: TypeAlias = Literal["float", "int", "bool"]
 
@@ -71,7 +72,8 @@ class Term:
 
     @property
     def ix(self) -> Ix:
-        assert self.op == "index"
+        if self.op != "index":
+            raise Unreadable(f"it uses a {self.kind} where an integer is needed")
         return self.index[0]
 
     @property
