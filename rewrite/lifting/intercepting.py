@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -52,7 +52,7 @@ def intercepting(launch: Callable[[Sequence[Variant]], None]) -> Iterator[list[s
 
     def is_cuda(x: Tensor) -> bool:
         caller = sys._getframe(1)
-        if x.device.type != "cuda" and threading.get_ident() == thread and _reaches(caller.f_code, caller.f_globals):
+        if x.device.type != "cuda" and threading.get_ident() == thread and _is_wrapper(caller):
             asked.append(f"{caller.f_code.co_filename}:{caller.f_lineno}")
             return True
         return x.device.type == "cuda"
@@ -101,6 +101,15 @@ def _variants(
         raise Unreadable(f"a kernel is wrapped in a {type(kernel).__name__}, which is not read")
 
 
+def _is_wrapper(frame: FrameType) -> bool:
+    """Whether code stands in a file with kernels, or leads to one."""
+    return any(map(_is_kernel, list(frame.f_globals.values()))) or _reaches(frame.f_code, frame.f_globals)
+
+
+def _is_kernel(x: object) -> bool:
+    return issubclass(type(x), KernelInterface) and not is_library(x)
+
+
 def launches_a_kernel(function: Any) -> bool:
     """Whether a function names a kernel, or names a function that does."""
     return inspect.isfunction(function) and _reaches(function.__code__, surroundings(function))
@@ -112,6 +121,6 @@ def _reaches(code: CodeType, scope: Mapping[str, Any], depth: int = 3) -> bool:
     names = (*code.co_names, *code.co_freevars)
     found = [scope[name] for name in names if name in scope]
     found += [vars(x).get(name) for x in found if inspect.ismodule(x) and x.__name__ != "torch" for name in names]
-    if any(isinstance(x, KernelInterface) and not is_library(x) for x in found):
+    if any(map(_is_kernel, found)):
         return True
     return depth > 0 and any(inspect.isfunction(x) and _reaches(x.__code__, surroundings(x), depth - 1) for x in found)

@@ -14,6 +14,7 @@ import inspect
 import math
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -29,8 +30,8 @@ from hypergraph.errors import RewriteError
 from rewrite.lifting import sources
 from rewrite.lifting.intercepting import Variant, intercepting
 
-MOST_ACCESSES = 3000
-"""The interpreter takes about a millisecond for each load or store and the work around it."""
+MOST_WORK = 2000
+"""A load or a store counts as one, with the work around it, and as one more for each 512 entries."""
 
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log1p sqrt sin cos tanh floor ceil rint".split()},
@@ -42,15 +43,15 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 @contextlib.contextmanager
-def interpreting(most_accesses: float = MOST_ACCESSES) -> Iterator[None]:
+def interpreting(most_work: float = MOST_WORK) -> Iterator[None]:
     """Launches by this thread run in the interpreter, in their first configuration. A longer one raises an error."""
-    with intercepting(lambda variants: _Run(variants[0], most_accesses).run()):
+    with intercepting(lambda variants: _Run(variants[0], most_work).run()):
         yield
 
 
 class _Run:
-    def __init__(self, variant: Variant, most_accesses: float) -> None:
-        self.variant, self.most_accesses, self.accesses = variant, most_accesses, 0
+    def __init__(self, variant: Variant, most_work: float) -> None:
+        self.variant, self.most_work, self.work = variant, most_work, 0
         self.originals = list(_tensors(list(variant.arguments.values())))
         wide = any(x.dtype == torch.float64 for x in self.originals)
         narrow = ("bfloat16", "float16", "float32") if wide else ("bfloat16",)
@@ -65,7 +66,7 @@ class _Run:
             variant.hook(variant.arguments)
         parameters = inspect.signature(variant.kernel.fn).parameters
         arguments = {k: self._argument(x, sources.is_constant(parameters[k])) for k, x in variant.arguments.items()}
-        with contextlib.ExitStack() as patches, np.errstate(all="ignore"):
+        with contextlib.ExitStack() as patches, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             for kind in sources.JIT:
                 patches.enter_context(mock.patch.object(kind, "__call__", self._calling(kind.__call__)))
             for name, member in list(vars(tl.tensor).items()):
@@ -127,7 +128,7 @@ class _Run:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread:
                 return access(*args, **kwargs)
-            self._count()
+            self._count(args[position].data.size)
             pointers, mask = args[position].data, args[mask_at]
             inside = np.any([(low <= pointers) & (pointers < high) for low, high in ranges], axis=0)
             kept = interpreter.TensorHandle(np.asarray(mask.data & inside), mask.dtype)
@@ -138,11 +139,11 @@ class _Run:
 
         return guarded
 
-    def _count(self) -> None:
+    def _count(self, entries: int) -> None:
         builder = interpreter.interpreter_builder
-        self.accesses += 1
+        self.work += 1 + entries // 512
         begun = int(np.ravel_multi_index(builder.grid_idx, builder.grid_dim)) + 1
-        if self.accesses / begun * math.prod(builder.grid_dim) > self.most_accesses:
+        if self.work / begun * math.prod(builder.grid_dim) > self.most_work:
             raise RewriteError(f"{self.variant.kernel.fn.__name__} would take Triton's interpreter too long")
 
 

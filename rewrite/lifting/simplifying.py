@@ -59,7 +59,7 @@ def _simplified(term: Term, context: Context) -> Term:
                 return simplify(term.args[1 if condition is TRUE else 2], context)
             yes = simplify(term.args[1], given(context, condition))
             no = simplify(term.args[2], given(context, t.negation(condition)))
-            return t.where(condition, yes, no, term.source)
+            return _either(condition, term, yes, no, context) or t.where(condition, yes, no, term.source)
         case "maximum" | "minimum" if term.kind == "int":
             a, b = (simplify(x, context) for x in term.args)
             for low, high in ((a, b), (b, a)):
@@ -69,6 +69,18 @@ def _simplified(term: Term, context: Context) -> Term:
             # A loaded index has to be valid only where the result is used.
             return t.with_parts(term, [t.every(context)], index)
     return t.with_parts(term, [simplify(x, context) for x in term.args], index)
+
+
+def _either(condition: Term, choice: Term, yes: Term, no: Term, context: Context) -> Term | None:
+    """The arm that is right in both cases, as when a kernel applies a mask only to the tiles that need it."""
+    tests = (x.index[0] for x in t.subterms(condition) if x.op == "holds")
+    about_tiles = condition.static and any(not isinstance(a, Symbol) for x in tests for a in ix.atoms_of(x))
+    if not about_tiles or choice.kind != "float" or "gather" in choice.ops:
+        return None
+    for arm, case, other in ((choice.args[1], t.negation(condition), no), (choice.args[2], condition, yes)):
+        if arm.op == "where" and simplify(arm, given(context, case)) is other:
+            return simplify(arm, context)
+    return None
 
 
 def _test(x: Ix, context: Context) -> Term:

@@ -249,8 +249,9 @@ def staged_kernel(Q, K, V, Out, T, scale, D: tl.constexpr, BM: tl.constexpr, BN:
     q, scale = tl.load(Q + rows), scale * 1.44269504
     peak = tl.zeros([BM], tl.float32) - float("inf")
     mass, acc = tl.zeros([BM], tl.float32) + 1.0, tl.zeros([BM, D], tl.float32)
-    acc, mass, peak = attend(acc, mass, peak, q, K + head, V + head, asks, 0, tile * BM, scale, False, D, BN)
-    acc, mass, peak = attend(acc, mass, peak, q, K + head, V + head, asks, tile * BM, tile * BM + BM, scale, True, D, BN)
+    K, V = K + head, V + head
+    acc, mass, peak = attend(acc, mass, peak, q, K, V, asks, 0, tile * BM, scale, False, D, BN)
+    acc, mass, peak = attend(acc, mass, peak, q, K, V, asks, tile * BM, tile * BM + BM, scale, True, D, BN)
     tl.store(Out + rows, acc / mass[:, None])
 
 
