@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rewrite.optimising import Cost, Form, Target, forms, optimize
     from rewrite.proving import Counterexample, Rule, Verdict, check, prove
     from rewrite.reporting import draw, report
+    from rewrite.rounding import Precision, precision
 
 __all__ = [
     "Access",
@@ -24,6 +25,7 @@ __all__ = [
     "Counterexample",
     "Form",
     "Locality",
+    "Precision",
     "Proof",
     "ProofError",
     "RewriteError",
@@ -42,6 +44,7 @@ __all__ = [
     "load",
     "locality",
     "optimize",
+    "precision",
     "prove",
     "report",
     "save",
@@ -56,6 +59,7 @@ _HOMES = {
     "optimising": ("Cost", "Form", "Target", "forms", "optimize"),
     "proving": ("Counterexample", "Rule", "Verdict", "check", "prove"),
     "reporting": ("draw", "report"),
+    "rounding": ("Precision", "precision"),
 }
 
 

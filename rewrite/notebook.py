@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import html
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hypergraph import Hypergraph, draw
@@ -15,16 +15,17 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\u202a-\u202e\u20
 
 
 class Figure(NamedTuple):
-    """A graph to draw under a title, with some of its wires marked."""
+    """A graph to draw under a title, with some of its wires marked or shaded."""
 
     title: str
     graph: Hypergraph
     marked: tuple[Wire, ...] = ()
+    shares: Mapping[Wire, float] | None = None
 
 
 def drawn(figures: Iterable[Figure], width: int = 1200) -> list[tuple[str, str]]:
     """Each title with its SVG."""
-    return [(figure.title, draw(figure.graph, marked=figure.marked, width=width)) for figure in figures]
+    return [(x.title, draw(x.graph, marked=x.marked, shares=x.shares, width=width)) for x in figures]
 
 
 def printable(text: str) -> str:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from hypergraph.wire import Wire
 
 
 class Strand(NamedTuple):
@@ -46,10 +49,10 @@ class Port(NamedTuple):
 
 
 class Tag(NamedTuple):
-    """A side input: a weight, or something fixed such as a mask. Or the carry that a result becomes."""
+    """A side input: a weight, or something fixed such as a mask. Or the carry that a result becomes, or a share."""
 
     text: str
-    style: Literal["weight", "fixed", "carry"] = "weight"
+    style: Literal["weight", "fixed", "carry", "share"] = "weight"
 
 
 @dataclass(eq=False)
@@ -73,6 +76,10 @@ class Node:
     repeats: bool = False
     passing: bool = False
     """Whether it only keeps room for a bundle on its way through a column."""
+    wires: Sequence[Wire] = ()
+    """What it computes."""
+    share: float = 0
+    """How deeply it is shaded, up to one."""
     inner: list[Node] = field(default_factory=list)
     """A frame's diagram. Its first nodes take the frame's operands, and its last ones give the results."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import textwrap
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 from xml.etree.ElementTree import Element
 
@@ -14,7 +14,7 @@ from hypergraph.drawing import svg
 from hypergraph.drawing.axes import Colours
 from hypergraph.drawing.layout import Layout
 from hypergraph.drawing.modules import Box, Call, Folder
-from hypergraph.drawing.nodes import Node
+from hypergraph.drawing.nodes import Node, Tag
 from hypergraph.drawing.scene import Scene
 from hypergraph.drawing.subject import Subject
 from hypergraph.errors import RewriteError
@@ -34,6 +34,8 @@ class _Panel:
     nodes: list[Node]
     remark: str = ""
     parent: _Panel | None = None
+    calls: list[tuple[_Panel, Call]] = field(default_factory=list)
+    """Those that it stands for, each with the panel in which it is a box. It shows the first."""
 
 
 class _Picture(NamedTuple):
@@ -52,13 +54,14 @@ def draw(
     marked: Collection[Wire] = (),
     width: int = 1200,
     theme: svg.Theme = "auto",
+    shares: Mapping[Wire, float] | None = None,
 ) -> str:
     """A string diagram, as the text of an SVG file. A mapping gives several models, each under its title.
 
     Modules are boxes. Those down to `depth` levels are also opened, each kind once, in diagrams of their own; with
     `flat` there are no boxes. `module` draws only the one at that path. `axes` names the unnamed axes of given sizes.
     The `marked` wires are highlighted, and by default only the modules that hold them are then opened. A diagram wider
-    than `width` pixels goes on in further rows.
+    than `width` pixels goes on in further rows. `shares` gives wires parts of a whole, by which each box is shaded.
     """
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise RewriteError(f"depth counts the levels of modules to open, so it is 0 or more, not {depth!r}")
@@ -72,7 +75,10 @@ def draw(
     panels: list[_Panel] = []
     for title, each in model.items() if isinstance(model, Mapping) else [("", model)]:
         subject = Subject(_graph_of(each), marked, axes or {}, colours)
-        panels += _panels(subject, str(title), module, depth, flat)
+        own = list(_panels(subject, str(title), module, depth, flat))
+        if shares:
+            _shade(subject, own, shares)
+        panels += own
     return _page(panels, width, theme)
 
 
@@ -124,7 +130,7 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
             wanted = not subject.marked or subject.holds_mark(subject.within(box.edges))
         else:
             wanted = level <= depth
-        for call in box.calls[: box.period] if wanted and box.calls[0].path else ():
+        for turn, call in enumerate(box.calls[: box.period]) if wanted and box.calls[0].path else ():
             name = box.name() if box.period == 1 else call.path
             if call.kind in shown:
                 panel, others = shown[call.kind]
@@ -141,6 +147,27 @@ def _panels(subject: Subject, title: str, module: str, depth: int | None, flat: 
                 shown[call.kind] = _Panel(name, _opened(subject, call, parts), remark, parent), []
                 yield shown[call.kind][0]
                 pending += ((inner, level + 1, shown[call.kind][0]) for inner in parts if isinstance(inner, Box))
+            shown[call.kind][0].calls += [(parent, each) for each in box.calls[turn :: box.period]]
+
+
+def _shade(subject: Subject, panels: list[_Panel], shares: Mapping[Wire, float]) -> None:
+    """A diagram that stands for several calls shows the sum of their shares."""
+    summed = {panels[0]: shares}
+    opened = {panel: subject.within(panel.calls[0][1].edges) for panel in panels if panel.calls}
+    # A module has more wires than any inside it, so its sums are ready before theirs.
+    for panel in sorted(opened, key=lambda panel: -len(opened[panel])):
+        summed[panel] = own = defaultdict[Wire, float](float)
+        for parent, call in panel.calls:
+            for shown, wire in zip(opened[panel], subject.within(call.edges), strict=True):
+                own[shown] += summed[parent].get(wire, 0)
+    for panel, each in summed.items():
+        nodes = list(panel.nodes)
+        while nodes:
+            node = nodes.pop()
+            nodes += node.inner
+            node.share = min(1, sum(each.get(wire, 0) for wire in node.wires))
+            if node.share >= 0.005:
+                node.tags = [Tag(f"{node.share:.0%}", "share"), *node.tags]
 
 
 def _opened(subject: Subject, call: Call, parts: list[Wire | Box]) -> list[Node]:

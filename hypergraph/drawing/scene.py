@@ -157,7 +157,7 @@ class Scene:
         if last in subject.written:
             node.tags.append(Tag(f"new {shortened(relative(subject.written[last], self.path))}", "carry"))
             node.labels = "none"
-        node.marked = subject.holds_mark(wires)
+        node.wires, node.marked = wires, subject.holds_mark(wires)
         origins = dict.fromkeys(placed(subject.graph.origins[w]) for w in wires if w in subject.graph.origins)
         node.tip = "\n".join([*origins, f"gives {_type(last)}"])
         self.nodes.append(node)
@@ -230,7 +230,7 @@ class Scene:
             node.detail = f"{len(edges):,} more edges"
         elif node.repeats:
             node.detail = f"×{count}, of {box.period} layers" if box.period > 1 else f"×{count}"
-        node.marked = subject.holds_mark(wires)
+        node.wires, node.marked = wires, subject.holds_mark(wires)
         node.random = any(map(is_random, wires))
         node.tip = f"{box.name()}: {len(wires):,} edges"
         self.nodes.append(node)

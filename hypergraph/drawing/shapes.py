@@ -206,6 +206,8 @@ class _Drawing:
         links += [(port.bundle.style, y, self.outs[0]) for port, y in zip(node.ins, self.ins, strict=True)]
         self._join(links, least=max(2 * reach + 14, self._tags_width()))
         self._start_the_rest()
+        if node.share:
+            svg.add(g, "circle", "heat", cx=self.x, cy=self.outs[0], r=9, fill_opacity=f"{0.7 * node.share**0.5:.2f}")
         svg.add(g, "circle", "marked" if node.marked else "dot", cx=self.x, cy=self.outs[0], r=6 if node.marked else 3)
         if node.tags:
             self._tags(self.x, self.outs[0], self.bottom)
@@ -282,6 +284,9 @@ class _Drawing:
         corner = _HALF if round_ or node.kind == "carry" else 3
         for shift in (4, 2, 0) if node.repeats else (0,):
             svg.add(g, "rect", style, x=left + shift, y=top + shift, width=width, height=bottom - top, rx=corner)
+        if node.share:
+            shade = f"{0.7 * node.share**0.5:.2f}"
+            svg.add(g, "rect", "heat", x=left, y=top, width=width, height=bottom - top, rx=corner, fill_opacity=shade)
         middle, y = left + (width + die) / 2, (top + bottom - text_height + _LINE) / 2
         for k, words_ in enumerate(lines):
             svg.centred(g, middle, y + _LINE * k, words_)

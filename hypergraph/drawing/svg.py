@@ -15,13 +15,13 @@ _SCHEMES = {
     "light": {
         "paper": "#ffffff", "ink": "#1f2328", "faint": "#59636e", "rule": "#d1d9e0", "box": "#f6f8fa",
         "module": "#e4ecf7", "weight": "#fdf3d7", "weight_edge": "#9a6700", "loop": "#1a7f37", "random": "#bc4c00",
-        "marked": "#ffdcd7", "marked_edge": "#cf222e",
+        "marked": "#ffdcd7", "marked_edge": "#cf222e", "heat": "#f97316",
         "axes": "#0b62c4 #c2410c #15803d #8b3fd1 #856404 #be2a7a #0e7c86 #a4453a #5c7a0a #66708a",
     },
     "dark": {
         "paper": "#0d1117", "ink": "#e6edf3", "faint": "#9ba4ae", "rule": "#3d444d", "box": "#1c222b",
         "module": "#1d2c44", "weight": "#3a2f12", "weight_edge": "#d9a93c", "loop": "#4ac26b", "random": "#ffa657",
-        "marked": "#5a1e20", "marked_edge": "#ff7b72",
+        "marked": "#5a1e20", "marked_edge": "#ff7b72", "heat": "#ea580c",
         "axes": "#6cb6ff #ff9e64 #5fd38a #cfa3ff #dcc05c #ff8fc7 #4fd0dc #f0a59b #b3d158 #a9b3cc",
     },
 }  # fmt: skip
@@ -45,6 +45,8 @@ _PAINT = {
     ".carry": "fill:{paper};stroke:{loop}",
     ".random": "stroke:{random}",
     ".pip": "fill:{random}",
+    ".heat": "fill:{heat}",
+    ".share": "fill:{paper};stroke:{heat}",
     ".marked": "fill:{marked};stroke:{marked_edge}",
 }
 _FORM = {

@@ -1,8 +1,12 @@
-"""The lock under which the user's models are traced or run."""
+"""The lock under which the user's models are traced or run, and the seed that they run with."""
 
 import contextlib
+import random
 import threading
 from collections.abc import Iterator
+
+import numpy as np
+import torch
 
 LOCK = threading.RLock()
 """Tracing swaps a module's weights for fake ones and sets flags that are global in torch, so threads take turns."""
@@ -13,3 +17,22 @@ def holding_lock() -> Iterator[None]:
     """`LOCK`, as a decorator."""
     with LOCK:
         yield
+
+
+@contextlib.contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    """Give torch, numpy and Python a fixed seed, and put their states back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(devices):
+            # `torch.manual_seed` would also leave a seed waiting for devices that have not been started.
+            torch.default_generator.manual_seed(seed)
+            for device in devices:
+                torch.cuda.default_generators[device].manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

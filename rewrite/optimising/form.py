@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Form:
     """The original's submodules and labelled blocks whose results this form never computes."""
     _notes: tuple[str, ...]
     _lower: Callable[[bool], Lowered] = field(repr=False)
+    _measure_errors: Callable[[], tuple[float, float] | None] = field(repr=False)
     measured_seconds: float | None = None
     """The time of one call, if `measure=True` took it."""
 
@@ -55,6 +57,22 @@ class Form:
     def activations(self) -> tuple[str, ...]:
         """The original's submodules and labelled blocks whose results survive. Hooks fire on those in `keep=`."""
         return tuple(self.graph.activations)
+
+    @cached_property
+    def _errors(self) -> tuple[float, float] | tuple[None, None]:
+        return self._measure_errors() or (None, None)
+
+    @property
+    def error(self) -> float | None:
+        """The root-mean-square error of the results on the example, relative to their own, against float64.
+
+        It is measured when it is first asked for, and is None if the model has no values or is too large to run.
+        """
+        return self._errors[1]
+
+    @property
+    def original_error(self) -> float | None:
+        return self._errors[0]
 
     @cached_property
     def _lowered(self) -> Lowered:
@@ -89,6 +107,8 @@ class Form:
             "original_cost": self.original_cost.to_json(),
         }
         facts["measured_seconds"] = self.measured_seconds
+        errors = {"error": self.error, "original_error": self.original_error}
+        facts |= {name: "inf" if value == math.inf else value for name, value in errors.items()}
         return facts | {"steps": list(self.steps), "loops": _loops(self.graph), "notes": list(self.notes)}
 
     def __str__(self) -> str:
@@ -99,6 +119,8 @@ class Form:
             f"{'predicted':14}{'original':>14}{'this form':>14}",
         ]
         lines += [f"{name:14}{before[name]:>14}{after[name]:>14}" for name in after]
+        if self.error is not None:
+            lines += ["", "measured", f"{'error':14}{self.original_error:>14.1e}{self.error:>14.1e}"]
         lost = self.lost_activations
         named = [f"{len(self.activations)} of {len(self.activations) + len(lost)} survive"] * bool(lost)
         named += ["lost: " + ", ".join(lost[:8]) + f" and {len(lost) - 8} more" * (len(lost) > 8)] * bool(lost)

@@ -7,7 +7,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -209,10 +209,13 @@ class Optimiser:
             calls: Any = "all" if chosen is self.graph and self._is_verbatim else "unchanged"
             return lower(chosen, backend=backend, for_gradients=candidate.for_gradients, own_calls=calls, **options)
 
-        tried = []
-        if graph.results != self.graph.results:
+        def code(backend: str) -> str:
+            return lowered(backend).source
+
+        tried, changed = [], graph.results != self.graph.results
+        if changed:
             self.progress("trying the form against the original")
-            tried.append(self.trial.run(candidate.unfused, run, lambda backend: lowered(backend).source))
+            tried.append(self.trial.run(candidate.unfused, run, code))
         if written != run and candidate.is_tiled:
             tried.append("the source has Triton kernels; the module, being on the CPU, runs their tiles as torch loops")
         lost = tuple(name for name in self.graph.activations if name not in graph.activations)
@@ -220,7 +223,8 @@ class Optimiser:
         axioms = [f"rests on the axiom: {axiom.name}" for axiom in candidate.proof.axioms]
         notes = tuple(dict.fromkeys([*self.notes, *axioms, *opaque, *tried]))
         facts = (self.original_cost, Breakdown(graph, costs), costs.target.name, written, candidate.label, lost, notes)
-        return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written))
+        errors = partial(self.trial.errors, candidate.unfused, run, code if changed else None)
+        return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written), errors)
 
 
 def _sizes(graph: Hypergraph, inputs: Sequence[Tensor]) -> dict[Symbol, int]:

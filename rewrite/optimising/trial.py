@@ -24,6 +24,7 @@ from rewrite.lowering.module import load
 from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.targets import resolve
+from rewrite.rounding.widening import flat, relative_error, widened
 from rules.laws import sliding
 
 _LARGE = 30.0
@@ -35,6 +36,9 @@ _INTERPRETING = 1000
 """About how many times slower than torch's calls Triton's interpreter is."""
 _ROWS = 24
 _TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+_LESS_ACCURATE = 4
+_NEGLIGIBLE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+"""A form is left out if its error is above this, and is also `_LESS_ACCURATE` times the original's."""
 _NEAR_TIES = 0.1
 """The share of an integer result, such as an argmax, that rounding may change."""
 _FAILURES = (RuntimeError, IndexError)
@@ -71,12 +75,55 @@ class Trial:
                 results = self._results(code, len(self.original.outputs), scale)
             except _FAILURES as error:
                 raise Unsafe(f"it raises an error where the original does not: {error}") from None
-            for want, got, x in zip(expected, results, self.original.results, strict=True):
-                k, rows = self._rows(x)
-                _compare(want, got if k is None else got.movedim(k, 0)[rows].movedim(0, k), scale)
+            results = self._sampled_rows(results)
+            for want, got in zip(expected, results, strict=True):
+                _compare(want, got, scale)
+            if scale == 1:
+                self._require_accuracy(expected, results)
         part = "the original" if self._sampled is self.original else "some rows of the original"
         outcome = f"agrees with {part} on ordinary inputs, and is as finite on large ones"
         return f"{outcome} (run as plain torch calls, as {stand_in})" if stand_in else outcome
+
+    def errors(
+        self, graph: Hypergraph, backend: str, source: Callable[[str], str] | None
+    ) -> tuple[float, float] | None:
+        """The relative errors of the original and of a form against float64, or None if they cannot be run.
+
+        With no `source` the form is the original. This may be asked long after the search, so it starts afresh.
+        """
+        trial = dataclasses.replace(self, deadline=Deadline(3 * _MAX_SECONDS))
+        if trial._obstacle(graph):
+            return None
+        want = got = trial._expected[1]
+        if source:
+            code = source("torch" if trial._stand_in(graph, backend) else backend)
+            got = trial._sampled_rows(trial._results(code, len(self.original.outputs), 1))
+        floats = [k for k, x in enumerate(want) if x.is_floating_point()]
+        if not floats or trial._truths is None:
+            return None
+        before, after, truth = (flat([each[k] for k in floats]) for each in (want, got, trial._truths))
+        return relative_error(before, truth), relative_error(after, truth)
+
+    def _require_accuracy(self, expected: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        for number, (want, got) in enumerate(zip(expected, results, strict=True)):
+            negligible = _NEGLIGIBLE.get(want.dtype)
+            # A form that is this close to the original is about as accurate, which saves the run in float64.
+            if negligible and relative_error(got, want) > negligible and self._truths is not None:
+                before, after = (relative_error(x, self._truths[number]) for x in (want, got))
+                if after > max(negligible, _LESS_ACCURATE * before):
+                    raise Unsafe(f"its error against float64 is {after:.1e}, where the original's is {before:.1e}")
+
+    @cached_property
+    def _truths(self) -> list[Tensor] | None:
+        """The original's results in float64, unless its calls or its device have no such type."""
+        wide = widened(self._sampled)
+        with contextlib.suppress(*_FAILURES, TypeError):
+            return self._results(lower(wide).source, len(wide.outputs), 1)[: len(wide.outputs)]
+        return None
+
+    def _sampled_rows(self, results: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(results, map(self._rows, self.original.results), strict=True)
+        return [x if k is None else x.movedim(k, 0)[rows].movedim(0, k) for x, (k, rows) in pairs]
 
     def _obstacle(self, graph: Hypergraph) -> str | None:
         if self.deadline.passed:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hypergraph.errors import RewriteError
 from rewrite.capturing import state_of
 from rewrite.capturing.kernels import interpreting
+from rewrite.capturing.lock import seeded
 from rewrite.capturing.signature import take_apart
 
 
@@ -87,22 +85,3 @@ def _tensors_of(model: Any) -> Iterator[Tensor]:
         yield from model.parameters()
         yield from model.buffers()
         yield from (x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor))
-
-
-@contextlib.contextmanager
-def seeded(seed: int = 0) -> Iterator[None]:
-    """Give torch, numpy and Python a fixed seed, and put their states back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    try:
-        with torch.random.fork_rng(devices):
-            # `torch.manual_seed` would also leave a seed waiting for devices that have not been started.
-            torch.default_generator.manual_seed(seed)
-            for device in devices:
-                torch.cuda.default_generators[device].manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hypergraph import ops
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
+from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import walk
@@ -31,6 +32,7 @@ from rewrite.proving.problem import MOST_EFFORT, Problem
 from rewrite.proving.running import CannotRun, run_copy, widened
 from rewrite.proving.sides import as_pairs, to_tensor, values_of
 from rewrite.proving.verdict import Counterexample, Difference, Verdict
+from rewrite.rounding.parting import Trace, warning
 from rules.conventions import real
 
 _SIDES = ("left", "right")
@@ -225,7 +227,21 @@ class Witness:
             for side, (x, other) in zip(_SIDES, ((own_a, own_b), (own_b, own_a)), strict=True):
                 if count := int((~np.isfinite(x) & np.isfinite(other)).sum()):
                     warnings.append(f"the {side} side alone is not finite in {count:,} entries of {name}")
+        if not differences and not self.is_large:
+            # If a graph cannot be run in float64, what is said above stands, with no cause named.
+            with contextlib.suppress(RewriteError, RuntimeError):
+                warnings = self._partings(own)
         return Testimony(tuple(differences.values()), result=min(differences, default=0), warnings=tuple(warnings))
+
+    def _partings(self, own: list[Results]) -> list[str]:
+        """For each result on which the sides part in floats: which side is accurate, and why the other is not."""
+        problem, traces = self.problem, []
+        for name, side, state, results in zip(_SIDES, problem.sides, self.states, own, strict=True):
+            stored = {key: x.to(side.state[key].dtype) for key, x in state.items()}
+            traces.append(Trace(name, side.graph, problem.call.tensors(side.graph), stored, results))
+        deadline = problem.deadline or Deadline()
+        found = {k: warning(traces[0], traces[1], k, deadline) for k in range(min(map(len, own)))}
+        return [f"in {problem.result_name(k)}, {text}" for k, text in found.items() if text]
 
     def _rounding(self, convert: Callable[[Tensor], Tensor], number: int, a: Values, b: Values) -> Values:
         """How far rounding may take the entries of one result apart."""

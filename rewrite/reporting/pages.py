@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import math
 import os
 import re
 import sys
@@ -18,33 +19,40 @@ from hypergraph.formats.files import write_text
 from hypergraph.graph import Origin
 from rewrite.notebook import drawn, printable
 from rewrite.reporting.derivation import stages
+from rewrite.reporting.plot import Point, Scale, plot
 
 if TYPE_CHECKING:
     from rewrite.optimising import Form
     from rewrite.proving import Verdict
+    from rewrite.rounding import Precision
 
+_MEAN_BITS, _SHOWN_BITS = (3, 4, 5, 6, 8), 8
 _PANE = 820
 """The width of each of two drawings that stand side by side."""
 
 
 def report(
-    result: Form | Sequence[Form] | Verdict, path: str | os.PathLike[str] | None = None, *, title: str = ""
+    result: Form | Sequence[Form] | Verdict | Precision, path: str | os.PathLike[str] | None = None, *, title: str = ""
 ) -> str:
-    """A page about a form, a list of forms or a verdict, which is also written to `path` if there is one.
+    """A page about a form, a list of forms, a verdict or a precision, which is also written to `path` if there is one.
 
     It is one file, with no script and nothing to fetch.
     """
     from rewrite.optimising import Form
     from rewrite.proving import Verdict
+    from rewrite.rounding import Precision
 
     forms = [result] if isinstance(result, Form) else result
     if isinstance(forms, Verdict):
         text = _verdict_page(forms, title)
+    elif isinstance(forms, Precision):
+        text = _precision_page(forms, title)
     elif isinstance(forms, list | tuple) and forms and all(isinstance(form, Form) for form in forms):
         text = _forms_page(forms, title)
     else:
         raise RewriteError(
-            f"a report is about what optimize, forms or prove returns, not {result!r:.60}. To draw a model, use draw."
+            f"a report is about what optimize, forms, prove or precision returns, not {result!r:.60}. "
+            "To draw a model, use draw."
         )
     if path is not None:
         write_text(path, text)
@@ -63,6 +71,7 @@ def _templates() -> jinja2.Environment:
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["width"] = lambda picture: int(re.findall(r'width="(\d+)"', picture)[0])
+    environment.filters["error"] = lambda value: "not run" if value is None else f"{value:.1e}"
     return environment
 
 
@@ -71,7 +80,7 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
     from pygments.formatters import HtmlFormatter
     from pygments.lexers import PythonLexer
 
-    from rewrite.reporting.plot import plot
+    from rewrite.optimising.cost import Cost, amount
 
     sections = [
         {
@@ -83,9 +92,43 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
         }
         for form in forms
     ]
-    points = [(str(k) if forms[1:] else "this form", form.cost, False) for k, form in enumerate(forms, 1)]
-    figure = plot([("original", forms[0].original_cost, True), *points])
+    named = [("original", forms[0].original_cost)]
+    named += [(str(k) if forms[1:] else "this form", form.cost) for k, form in enumerate(forms, 1)]
+    points = [Point(name, cost.peak_bytes, cost.seconds, f"{name}\n{cost}", name == "original") for name, cost in named]
+    time = Scale("predicted time", 10, 1e-9, lambda seconds: Cost(seconds=seconds).rows()["time"])
+    figure = plot(points, Scale("predicted peak memory", 2, 1, amount), time)
     return _render("forms.html", title=title, forms=forms, sections=sections, plot=figure)
+
+
+def _precision_page(found: Precision, title: str) -> str:
+    from rewrite.optimising.cost import amount
+
+    sizes, points, rows = found.sizes, [], []
+    if found.error < math.inf and sum(sizes.values()):
+        allocations = {bits: found.allocate(bits) for bits in _MEAN_BITS}
+        for bits, widths in allocations.items():
+            even, best = found.quantised(bits), found.quantised(widths)
+            stored = sum(int(widths[name]) * size for name, size in sizes.items()) / 8
+            points.append(Point(f"{bits} bits", bits * sum(sizes.values()) / 8, even, f"{bits} bits each", hollow=True))
+            points.append(Point("", stored, best, f"the best widths at a mean of {bits} bits"))
+        errors = found.weight_errors(_SHOWN_BITS)
+        total = math.hypot(*errors.values()) or 1
+        rows = [(name, (x / total) ** 2, [each[name] for each in allocations.values()]) for name, x in errors.items()]
+    across, up = (
+        Scale("bytes of the quantised weights", 2, 1, amount),
+        Scale("estimated error", 10, 1e-9, "{:g}".format),
+    )
+    return _render(
+        "precision.html",
+        title=title,
+        found=found,
+        panes=drawn(found.figures(), 2 * _PANE),
+        lines={x.origin: _source_line(x.origin) for x in found.overflows},
+        plot=plot(points, across, up, joined=True) if points else "",
+        weights=rows,
+        mean_bits=_MEAN_BITS,
+        shown_bits=_SHOWN_BITS,
+    )
 
 
 def _verdict_page(verdict: Verdict, title: str) -> str:

@@ -1,42 +1,65 @@
-"""Forms as points: predicted time against predicted peak memory, on logarithmic scales."""
+"""Points on logarithmic scales: forms by their time and memory, and allocations by their error and bytes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from hypergraph.drawing import svg
-from rewrite.optimising.cost import Cost, amount
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 74, 520, 34, 280
 
 
-def plot(points: Sequence[tuple[str, Cost, bool]]) -> str:
-    """Each point has a name, a cost and whether it is the original. Points too close to tell apart share a label."""
+class Scale(NamedTuple):
+    """Its ticks are powers of `base`, and anything below `least` is drawn there."""
+
+    title: str
+    base: int
+    least: float
+    words: Callable[[float], str]
+
+
+class Point(NamedTuple):
+    """A `hollow` point is one to compare the others with."""
+
+    name: str
+    x: float
+    y: float
+    tip: str
+    hollow: bool = False
+
+
+def plot(points: Sequence[Point], across: Scale, up: Scale, joined: bool = False) -> str:
+    """Points too close to tell apart share a label. If `joined`, a line runs through those of each kind."""
     g = Element("g")
-    x_of, xs = _scale([cost.peak_bytes for _, cost, _ in points], 2, 1, _LEFT, _RIGHT)
-    y_of, ys = _scale([cost.seconds for _, cost, _ in points], 10, 1e-9, _BOTTOM, _TOP)
+    x_of, xs = _scale([point.x for point in points], across.base, across.least, _LEFT, _RIGHT)
+    y_of, ys = _scale([point.y for point in points], up.base, up.least, _BOTTOM, _TOP)
     for value in xs:
         svg.add(g, "path", "rule", d=f"M{x_of(value):.1f} {_TOP}V{_BOTTOM}")
-        svg.centred(g, x_of(value), _BOTTOM + 13, amount(value), "small", "faint")
+        svg.centred(g, x_of(value), _BOTTOM + 13, across.words(value), "small", "faint")
     for value in ys:
-        words = Cost(seconds=value).rows()["time"]
         svg.line(g, "rule", (_LEFT, y_of(value)), (_RIGHT, y_of(value)))
-        svg.text(g, _LEFT - 8 - svg.width_of(words, "small"), y_of(value), words, "small", "faint")
-    svg.text(g, 16, 14, "predicted time")
-    svg.centred(g, (_LEFT + _RIGHT) / 2, _BOTTOM + 33, "predicted peak memory")
+        svg.text(g, _LEFT - 8 - svg.width_of(up.words(value), "small"), y_of(value), up.words(value), "small", "faint")
+    svg.text(g, 16, 14, up.title)
+    svg.centred(g, (_LEFT + _RIGHT) / 2, _BOTTOM + 33, across.title)
+    for hollow in {point.hollow for point in points} if joined else ():
+        corners = (f"{x_of(point.x):.1f} {y_of(point.y):.1f}" for point in points if point.hollow == hollow)
+        svg.add(g, "path", "stem" if hollow else "a0", d="M" + "L".join(corners))
     labels: list[tuple[float, float, list[str]]] = []
-    for name, cost, original in points:
-        x, y = x_of(cost.peak_bytes), y_of(cost.seconds)
-        svg.tip(svg.add(g, "circle", "box" if original else "f0", cx=x, cy=y, r=5), f"{name}\n{cost}")
+    for point in points:
+        x, y = x_of(point.x), y_of(point.y)
+        svg.tip(svg.add(g, "circle", "box" if point.hollow else "f0", cx=x, cy=y, r=5), point.tip)
+        if not point.name:
+            continue
         if near := next((names for a, b, names in labels if abs(a - x) < 100 and abs(b - y) < 15), None):
-            near.append(name)
+            near.append(point.name)
         else:
-            labels.append((x, y, [name]))
+            labels.append((x, y, [point.name]))
     for x, y, names in labels:
         svg.text(g, x + 8, y - 7, svg.clean(", ".join(names), 20))
-    return svg.document(g, _RIGHT + 90, _BOTTOM + 48, "auto", "The forms' predicted time against their peak memory")
+    return svg.document(g, _RIGHT + 90, _BOTTOM + 48, "auto", f"A plot of {up.title} against {across.title}")
 
 
 def _scale(

@@ -76,7 +76,7 @@ def test_an_unknown_verdict_quotes_no_file_that_has_not_run(refuted, tmp_path):
 
 @pytest.mark.parametrize("result", [[], None, torch.nn.ReLU()])
 def test_only_results_have_reports(result):
-    with pytest.raises(rewrite.RewriteError, match="optimize, forms or prove"):
+    with pytest.raises(rewrite.RewriteError, match="prove or precision"):
         rewrite.report(result)
 
 
