@@ -1,49 +1,71 @@
-"""Recurrences as a Python loop in torch, beside the chunked forms that `optimize` finds for their folds."""
+"""Recurrences as Python loops in torch, beside the forms that `optimize` finds for them.
+
+    python benchmarks/recurrence.py [NAME ...] [--steps 1024] [--backend torch]
+
+Whole models with such loops are in `libraries.py models mamba rwkv qwen3_next`.
+"""
 
 from __future__ import annotations
 
 import argparse
+import time
+from collections.abc import Callable
 
 import timing
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-import hypergraph as h
 import rewrite
 
 HEADS, WIDTH = 4, 64
-GATES = {"linear attention": None, "one gate a head": "d e, -> d e", "one gate a key": "d e, d -> d e"}
+Update = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-def fold(gate: str | None) -> h.Term:
-    step = h.identity() * h.einsum("d, e -> d e") @ h.add() @ (0, 0) @ (h.identity() * h.einsum("d e, d -> e"))
-    step = h.identity() * h.elementwise("sigmoid") @ h.einsum(gate) @ step if gate else step
-    count = step.arity[0] - 1
-    return "heads" >> h.constant(0) * h.identity(count) @ step.folded("n", sliced=count) @ (1,)
+def corrected(state: Tensor, key: Tensor, value: Tensor, rate: Tensor) -> Tensor:
+    return state + key.mT @ (rate * (value - key @ state))
 
 
-def loop(*args: torch.Tensor) -> torch.Tensor:
-    *gate, k, v, q = args
-    gains = gate[0].sigmoid().reshape(*k.shape[:2], -1, 1) if gate else None
-    state, outputs = k.new_zeros(HEADS, WIDTH, WIDTH), []
-    for t in range(k.shape[1]):
-        state = torch.baddbmm(state * gains[:, t] if gate else state, k[:, t, :, None], v[:, t, None])
-        outputs.append(q[:, t, None] @ state)
-    return torch.cat(outputs, 1)
+# A key, a value and a gate are each [head, 1, width].
+UPDATES: dict[str, Update] = {
+    "no_gate": lambda state, k, v, g: state + k.mT * v,
+    "fixed_decay": lambda state, k, v, g: 0.99 * state + k.mT * v,
+    "head_gate": lambda state, k, v, g: g[..., :1] * state + k.mT * v,
+    "key_gate": lambda state, k, v, g: g.mT * state + k.mT * v,
+    "delta_rule": lambda state, k, v, g: corrected(state, k, v, g[..., :1]),
+    "gated_delta_rule": lambda state, k, v, g: corrected(g[..., 1:2] * state, k, v, g[..., :1]),
+}
+
+
+def loop(update: Update) -> Callable[..., Tensor]:
+    def run(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+        state, outputs, k, g = q.new_zeros(HEADS, WIDTH, WIDTH), [], F.normalize(k, dim=-1), (g + 3).sigmoid()
+        for t in range(q.shape[1]):
+            state = update(state, k[:, t, None], v[:, t, None], g[:, t, None])
+            outputs.append(q[:, t, None] @ state)
+        return torch.cat(outputs, 1)
+
+    return run
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4096)
-    steps = parser.parse_args().steps
-    print(timing.machine(), timing.table(["recurrence", "loop, ms", "chunked, ms", "times faster"]), sep="\n\n")
-    for name, gate in GATES.items():
-        term = fold(gate).sized(heads=HEADS, d=WIDTH, e=WIDTH, n=steps)
-        args = tuple(torch.randn([axis.size for axis in weave.axes]) for weave in term.dom)
-        form = rewrite.optimize(term, args)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help=", ".join(UPDATES))
+    parser.add_argument("--steps", type=int, default=1024)
+    parser.add_argument("--backend")
+    options = parser.parse_args()
+    header = ["recurrence", "loop, ms", "form, ms", "times faster", "capture and search, s", "form"]
+    print(timing.machine(), timing.table(header), sep="\n\n")
+    for name in options.names or UPDATES:
+        plain, args = loop(UPDATES[name]), tuple(torch.randn(4, HEADS, options.steps, WIDTH))
+        start = time.perf_counter()
+        form = rewrite.optimize(plain, args, backend=options.backend, cache=False)
+        search = time.perf_counter() - start
         with torch.no_grad():
-            torch.testing.assert_close(form.module(*args), loop(*args), rtol=1e-3, atol=2e-2)
-            plain, fast = timing.seconds({"loop": loop, "form": form.module}, args).values()
-        print(timing.row([name, f"{plain * 1e3:.0f}", f"{fast * 1e3:.1f}", f"{plain / fast:.1f}"]), flush=True)
+            torch.testing.assert_close(form.module(*args), plain(*args), rtol=1e-3, atol=2e-2)
+            slow, fast = timing.seconds({"loop": plain, "form": form.module}, args).values()
+        figures = map(timing.short, (slow * 1e3, fast * 1e3, slow / fast, search))
+        print(timing.row([name, *figures, form.label.partition(":")[0]]), flush=True)
 
 
 if __name__ == "__main__":
