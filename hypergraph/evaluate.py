@@ -12,7 +12,7 @@ from hypergraph import ops
 from hypergraph.dtypes import numpy_dtype as numpy_dtype
 from hypergraph.errors import AxisError, RewriteError
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Shape, Symbol, axis, compute, interval, linear_in, symbols_of, terms_of
+from hypergraph.index import Shape, Symbol, axis, compute, interval, sizes_in, terms_of
 from hypergraph.ops import Values as Values
 from hypergraph.passes.interpret import Interpreter
 from hypergraph.wire import Array, Wire
@@ -50,11 +50,7 @@ class Evaluator(Interpreter[Values]):
     ) -> None:
         super().__init__({w: np.asarray(value, numpy_dtype(w.dtype)) for w, value in known.items()}, sizes)
         self.seed, self.call = seed, call
-        for wire, value in self.values.items():
-            for extent, actual in zip(wire.shape, value.shape, strict=False):
-                unknown = [s for s in symbols_of(extent) if s not in self.sizes]
-                if len(unknown) == 1 and (line := linear_in(extent, unknown[0])):
-                    self.sizes[unknown[0]] = (actual - compute(line[1], self.sizes)) // compute(line[0], self.sizes)
+        self.sizes = sizes_in(((wire.shape, value.shape) for wire, value in self.values.items()), self.sizes)
         for wire, value in self.values.items():
             if value.shape != self.shape(wire.shape):
                 raise AxisError(f"{wire.op.label} should have shape {list(wire.shape)}, not {list(value.shape)}")

@@ -8,7 +8,7 @@ bounds, so an expression simplifies without any context. A remainder is stored a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -213,6 +213,19 @@ def atoms_of(x: Ix) -> list[Atom]:
     """Every atom of `x`, those inside divisions included."""
     found = [a for m, _ in terms_of(x) for a in m]
     return found + [b for a in found if isinstance(a, Floor) for b in atoms_of(a.top) + atoms_of(a.bottom)]
+
+
+def sizes_in(
+    shapes: Iterable[tuple[Shape, Sequence[int]]], known: Mapping[Symbol, int] | None = None
+) -> dict[Symbol, int]:
+    """The values of the symbols in some shapes, each of which is given with an instance of it."""
+    sizes = dict(known or {})
+    for shape, instance in shapes:
+        for extent, actual in zip(shape, instance, strict=False):
+            unknown = [s for s in symbols_of(extent) if s not in sizes]
+            if len(unknown) == 1 and (line := linear_in(extent, unknown[0])):
+                sizes[unknown[0]] = (actual - compute(line[1], sizes)) // compute(line[0], sizes)
+    return sizes
 
 
 def linear_in(x: Ix, variable: Symbol) -> tuple[Ix, Ix] | None:

@@ -13,6 +13,7 @@ from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire
 from rewrite.capturing import capture, require_drop_in
+from rewrite.capturing.gradients import keeping_backward_passes, without_marks
 
 
 def gradient(
@@ -22,9 +23,10 @@ def gradient(
 
     Those of the float inputs come first, and then those of the parameters. `meta["gradients"]` names them.
     """
-    graph = capture(model, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
+    with keeping_backward_passes():
+        graph = capture(model, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
     require_drop_in(graph)
-    return gradient_for(graph, sources_of(model, graph))
+    return without_marks(gradient_for(graph, sources_of(model, graph)))
 
 
 def sources_of(model: Any, graph: Hypergraph) -> list[Wire]:

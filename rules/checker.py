@@ -66,7 +66,8 @@ class Checker:
             known = facts.get(self._leaf(leaf), FINITE)
             facts[self._leaf(leaf)] = known | {2 * sign} if sign in known & {1, -1} else known
         self.signs = SignAnalysis(facts)
-        self._ranges |= input_ranges(originals, self.signs)
+        ranges, self._ignored = input_ranges(originals, self.signs)
+        self._ranges |= ranges
         self._unmet = [*self._ranges, *self._domains]
         """These must join their classes before the first lemma, so that equal wires share what is known of them."""
 
@@ -187,11 +188,14 @@ class Checker:
         def extent(wire: Wire) -> Ix | None:
             return next((self._ranges[w] for w in members(wire) if w in self._ranges), None)
 
+        def ignored(wire: Wire) -> int | None:
+            return next((self._ignored[w] for w in members(wire) if w in self._ignored), None)
+
         def fact(wire: Wire) -> Signs:
             users = (user for w in members(wire) for user in self._domains.get(w, ()))
             return ANY.intersection(*map(definedness.domain_of, users)) if defined else ANY
 
-        return Normaliser(cuts, self._classes.find, signs, extent, fact, unroll)
+        return Normaliser(cuts, self._classes.find, signs, extent, fact, unroll, ignored=ignored)
 
     def _rests_on(self, step: Step, normaliser: Normaliser) -> list[Pair]:
         if self.proof.conventions:

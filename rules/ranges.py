@@ -13,14 +13,14 @@ from rules.conventions import covers
 from rules.normal import algebra as al
 from rules.normal.guards import implies, possible
 from rules.normal.normaliser import Normaliser
-from rules.normal.terms import TooHard
+from rules.normal.terms import Guard, TooHard
 from rules.signs import NONNEGATIVE, SignAnalysis
 
 _ENTRY = symbol("entry", "local", (), ()).ix
 
 
-def input_ranges(graphs: Iterable[Hypergraph], signs: SignAnalysis) -> dict[Wire, Ix]:
-    """Leaves whose entries lie in `range(n)`, each with its `n`.
+def input_ranges(graphs: Iterable[Hypergraph], signs: SignAnalysis) -> tuple[dict[Wire, Ix], dict[Wire, int]]:
+    """Leaves whose entries lie in `range(n)`, each with its `n`. For some, also the one label to ignore outside it.
 
     A label that one graph lets be −100 and the other lets count from the back is in range where both are defined.
     """
@@ -29,7 +29,7 @@ def input_ranges(graphs: Iterable[Hypergraph], signs: SignAnalysis) -> dict[Wire
         for index, size in zip(wire.operands[wire.op.indices], wire.targets, strict=False):
             if covers(index) and (found := _as_function(index.wire)):
                 uses.setdefault(found[0], []).append((found[1], size))
-    ranges = {}
+    ranges, ignored = {}, {}
     for leaf, indices in uses.items():
         with suppress(TooHard):
             normaliser = Normaliser(frozenset(), lambda w: w, signs)
@@ -38,12 +38,22 @@ def input_ranges(graphs: Iterable[Hypergraph], signs: SignAnalysis) -> dict[Wire
             for guard, values in al.cases([normaliser.read(x, (), False) for x, _ in indices], known):
                 places = [(al.to_index(p), size) for p, (_, size) in zip(values, indices, strict=True)]
                 allowed.append(guard.union(*([x, size - 1 - x] for x, size in places if x is not None)))
+            allowed = list(filter(possible, allowed))
+            labels = {label for guard in allowed if (label := _negative_value(guard)) is not None}
+            # With one such label, the other cases say what the range is.
+            others = [guard for guard in allowed if len(labels) != 1 or _negative_value(guard) is None]
             for _, size in indices:
-                if any(map(possible, allowed)) and all(
-                    implies(g, x) for g in allowed for x in (_ENTRY, size - 1 - _ENTRY)
-                ):
+                if others and all(implies(guard, x) for guard in others for x in (_ENTRY, size - 1 - _ENTRY)):
                     ranges[leaf] = size
-    return ranges
+                    if len(labels) == 1:
+                        (ignored[leaf],) = labels
+    return ranges, ignored
+
+
+def _negative_value(guard: Guard) -> int | None:
+    """The one value that a guard leaves the entry, if that is negative."""
+    lows = (low for x in guard if isinstance(low := _ENTRY - x, int) and low < 0)
+    return next((low for low in lows if implies(guard, low - _ENTRY)), None)
 
 
 def _as_function(index: Wire) -> tuple[Wire, Array] | None:

@@ -35,17 +35,14 @@ def gradient_for(graph: Hypergraph, sources: Sequence[Wire]) -> Hypergraph:
             f"the model has no gradient, as it has no float {'input or parameter' if outputs else 'result'}"
         )
     cotangents = [b.argument(len(graph.inputs) + k, *x.type) for k, x in enumerate(outputs)]
-    try:
-        found = pullback(outputs, cotangents, sources)
-    except NotDifferentiable as error:
-        raise RewriteError(f"{graph.origin(error.wire)} cannot be differentiated, as {error.why}") from None
-    gradients = [x or b.constant(0, w.dtype, w.shape) for x, w in zip(found, sources, strict=True)]
+    origins = dict(graph.origins)
+    gradients = derived(outputs, cotangents, sources, origins)
     meta = {"gradients": [name_of(source, graph) for source in sources], "buffers": graph.meta.get("buffers", [])}
     return Hypergraph(
         (*graph.inputs, *(x.wire for x in cotangents)),
         tuple(gradients),
         graph.effects,
-        origins=_origins(graph, gradients),
+        origins=origins,
         assumptions=graph.assumptions,
         meta=meta,
     )
@@ -61,12 +58,27 @@ def name_of(source: Wire, graph: Hypergraph) -> str:
     return f"args[{source.op.label}]" if source in graph.inputs else source.op.label
 
 
-def _origins(graph: Hypergraph, gradients: Sequence[Array]) -> dict[Wire, Origin]:
-    """A new edge belongs to the line of a forward value that it reads, or else to that of the gradient it follows."""
-    origins = dict(graph.origins)
+def derived(
+    results: Sequence[Array], cotangents: Sequence[Array], sources: Sequence[Wire], origins: dict[Wire, Origin]
+) -> list[Array]:
+    """The gradients of the sources, whose edges join `origins`.
+
+    A new edge belongs to the line of the forward edge whose derivative made it.
+    """
+    made: list[tuple[Wire, list[Array]]] = []
+    try:
+        found = pullback(results, cotangents, sources, made)
+    except NotDifferentiable as error:
+        where = origins.get(error.wire) or error.wire.op.label
+        raise NotDifferentiable(error.wire, error.why, str(where)) from None
+    gradients = [x or b.constant(0, w.dtype, w.shape) for x, w in zip(found, sources, strict=True)]
+    for edge, arrays in made:
+        if near := origins.get(edge):
+            origin = Origin(f"gradient of {near.label}", near.module, near.source)
+            new = [wire for wire in walk((x.wire for x in arrays), origins.__contains__) if wire.operands]
+            origins.update({wire: origin for wire in new if wire not in origins})
+    # What is left adds up shares, and goes with the first of them.
     for wire in walk(x.wire for x in gradients):
-        known = sorted((w for w in wire.inputs if w in origins and w.operands), key=lambda w: w not in graph.origins)
-        if wire not in origins and known:
-            near = origins[known[0]]
-            origins[wire] = Origin(f"gradient of {near.label.removeprefix('gradient of ')}", near.module, near.source)
-    return origins
+        if near := next((origins[w] for w in wire.inputs if w in origins and w.operands), None):
+            origins.setdefault(wire, near)
+    return gradients

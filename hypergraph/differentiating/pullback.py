@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from hypergraph import build as b
 from hypergraph import ops
@@ -17,23 +18,34 @@ from hypergraph.errors import RewriteError
 from hypergraph.index import Ix
 from hypergraph.passes.batch import batched
 from hypergraph.passes.loop import Loop
-from hypergraph.passes.transform import resized
+from hypergraph.passes.transform import resized, substituted
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
+
+Log: TypeAlias = list[tuple[Wire, list[Array]]]
+"""Edges, each with the gradients that its derivative made."""
+
+CUSTOM = "custom_gradient"
+"""The name of a call that passes its first operands through and brings its own backward pass.
+
+Its operands are those results, a placeholder for the cotangent of each, some inputs, and the gradient of each input.
+"""
 
 
 class NotDifferentiable(RewriteError):
     """A gradient has to pass through an edge whose derivative is not known."""
 
-    def __init__(self, wire: Wire, why: str) -> None:
-        super().__init__(f"{wire.op.label} cannot be differentiated, as {why}")
+    def __init__(self, wire: Wire, why: str, where: str = "") -> None:
+        super().__init__(f"{where or wire.op.label} cannot be differentiated, as {why}")
         self.wire, self.why = wire, why
 
 
-def pullback(results: Sequence[Array], cotangents: Sequence[Array], sources: Sequence[Wire]) -> list[Array | None]:
+def pullback(
+    results: Sequence[Array], cotangents: Sequence[Array], sources: Sequence[Wire], made: Log | None = None
+) -> list[Array | None]:
     """The gradient of each source, from those of the results. It is None where no result depends on the source."""
     totals: dict[Wire, list[Array]] = defaultdict(list)
     seeds = [Share(x, [cotangent]) for x, cotangent in zip(results, cotangents, strict=True)]
-    for x, factors in _shares(seeds, set(sources).__contains__, _active(results, sources)):
+    for x, factors in _shares(seeds, set(sources).__contains__, _active(results, sources), made):
         totals[x.wire].append(transposed(x, factors))
     return [_sum(totals[source]) if totals[source] else None for source in sources]
 
@@ -54,11 +66,13 @@ def _active(results: Sequence[Array], sources: Collection[Wire]) -> set[Wire]:
             return active
 
 
-def _shares(seeds: Sequence[Share], is_source: Callable[[Wire], bool], active: set[Wire]) -> Iterator[Share]:
+def _shares(
+    seeds: Sequence[Share], is_source: Callable[[Wire], bool], active: set[Wire], made: Log | None = None
+) -> Iterator[Share]:
     """The shares that reach reads of the sources, from those of some arrays."""
     pending: dict[Wire, list[Array]] = defaultdict(list)
 
-    def hand_on(shares: Sequence[Share] | Iterator[Share]) -> Iterator[Share]:
+    def hand_on(shares: Sequence[Share]) -> Iterator[Share]:
         for share in (share for share in shares if share.of.wire in active):
             if is_source(share.of.wire):
                 yield share
@@ -78,7 +92,10 @@ def _shares(seeds: Sequence[Share], is_source: Callable[[Wire], bool], active: s
         ports = [wire.sibling(port) for port in range(wire.ports)]
         gradients = {port.port: _sum(pending.pop(port)) for port in ports if port in pending}
         if gradients:
-            yield from hand_on(_of_edge(wire, gradients, active))
+            shares = list(_of_edge(wire, gradients, active))
+            if made is not None:
+                made.append((wire, [transposed(*share) for share in shares if share.of.wire in active]))
+            yield from hand_on(shares)
 
 
 def _first_active(wire: Wire, active: set[Wire]) -> Wire:
@@ -89,6 +106,8 @@ def _of_edge(wire: Wire, gradients: Mapping[int, Array], active: set[Wire]) -> I
     op = wire.op
     if isinstance(op, ops.Scan):
         return _of_scan(wire, gradients, active)
+    if op.label == CUSTOM:
+        return _of_custom(wire, gradients)
     if isinstance(op, ops.Map) and len(wire.operands) > 2 and not op.function.arity:
         spelled = functools.reduce(functools.partial(b.pointwise, op.name), wire.operands)
     elif derivative := DERIVATIVES.get(op.label if isinstance(op, ops.Defined) else op.kind):
@@ -101,6 +120,13 @@ def _of_edge(wire: Wire, gradients: Mapping[int, Array], active: set[Wire]) -> I
         raise NotDifferentiable(wire, "it is an opaque call")
     sources = active.intersection(wire.inputs)
     return _shares([Share(spelled, [gradients[0]])], set(wire.inputs).__contains__, _active([spelled], sources))
+
+
+def _of_custom(wire: Wire, gradients: Mapping[int, Array]) -> Iterator[Share]:
+    placeholders, rest = wire.operands[wire.ports : 2 * wire.ports], wire.operands[2 * wire.ports :]
+    cotangents = {x.wire: gradients.get(port) or _zeros(x) for port, x in enumerate(placeholders)}
+    inputs, shares = rest[: len(rest) // 2], substituted(rest[len(rest) // 2 :], cotangents)
+    return (Share(x, [share]) for x, share in zip(inputs, shares, strict=True))
 
 
 def _of_scan(wire: Wire, gradients: Mapping[int, Array], active: set[Wire]) -> Iterator[Share]:

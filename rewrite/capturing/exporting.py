@@ -21,7 +21,7 @@ from torch.export import ExportedProgram
 
 from hypergraph.errors import RewriteError
 from hypergraph.index import size
-from rewrite.capturing import flex, private
+from rewrite.capturing import flex, gradients, private
 from rewrite.capturing.activations import marking
 from rewrite.capturing.arguments import fixed_at_one, flat_specs, positional_names, size_names
 from rewrite.capturing.functions import Application, intercepting
@@ -33,6 +33,8 @@ from rewrite.capturing.sizes import Range, Sizes, read_symbols
 from rewrite.capturing.stand_ins import restore_operators
 from rewrite.capturing.watching import Watcher, is_users
 from rewrite.lifting import Unreadable
+
+_FOLLOWED_ONCE = "a custom backward is followed by the model's own autograd.grad, and no further"
 
 
 @dataclass(frozen=True)
@@ -111,13 +113,17 @@ def _trace(
         )
     attempt = functools.partial(_Attempt, model, signature, tensors, specs, eager=not asked_at)
     with _isolated():
-        done = attempt(entrywise=())
+        done = attempt(entrywise=(), marks=gradients.are_wanted())
         for_export = functools.partial(_trace, model, signature, tensors, specs, done.watcher.asked_at)
         if done.error and done.watcher.asked_at and not isinstance(done.error, Unreadable):
             return for_export()
         done.require_success()
+        if done.watcher.differentiates and not done.watcher.marks_gradients:
+            done = attempt(entrywise=(), marks=True)
+            done.require_success()
+        applications = () if done.watcher.marks_gradients else done.applications.values()
         # A backward is tried by running it, which one that goes with a kernel may not survive.
-        backwards = [(x, "other" if done.kernels.launches else x.backward()) for x in done.applications.values()]
+        backwards = [(x, "other" if done.kernels.launches else x.backward()) for x in applications]
         if entrywise := {call.identity for call, kind in backwards if kind == "entrywise"}:
             done = attempt(entrywise=entrywise)
             done.require_success()
@@ -134,6 +140,8 @@ def _trace(
             notes.append(f"the backward of {name} scales the gradient entry by entry (tested, not proved)")
         else:
             notes.append(f"the backward of {name} is the derivative of its forward (tested, not proved)")
+    if done.watcher.marks_gradients and done.applications and not gradients.are_wanted():
+        unkept.append((_FOLLOWED_ONCE, "Write the custom function with detach()."))
     for path, module in _modules(done.owner):
         if private.has_backward_hooks(module):
             remedy = "Remove them, or write their effect with detach()."
@@ -152,7 +160,7 @@ def _trace(
         done.signature,
         "model.",
         size_names(specs),
-        (*notes, *(line for line, _ in unkept)),
+        (*notes, *(line for line, _ in unkept if line != _FOLLOWED_ONCE)),
         # Sizes that torch found to be equal are replaced by one of them.
         tuple(environment.replace(test) for environment, test in done.watcher.conditions),
         done.rebound,
@@ -169,6 +177,7 @@ class _Attempt:
     """One run of the model under `torch.export`, and what was seen of it.
 
     If `eager`, the model is told that it is not being traced. `entrywise` is as for `intercepting`.
+    With `marks`, custom backward passes are traced too.
     """
 
     def __init__(
@@ -179,11 +188,13 @@ class _Attempt:
         specs: Sequence[dict[int, Any]],
         eager: bool,
         entrywise: Collection[Hashable],
+        marks: bool = False,
     ) -> None:
         self.model, self.owner = model, getattr(model, "__self__", model)
         self.eager, self.entrywise, self.has_free_sizes = eager, entrywise, any(specs)
         self.given = self.signature = signature
         self.watcher = Watcher(self.owner, _Attempt._run.__code__)
+        self.watcher.marks_gradients = marks
         self.applications: dict[Hashable, Application] = {}
         self.kernels = Kernels()
         self.error: Exception | None = None
@@ -199,6 +210,7 @@ class _Attempt:
                 self.watcher.replay.restore(self.program.graph_module)
             self.watcher.experts.require_idle_steps(self.program.graph_module)
             restore_operators(self.program)
+            gradients.mark_sources(self.program)
         except Exception as error:
             self.error = error
         finally:
@@ -225,9 +237,11 @@ class _Attempt:
         args, kwargs = self.given.call(inputs)
         before, watcher = _buffers(self.owner), self.watcher
         watcher.replay = replay = Replay()
+        tracks = (lambda: watcher.tracks_gradients) if watcher.marks_gradients else None
         with (
             marking(self.owner) as self.activation_trees,
-            intercepting(self.entrywise, watcher.source) as self.applications,
+            intercepting(self.entrywise, watcher.source, tracks) as self.applications,
+            gradients.functional_transforms(),
             watcher.as_if_eager() if self.eager else contextlib.nullcontext(),
             watcher.branches() if self.has_free_sizes else contextlib.nullcontext(),
             watcher.seeds(),

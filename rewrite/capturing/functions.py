@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
+from rewrite.capturing.gradients import with_backward
 from rewrite.capturing.private import example_size, tree_leaves, tree_map, tree_map_only
 
 _MAX_TRIAL_ENTRIES = 1 << 20
@@ -63,10 +64,11 @@ class Application:
 
 @contextlib.contextmanager
 def intercepting(
-    entrywise: Collection[Hashable], place: Callable[[FrameType], str | None]
+    entrywise: Collection[Hashable], place: Callable[[FrameType], str | None], tracks: Callable[[], bool] | None = None
 ) -> Iterator[dict[Hashable, Application]]:
     """Gives the distinct applications that this thread makes. Those among `entrywise` get their backward's gradient.
 
+    With `tracks`, which says whether the trace tracks gradients, each is marked with its own backward.
     `place` gives the source line of a frame, or None inside an operator, whose own functions are part of it.
     `apply` may be bound before the trace and is not Python code in every torch, so `forward` is what is wrapped.
     """
@@ -84,7 +86,9 @@ def intercepting(
                 return forward(*args, **kwargs)
             call = Application(function, args[1:] if has_context else args, kwargs, source)
             applications.setdefault((function, repr(tree_map(_describe, (call.args, kwargs)))), call)
-            run = _run_entrywise if call.identity in entrywise else _run_forward
+            run: Callable[..., Any] = _run_entrywise if call.identity in entrywise else _run_forward
+            if tracks is not None:
+                run = functools.partial(_run_marked, tracks())
             running.append(call)
             try:
                 return run(function, forward, *call.args, **kwargs)
@@ -167,6 +171,27 @@ def _run_entrywise(function: Any, forward: Callable[..., Any], *args: Any, **kwa
             # It is NaN where the input or the slope is infinite.
             result = result + torch.where(zero == 0, zero, 0).to(output.dtype).expand_as(output)
     return output.copy_(result) if _among(output, context.dirty) else result
+
+
+def _run_marked(tracks: bool, function: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The function's result, with a mark that holds its traced backward."""
+    inputs = [x.clone() if isinstance(x, Tensor) else x for x in args]
+    result, context = _with_context(function, forward, *args, **kwargs)
+    # The backward is traced early, so it must not write to what the forward pass goes on with.
+    context.saved_tensors = [x.clone() if isinstance(x, Tensor) else x for x in context.saved_tensors]
+
+    def backward(*cotangents: Tensor) -> Any:
+        found = function.backward(context, *cotangents)
+        # The trace does not see that `apply` turns gradients off, and would take a `no_grad` inside as lasting.
+        torch.set_grad_enabled(tracks)
+        return found
+
+    marked = with_backward(result, inputs, backward, context.non_differentiable)
+    if not context.dirty:
+        return marked
+    pairs = zip(*(x if isinstance(x, tuple) else (x,) for x in (result, marked)), strict=True)
+    written = [old.copy_(new) if _among(old, context.dirty) else new for old, new in pairs]
+    return tuple(written) if isinstance(result, tuple) else written[0]
 
 
 def _among(x: Tensor, tensors: Sequence[Tensor]) -> bool:

@@ -27,6 +27,7 @@ from rewrite.capturing import private
 from rewrite.capturing.activations import returned_by
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
 from rewrite.capturing.decomposing import decompose, shares_memory, with_casts
+from rewrite.capturing.gradients import is_source
 from rewrite.capturing.opaque import Scalar, opaque_edge
 from rewrite.capturing.operators.complex import Complex, joined, parts, translate_call
 from rewrite.capturing.operators.registry import Call, Unsupported, bind, functional, operator_name, written_arguments
@@ -160,7 +161,7 @@ class Interpreter:
         known = self._differentiable
         for wire in walk([root], known.__contains__):
             if wire not in known:
-                flows = isinstance(wire.op, ops.Input | ops.Weight) or any(known[w] for w in wire.inputs)
+                flows = wire.op.variable or is_source(wire) or any(known[w] for w in wire.inputs)
                 inexact = is_float(wire.dtype) or "complex" in wire.dtype
                 known[wire] = flows and inexact and wire.op != ops.Map("detach")
         return known[root]

@@ -21,6 +21,7 @@ from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing.casts import exact_casts
 from rewrite.capturing.constants import Recipe, as_mask, constant_array, table_of
 from rewrite.capturing.exporting import Traced
+from rewrite.capturing.gradients import resolved
 from rewrite.capturing.interpreter import Interpreter
 from rewrite.capturing.loops.rolling import rolled
 from rewrite.capturing.operators.complex import joined
@@ -119,6 +120,7 @@ class _Translation:
             "buffers": [name for name, (slot, _) in self.leaves.items() if slot.role == "variable"],
             "activation_trees": {path: tree for path, tree in trees.items() if tree != ["tensor"]},
             **({"autocast": autocast} if (autocast := ambient_autocast()) else {}),
+            **({"custom_backward": True} if self.traced.has_functions else {}),
             **({"transient": self.transient} if self.transient else {}),
             **({"unkept": self.unkept} if self.unkept else {}),
         }
@@ -136,7 +138,7 @@ class _Translation:
         graph = dataclasses.replace(graph, activations=activations, transcript=transcript)
         if selections := [x for x in interpreter.selections.values() if is_open(x)]:
             graph = followed(graph, lambda narrow: widen_selections(narrow, selections))
-        return followed(graph, lambda unrolled: rolled(unrolled, interpreter.origins))
+        return resolved(followed(graph, lambda unrolled: rolled(unrolled, interpreter.origins)))
 
     def _activations(self) -> dict[str, tuple[Array, ...]]:
         interpreter = self.interpreter

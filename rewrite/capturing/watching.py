@@ -18,13 +18,14 @@ from torch.overrides import TorchFunctionMode
 
 from hypergraph.errors import RewriteError
 from rewrite import lifting
-from rewrite.capturing import kernels, private
+from rewrite.capturing import gradients, kernels, private
 from rewrite.capturing.assignments import Assignment, changes_nothing
 from rewrite.capturing.experts import ExpertLoops
 from rewrite.capturing.loops.replay import Replay
 from rewrite.capturing.stand_ins import for_tracing
 
 _LIBRARY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__, lifting.__file__))
+_PICKS_ONE = (torch.max, Tensor.max, torch.min, Tensor.min)
 _NUMBER_TESTS = (torch.SymInt.__bool__.__code__, torch.SymFloat.__bool__.__code__)
 
 MAX_CALLS = 100_000
@@ -62,6 +63,11 @@ class Watcher(TorchFunctionMode):
         """The first line at which the model asked whether it is being compiled or exported."""
         self._thread, self._seed = threading.get_ident(), torch.initial_seed()
         self._in_operator = False
+        self.marks_gradients = False
+        """Whether the graph will be differentiated, so that it has to say all that autograd would do."""
+        self.differentiates = False
+        """Whether the model has asked for a gradient."""
+        self.tracks_gradients = True
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -73,6 +79,10 @@ class Watcher(TorchFunctionMode):
             return self._assign(*args, self._place(sys._getframe(1)))
         if func is Tensor.__deepcopy__:
             func, args = _copied, args[:1]
+        if func is torch.autograd.grad:
+            func, self.differentiates = gradients.traced_grad, True
+        if getattr(func, "__name__", "") == "_set_grad_enabled":
+            self.tracks_gradients = args[0]
         if func is Tensor.register_hook:
             source = self._place(sys._getframe(1))["source"]
             raise RewriteError(f"cannot capture the gradient hook at {source}. Write its effect with detach().")
@@ -81,7 +91,8 @@ class Watcher(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
         place = self._place(sys._getframe(1))
-        replay = None if self.experts.step else self.replay
+        is_marked = func is gradients.traced_grad or (self.marks_gradients and func in _PICKS_ONE)
+        replay = None if self.experts.step or is_marked else self.replay
         replay = replay if replay and replay.is_in_loop(tuple(place.values()), func, args) else None
         self.calls += 1 / LOOP_ALLOWANCE if replay else 1
         check_size(self.calls)
@@ -97,6 +108,8 @@ class Watcher(TorchFunctionMode):
                     return body(*args, **kwargs)
                 func = for_tracing(func, args)
                 result = replay.call(func, args, kwargs) if replay else func(*args, **kwargs)
+                if self.marks_gradients and func in _PICKS_ONE and isinstance(result, tuple) and args[0].dim():
+                    result = gradients.with_first_of_ties(result, args[0], args[1] if args[1:] else kwargs["dim"])
                 if func is torch.lstm and len(args[1]) == 2:
                     # torch 2.11 traces the last states with an axis too many.
                     result = result[0], *(end.reshape_as(start) for end, start in zip(result[1:], args[1], strict=True))

@@ -141,6 +141,7 @@ def optimize(
 @model_options
 @click.option("--weights", metavar="FILE.py:NAME", help="A function from the left state_dict to the right one.")
 @click.option("--assume", multiple=True, metavar="FACT", help="A sign to take for granted, as 'scale >= 0'.")
+@click.option("--backward", is_flag=True, help="Compare the gradients too.")
 @rules_option
 @timeout_option
 @output_option("Write the proof here, or a script that reproduces the difference.")

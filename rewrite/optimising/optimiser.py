@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hypergraph import ops
 from hypergraph.deadline import Deadline, OutOfTime
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Symbol, compute, linear_in, symbols_of
+from hypergraph.index import sizes_in
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature, capture, require_drop_in, state_of
 from rewrite.egraph.budget import Budget
@@ -104,7 +102,7 @@ class Optimiser:
         # A Triton kernel is tiled for a GPU, even where it is only interpreted.
         target = resolve(options.target or ("a100" if options.backend == "triton" and not device else None), device)
         self.backend = options.backend or ("triton" if target.gpu and importlib.util.find_spec("triton") else "torch")
-        sizes = _sizes(graph, self.inputs or ())
+        sizes = sizes_in((wire.shape, x.shape) for wire, x in zip(graph.inputs, self.inputs or (), strict=False))
         fused, compiled = self.backend == "triton", self.backend == "inductor"
         self.costs = CostModel(target, sizes, fused, options.freeze, self.keep, compiled)
         self.kernels = options.backend == "triton"
@@ -225,14 +223,3 @@ class Optimiser:
         facts = (self.original_cost, Breakdown(graph, costs), costs.target.name, written, candidate.label, lost, notes)
         errors = partial(self.trial.errors, candidate.unfused, run, code if changed else None)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written), errors)
-
-
-def _sizes(graph: Hypergraph, inputs: Sequence[Tensor]) -> dict[Symbol, int]:
-    """The symbolic sizes, as the example has them."""
-    sizes: dict[Symbol, int] = {}
-    for wire, x in zip(graph.inputs, inputs, strict=False):
-        for extent, actual in zip(wire.shape, x.shape, strict=False):
-            unknown = [s for s in symbols_of(extent) if s not in sizes]
-            if len(unknown) == 1 and (line := linear_in(extent, unknown[0])):
-                sizes[unknown[0]] = math.ceil((actual - compute(line[1], sizes)) / compute(line[0], sizes))
-    return sizes

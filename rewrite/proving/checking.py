@@ -11,6 +11,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import LOCK
+from rewrite.proving.backward import COMPARED, with_gradients
 from rewrite.proving.results import aligned, conflict, nesting
 from rewrite.proving.sides import Call
 from rules import checker, proof_file
@@ -38,6 +39,11 @@ def check(
         raise RewriteError(f"check needs a Proof or the path of one, not {type(proof).__name__}.{hint}")
     call = Call(args, kwargs, dynamic_shapes)
     with LOCK:
+        if COMPARED in proof.notes and (left, right) != (None, None):
+            if left is None or right is None:
+                raise RewriteError("a proof about gradients is checked against both its models, or against neither")
+            graphs = call.capture(left), call.capture(right)
+            (left, right), call = with_gradients((left, right), proof, call, graphs)
         require_about(
             proof, *(None if model is None else call.capture(model, proof.conventions) for model in (left, right))
         )

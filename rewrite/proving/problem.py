@@ -104,7 +104,10 @@ class Problem:
 
     def result_name(self, number: int) -> str:
         if number < (count := len(self.left.outputs)):
-            return f"output {number}"
+            layout = Signature.of(self.left).result
+            # A model that comes with its gradients returns them under their names.
+            names = layout[2] if "cotangents" in (self.call.kwargs or {}) and len(layout) == 4 else ()
+            return str(names[number]) if len(names) == count else f"output {number}"
         return f"the value written to {conventions.leaf_name(self.left.updates[number - count][0])}"
 
     def counterexample(self, point: Point, where: Where, deadline: Deadline, **findings: Any) -> Counterexample:

@@ -45,6 +45,8 @@ STATISTIC = {statistic}
 RUNS = {runs}
 # If the right model returns its keys in another order: where it has each of the left's results.
 ORDER = {order}
+# Whether the gradients follow the results. KWARGS then has a cotangent for each float result.
+BACKWARD = {backward}
 
 
 def compare(left, right):
@@ -86,8 +88,23 @@ def reproduce(left, right):
         if isinstance(model, torch.nn.Module):
             model = copy.deepcopy(model).cpu().double()
             model.load_state_dict(state)
-        calls.append(lambda model=model: model(*copy.deepcopy(ARGS), **copy.deepcopy(KWARGS)))
+        run = with_gradients(model) if BACKWARD else model
+        calls.append(lambda run=run: run(*copy.deepcopy(ARGS), **copy.deepcopy(KWARGS)))
     return compare(calls[0], lambda: in_order(calls[1]()))
+
+
+def with_gradients(model):
+    @torch.enable_grad()
+    def run(*args, cotangents, **kwargs):
+        sources = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+        sources += model.parameters() if isinstance(model, torch.nn.Module) else []
+        for x in sources:
+            x.requires_grad_()
+        results = [x for x in tree_leaves(model(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+        total = sum((y * g).sum() for y, g in zip([y for y in results if y.is_floating_point()], cotangents))
+        return results, torch.autograd.grad(total + 0 * sources[0].sum(), sources, materialize_grads=True)
+
+    return run
 
 
 def in_order(results):
@@ -135,6 +152,7 @@ def save_script(example: Counterexample, path: str | os.PathLike[str]) -> None:
         right_state=_listed((f"{name!r}: {_literal(x, shared)}" for name, x in example.right_state.items()), "{}"),
         statistic=repr(example.statistic),
         runs=example.runs,
+        backward="cotangents" in example.kwargs,
         order=[int(k) for k in example.graphs[1].meta.get("order", ())],
         least=min((min(1e300, abs(d.left - d.right) / 2) for d in example.differences), default=0.0),
         left=sources[0],

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.differentiating import NotDifferentiable
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.printing import formula
 from rewrite.capturing import LOCK
 from rewrite.lifting import Unreadable
 from rewrite.proving import interfaces, results
+from rewrite.proving.backward import about_gradients, with_gradients
 from rewrite.proving.checking import resting_on
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
@@ -53,45 +56,70 @@ def prove(
     weights: Conversion | None = None,
     assume: str | Iterable[str] = (),
     rules: Sequence[Rule | Equation] = (),
+    backward: bool = False,
     timeout: float = 60,
     progress: Callable[[str], None] | None = None,
 ) -> Verdict:
     """Prove two models equal for all inputs and weights, or show where they differ, or say "unknown".
 
     `weights` turns the left state_dict into the right one. `assume` lists signs, as in "scale >= 0".
-    `rules` are the user's own equations. `timeout` is in seconds, and starts after capture.
+    `rules` are the user's own equations. `backward` compares the gradients of all float inputs and parameters too.
+    `timeout` is in seconds, and starts after capture.
     """
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise RewriteError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if weights is not None and not callable(weights):
         raise RewriteError("weights= must be a function from the left side's state_dict to the right side's")
     report = progress or (lambda _: None)
+    decide = functools.partial(_verdict, weights=weights, assume=assume, rules=rules, report=report)
     with LOCK:
-        report("capturing the two sides")
-        call = Call(args, kwargs, dynamic_shapes)
+        call, deadline = Call(args, kwargs, dynamic_shapes), Deadline(timeout)
+        verdict, claim = decide((left, right), call, timeout=timeout / 2 if backward else timeout)
+        if not backward or claim is None or verdict.status == "different":
+            return verdict
         try:
-            graphs = call.capture(left), call.capture(right)
-        except Unreadable as error:
-            return Verdict("unknown", f"a Triton kernel could not be read\n{error}")
-        interfaces.require_same_inputs(*graphs)
-        sides = Side(left, graphs[0]), Side(right, results.aligned(*graphs))
-        mapped = traced(weights, *sides) if weights else None
-        deadline = Deadline(timeout)
-        book = rulebook(rules, deadline)
-        claim = _claim(sides, call, mapped, assume, deadline)
-        with deadline.enforced():
-            problem = Problem.of(claim, sides, call, deadline)
-            if (verdict := left_open(problem, deadline)) is None:
-                verdict = _Search(problem, book, deadline, report).run()
-        if verdict.status != "different":
-            report("running the example")
-            verdict = _witnessed(verdict, problem)
-        verdict = dataclasses.replace(
-            verdict,
-            weights={wire.op.label: formula(x) for wire, x in claim.weights},
-            unmatched=unmatched(problem.left, problem.right),
-        )
-        return with_breaches(verdict, problem)
+            both, _ = decide(*with_gradients((left, right), claim, call), timeout=max(deadline.left, timeout / 2))
+            # Only the first verdict has seen what the models write to their arguments.
+            return both if verdict or both.status == "different" else verdict
+        except NotDifferentiable as error:
+            return Verdict("unknown", f"the gradients could not be compared\n{error}")
+
+
+def _verdict(
+    models: tuple[Any, Any],
+    call: Call,
+    weights: Conversion | None,
+    assume: str | Iterable[str],
+    rules: Sequence[Rule | Equation],
+    timeout: float,
+    report: Callable[[str], None],
+) -> tuple[Verdict, Proof | None]:
+    """The verdict, and the claim that it is about."""
+    report("capturing the two sides")
+    try:
+        graphs = call.capture(models[0]), call.capture(models[1])
+    except Unreadable as error:
+        return Verdict("unknown", f"a Triton kernel could not be read\n{error}"), None
+    interfaces.require_same_inputs(*graphs)
+    sides = Side(models[0], graphs[0]), Side(models[1], results.aligned(*graphs))
+    mapped = traced(weights, *sides) if weights else None
+    deadline = Deadline(timeout)
+    book = rulebook(rules, deadline)
+    claim = _claim(sides, call, mapped, assume, deadline)
+    claim = dataclasses.replace(claim, notes=(*claim.notes, *about_gradients(sides)))
+    with deadline.enforced():
+        problem = Problem.of(claim, sides, call, deadline)
+        if (verdict := left_open(problem, deadline)) is None:
+            verdict = _Search(problem, book, deadline, report).run()
+    if verdict.status != "different":
+        report("running the example")
+        verdict = _witnessed(verdict, problem)
+    verdict = dataclasses.replace(
+        verdict,
+        weights={wire.op.label: formula(x) for wire, x in claim.weights},
+        unmatched=unmatched(problem.left, problem.right),
+    )
+    return with_breaches(verdict, problem), claim
 
 
 def rulebook(rules: Sequence[Rule | Equation], deadline: Deadline) -> Rulebook:

@@ -32,6 +32,7 @@ from rules.normal.terms import (
     factor,
     free_symbols,
     fresh,
+    number,
     single,
 )
 from rules.signs import ANY, FINITE, NONNEGATIVE, NONZERO, POSITIVE, SignAnalysis, Signs, keeps_value, wraps
@@ -59,6 +60,8 @@ class Normaliser:
     unroll: bool = False
     write_out: bool = False
     """Whether a difference that remains may have its short sums written out."""
+    ignored: Callable[[Wire], int | None] = lambda _: None
+    """For such an array of labels, the one value outside that size which it may hold too."""
     tables: dict[object, Any] = field(default_factory=dict)
     """The contents of the integer tables that were met, by the tag of their loads."""
     informed: list[Wire] = field(default_factory=list)
@@ -200,6 +203,10 @@ class Normaliser:
             self.tables[tag] = op.data
             if wire.dtype != "bool":
                 return al.from_index(datum(value, (int(op.data.min()),), (int(op.data.max()),)))
+        if (label := self.ignored(alike[0])) is not None:
+            is_ignored = datum(single(factor("load", tag=(-1 - serial, (0, 1)), index=point)), (0,), (1,))
+            cases = [(is_ignored - 1, number(label)), (-is_ignored, self._typed(value, alike[0]))]
+            return al.join(al.guarded(frozenset([guard]), p) for guard, p in cases)
         if known <= FINITE:
             return self._typed(value, alike[0], known)
         state = datum(

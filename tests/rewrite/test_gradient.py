@@ -37,7 +37,7 @@ CASES = {
     "windows": (lambda x: x.unfold(1, 3, 2).exp(), (2, 10)),
     "pads": (lambda x: (F.pad(x, (1, 2)).cos(), F.pad(x, (2, 1), "reflect"), F.pad(x, (1, 1), "circular")), (1, 2, 5)),
     "concatenation": (lambda x, y: torch.cat([x, y, x], 1).softmax(1), (2, 3), (2, 4)),
-    "ties": (lambda x, y: (x.amax(1), x.amin(), torch.maximum(x, y), x.clamp(y, y + 1)), (4, 6), (6,)),
+    "ties": (lambda x, y: (x.amax(1), x.amin(), x.max(0)[0], torch.maximum(x, y), x.clamp(y, y + 1)), (4, 6), (6,)),
     "kinks": (lambda x: (x.relu(), x.abs(), F.leaky_relu(x), F.hardtanh(x), F.elu(x), x.clamp(-1, 1)), (5, 6)),
     "products with zeros": (lambda x: (x.prod(1), x.cumprod(1)), (8, 3)),
     "running": (lambda x: (x.cumsum(1), x.cummax(1).values, x.logcumsumexp(0)), (3, 6)),
