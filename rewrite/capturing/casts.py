@@ -34,7 +34,7 @@ def exact_casts(wires: Iterable[Wire]) -> list[str]:
     for wire in wires:
         is_exacting = not is_float(wire.dtype) or wire.op.jumps
         dtypes |= {cast.dtype for cast in wire.inputs if is_exacting and may_round(cast)}
-        if BITS[wire.dtype] == 16 and may_round(wire):
+        if may_round(wire) and BITS[wire.dtype] == 16:
             dtypes.add(wire.dtype)
     return [f"integers that are cast to {dtype} are at most 2^{_DIGITS[dtype]} in size" for dtype in sorted(dtypes)]
 

@@ -15,7 +15,7 @@ from hypergraph import ops
 from hypergraph.broadcast import reapply
 from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Ix, Symbol, axis, linear_in, positions, product, substitute, symbol
+from hypergraph.index import Ix, Symbol, axis, exact_quotient, linear_in, positions, product, substitute, symbol
 from hypergraph.ops import Type
 from hypergraph.wire import Array, Wire, free_in
 from rewrite.capturing.positional import convert
@@ -58,6 +58,17 @@ def widen_selections(graph: Hypergraph, selections: Sequence[Array]) -> Hypergra
 
 def _refusal(problem: str) -> SizeError:
     return SizeError(f"cannot capture the model: {problem}. Keep sizes fixed: use torch.where(mask, x, 0) for x[mask].")
+
+
+def _summed(source: Array, index: Array, extent: Ix) -> Array | None:
+    """What a scatter adds to each of `extent` places, if its index is a row or a column of a flattened mask."""
+    *lead, count = source.shape
+    others, place = exact_quotient(count, extent), positions(index.shape)[-1]
+    if others and b.expression_of(index) == place % extent:
+        return b.reduce("sum", source.reshape((*lead, others, extent)), [-2])
+    if others and b.expression_of(index) == place // others:
+        return b.reduce("sum", source.reshape((*lead, extent, others)), [-1])
+    return None
 
 
 class _Widening:
@@ -113,7 +124,8 @@ class _Widening:
             return b.arange(new[0].shape[0])
         if isinstance(op, ops.Map):
             # An entry that was not selected could turn into NaN, which would reach the gradients.
-            partial = op.function.partial
+            by_a_number = op.name in ("floordiv", "mod") and bool(b.value_of(new[1]))
+            partial = op.function.partial and not by_a_number
             guarded = [self.filled(x, old[0], batch, 1) if partial and b.value_of(x) is None else x for x in new]
             return b.pointwise(op.name, *guarded)
         if isinstance(op, ops.Contract):
@@ -138,6 +150,8 @@ class _Widening:
         last, mask = index.rank - 1, self.masks[like.shape[-1]]
         if base.shape == source.shape and b.expression_of(index) == positions(index.shape)[last]:
             return b.where(mask, b.add(base, source) if op.add else source, base)
+        if op.add and (total := _summed(self.filled(source, like, [last], 0), index, base.shape[last])):
+            return total if b.value_of(base) == 0 else b.add(base, total)
         if op.add:
             index = index if b.expression_of(index) is not None else self.filled(index, like, [last], 0)
             return b.scatter(base, index, self.filled(source, like, [last], 0), last, add=True)

@@ -9,7 +9,6 @@ from torch.export import Dim
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.errors import RewriteError
 from rewrite.capturing import Signature, capture
 from rewrite.lowering import lower
 
@@ -76,9 +75,10 @@ def test_experts_in_their_default_implementation(dtype):
     torch.testing.assert_close(got, model(TOKENS)[0], rtol=tolerance, atol=tolerance)
 
 
-def test_experts_that_branch_are_refused_with_the_remedy():
-    with pytest.raises(RewriteError, match=r"(?s)modeling_mixtral.py:\d+.*batched_mm"):
-        capture(build("MixtralModel", experts_implementation="eager"), (TOKENS,))
+def test_experts_in_a_loop():
+    captured_whole(
+        build("MixtralModel", experts_implementation="eager", num_hidden_layers=1), TOKENS, tolerance=TOLERANCE
+    )
 
 
 def test_work_grows_linearly_with_depth():
