@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, positions, substitute, symbol, symbols_of
-from hypergraph.wire import Array, Wire, free_in, walk
+from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, symbol
+from hypergraph.passes.loop import Loop
+from hypergraph.passes.transform import moved
+from hypergraph.wire import Array, Wire, walk
 from rules.proof import Induction, Lemma, ProofError
+from rules.stepping import MAX_UNROLLED, instances, one_step, part_of, written_out
 
-MAX_UNROLLED = 1024
 _RUNNING = {"cumsum": (b.add, 0), "cumprod": (b.mul, 1)}
 
 
@@ -24,65 +26,6 @@ class Obligation(NamedTuple):
     given: frozenset[Ix] = frozenset()
     cuts: frozenset[Wire] | None = None
     """None for those of the induction."""
-
-
-class Loop(NamedTuple):
-    """A scan, taken apart. `carries`, `following` and `outputs` belong to one step."""
-
-    op: ops.Scan
-    first: tuple[Array, ...]
-    carries: tuple[Array, ...]
-    following: tuple[Array, ...]
-    outputs: tuple[Array, ...]
-    results: tuple[Array, ...]
-
-    @staticmethod
-    def of(scan: Wire) -> Loop:
-        op, operands = scan.op, scan.operands
-        if not isinstance(op, ops.Scan):
-            raise ProofError(f"an induction needs a scan, not {op.label}")
-        count = op.carries
-        carries = tuple(b.carry(op, k, x) for k, x in enumerate(operands[:count]))
-        results = tuple(scan.sibling(port).array for port in range(scan.ports))
-        return Loop(op, operands[:count], carries, operands[count : 2 * count], operands[2 * count :], results)
-
-    @property
-    def own(self) -> set[Symbol]:
-        return {self.op.start, *symbols_of(self.op.length)}
-
-    @property
-    def wire(self) -> Wire:
-        return Wire(self.op, [*self.first, *self.following, *self.outputs])
-
-    def holding(self, values: Sequence[Array]) -> dict[Wire, Array]:
-        return {slot.wire: x for slot, x in zip(self.carries, values, strict=True)}
-
-    def step(self, start: Ix, state: Sequence[Array], length: Ix = 1) -> list[Array]:
-        """The next values and the outputs, for the step that begins at `start` in some state."""
-        values = {self.op.start: start, **dict.fromkeys(symbols_of(self.op.length), length)}
-        return instances([*self.following, *self.outputs], values, self.holding(state))
-
-    def within(self, tiles: ops.Scan) -> Loop:
-        """The steps of this loop that one step of `tiles` covers. They start from the carries of `tiles`."""
-        op = ops.Scan(f"{tiles.name}_step", (0,), (tiles.length,), 1, self.op.carries)
-        body = self.step(tiles.start.ix + op.start.ix, [b.carry(op, k, x) for k, x in enumerate(self.first)])
-        return Loop.of(Wire(op, [*(b.carry(tiles, k, x) for k, x in enumerate(self.first)), *body]))
-
-    def unrolled(self) -> list[Array]:
-        """The results, with every step written out."""
-        op, count = self.op, self.op.carries
-        lows, highs = ([x for x in ends if isinstance(x, int)] for ends in (op.lows, op.highs))
-        if len(lows + highs) != len(op.lows + op.highs):
-            raise ProofError("a scan of a symbolic length cannot be unrolled")
-        starts = range(max(lows), min(highs), op.step)
-        if not 0 < len(starts[: MAX_UNROLLED + 1]) <= MAX_UNROLLED:
-            raise ProofError(f"only a scan of 1 to {MAX_UNROLLED:,} steps can be unrolled")
-        state, rows = list(self.first), []
-        for start in starts:
-            values = self.step(start, state, min(op.step, starts.stop - start))
-            state = values[:count]
-            rows.append(values[count:])
-        return [*state, *(b.concat(parts, 0) for parts in zip(*rows, strict=True))]
 
 
 def obligations(step: Induction) -> Iterator[Obligation]:
@@ -106,24 +49,25 @@ def _goals(step: Induction) -> Iterator[Obligation]:
         raise ProofError("an induction needs an invariant for each carry and a claim for each result")
     claims = {port: w.array for port, w in enumerate(step.claims) if w is not None}
     for port, x in claims.items():
-        endless = isinstance(x.wire.op, ops.Position)
-        if endless or x.type != loop.results[port].type or not x.free.isdisjoint({*loop.own, *guide.own, step.reached}):
+        is_endless = isinstance(x.wire.op, ops.Position)
+        is_inside = not x.free.isdisjoint({*loop.op.symbols, *guide.op.symbols, step.reached})
+        if is_endless or is_inside or x.type != loop.results[port].type:
             raise ProofError(f"claim {port} does not fit its result")
     if step.unroll:
-        written = loop.unrolled()
+        written = written_out(loop)
         unlike = (port for port, x in claims.items() if x.wire is not b.materialise(written[port]))
         if step.beside or next(unlike, None) is not None:
             raise ProofError("its claims are not the scan written out")
     elif step.beside is None:
         yield from _inductive(step, loop, loop, claims)
-    elif not step.scan.free.isdisjoint(guide.own) or not step.beside.free.isdisjoint(loop.own):
+    elif not step.scan.free.isdisjoint(guide.op.symbols) or not step.beside.free.isdisjoint(loop.op.symbols):
         raise ProofError("neither scan may lie inside the other")
     elif step.stride:
         yield from _covered(step, loop, guide, claims)
     elif (loop.op.lows, loop.op.highs) != (guide.op.lows, guide.op.highs) or None in step.invariants:
         raise ProofError("an induction beside a second scan needs one range for both, and every invariant")
     elif loop.op.step == guide.op.step:
-        body = loop.step(guide.op.start.ix, _unknown(loop), guide.op.length)
+        body = one_step(loop, guide.op.start.ix, _unknown(loop), guide.op.length)
         count = loop.op.carries
         alongside = Loop(guide.op, loop.first, _unknown(loop), tuple(body[:count]), tuple(body[count:]), loop.results)
         yield from _inductive(step, alongside, guide, claims)
@@ -141,7 +85,7 @@ def require_values(symbols: Iterable[Symbol]) -> None:
 def checked(scan: Wire) -> Loop:
     """A loop in which the step's symbols and carries can mean only its own."""
     loop = Loop.of(scan)
-    if not scan.free.isdisjoint(loop.own):
+    if not scan.free.isdisjoint(loop.op.symbols):
         raise ProofError("a scan has the name of one around it")
     inside = walk(scan.inputs, lambda w: loop.op.start not in w.free)
     if any(isinstance(w.op, ops.Carry) and w.op.loop is loop.op.start and w.array not in loop.carries for w in inside):
@@ -162,8 +106,10 @@ def _tiled(step: Induction, loop: Loop, tiles: Loop, claims: Mapping[int, Array]
         raise ProofError("the claims of a split scan must be the results of its tiles")
     for k, (ours, theirs) in enumerate(zip(loop.first, tiles.first, strict=True)):
         yield Obligation(f"carry {k} at the start", ours, theirs)
-    inner, body = loop.within(tiles.op), dict(enumerate([*tiles.following, *tiles.outputs]))
-    if any(not x.free.isdisjoint(inner.own) for x in (*loop.results, *tiles.results)) or None in step.invariants:
+    inner = part_of(loop, f"{tiles.op.name}_step", tiles.op.start.ix, tiles.op.length, tiles.carries)
+    body = dict(enumerate([*tiles.following, *tiles.outputs]))
+    is_shadowed = any(not x.free.isdisjoint(inner.op.symbols) for x in (*loop.results, *tiles.results))
+    if is_shadowed or None in step.invariants:
         raise ProofError("a scan has the name of one around it")
     if any(step.reached in x.free for x in body.values()):
         raise ProofError("the position of an invariant must be a new loop symbol with no bounds")
@@ -187,11 +133,11 @@ def _covered(step: Induction, loop: Loop, blocks: Loop, claims: Mapping[int, Arr
         yield Obligation(f"carry {k} at the start", ours, theirs)
 
     block = (loop if stride == 1 else blocks).op.start.ix
-    at_once, state = blocks.step(block, blocks.carries), list(blocks.carries)
+    at_once, state = one_step(blocks, block, blocks.carries), list(blocks.carries)
     outputs = zip(blocks.results[count:], at_once[count:], strict=True)
     current = {x.wire: _spliced(x, part, 0, block) for x, part in outputs}
     for position in (stride * block + k for k in range(stride)):
-        values = loop.step(position, state)
+        values = one_step(loop, position, state)
         state = values[:count]
         for port in (port for port in claims if port >= count):
             (claimed,) = _replaced([claims[port].narrow(0, position, 1)], current, step.cuts)
@@ -202,7 +148,7 @@ def _covered(step: Induction, loop: Loop, blocks: Loop, claims: Mapping[int, Arr
         beyond = symbol(f"{blocks.op.name}_idle", "loop", (steps,), (available - 1,))
         if beyond in step.scan.free | blocks.wire.free:
             raise ProofError("a scan has the name of one around it")
-        for k, x in enumerate(blocks.step(beyond.ix, blocks.carries)[:count]):
+        for k, x in enumerate(one_step(blocks, beyond.ix, blocks.carries)[:count]):
             yield Obligation(f"carry {k} after an idle step", x, blocks.carries[k])
 
 
@@ -228,7 +174,7 @@ def _inductive(step: Induction, loop: Loop, guide: Loop, claims: Mapping[int, Ar
     for k, x in state(0, guide.first).items():
         # Apart from the loose carries, an invariant may not look at the step that is being taken.
         (probe,) = instances([known[k]], {}, {guide.carries[j].wire: guide.first[j] for j in loose})
-        if x.type != loop.first[k].type or not probe.free.isdisjoint(loop.own):
+        if x.type != loop.first[k].type or not probe.free.isdisjoint(loop.op.symbols):
             raise ProofError(f"invariant {k} does not fit its carry")
         require_values(probe.free - outside)
     for low in op.lows:
@@ -299,43 +245,7 @@ def _replaced(arrays: Sequence[Array], equal: Mapping[Wire, Array], cuts: Collec
     def ends(wire: Wire) -> bool:
         return wire in equal or wire in cuts or isinstance(wire.op, ops.Scan)
 
-    def moved(x: Array) -> Array:
-        return x.over(image[x.wire]) if x.wire in image else x
-
     for wire in walk((x.wire for x in arrays), ends) if equal else ():
         if not ends(wire) and any(w in image for w in wire.inputs):
-            image[wire] = Wire(wire.op, [moved(x) for x in wire.operands], wire.degree, wire.port).array
-    return [moved(x) for x in arrays]
-
-
-def instances(arrays: Sequence[Array], values: Mapping[Symbol, Ix], carries: Mapping[Wire, Array]) -> list[Array]:
-    """Arrays with some loop symbols and some carries replaced, all at once."""
-    values = {s: x for s, x in values.items() if x != s.ix}
-    changing = {*values, *(op.loop for slot in carries if isinstance(op := slot.op, ops.Carry))}
-    image = dict(carries)
-
-    def require(holds: bool) -> None:
-        if not holds:
-            raise ProofError("an induction cannot follow its position into the bounds or the carries of another scan")
-
-    def moved(x: Array) -> Array:
-        others = [s for s in free_in(x.index + x.shape) if s not in values]
-        require(all(free_in(s.lows + s.highs).isdisjoint(values) for s in others))
-        shape = tuple(substitute(n, values) for n in x.shape)
-        at = {axis(k, n): p for k, (n, p) in enumerate(zip(x.shape, positions(shape), strict=True))}
-        x = Array(x.wire, tuple(substitute(part, {**values, **at}) for part in x.index), shape)
-        return x.over(image[x.wire]) if x.wire in image else x
-
-    for wire in walk((x.wire for x in arrays), lambda w: w.free.isdisjoint(changing)):
-        if wire in carries or wire.free.isdisjoint(changing):
-            continue
-        if isinstance(wire.op, ops.Scan):
-            raise ProofError("an induction cannot look into a nested scan that uses its carries or its position")
-        if not wire.operands:
-            require(wire.free.isdisjoint(values))
-            continue
-        made = Wire(wire.op, [moved(x) for x in wire.operands], wire.degree, wire.port)
-        if made.shape != tuple(substitute(n, values) for n in wire.shape):
-            raise ProofError(f"the size of {wire.op.label} may not depend on the position of an induction")
-        image[wire] = made.array
-    return [moved(x) for x in arrays]
+            image[wire] = Wire(wire.op, [moved(x, image) for x in wire.operands], wire.degree, wire.port).array
+    return [moved(x, image) for x in arrays]

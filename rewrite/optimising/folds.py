@@ -9,8 +9,6 @@ from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import refusal_of
 from rewrite.optimising.cost import CostModel
 from rules.laws import folds
-from rules.laws.chunking import chunked
-from rules.laws.masked_sums import MaskedSum
 
 _CHUNKS = (32, 64, 16, 128, 8, 4)
 _SHORTEST_SUM = 128
@@ -19,13 +17,13 @@ _SHORTEST_SUM = 128
 
 def recurrences_in(roots: Sequence[Wire], costs: CostModel) -> list[Wire]:
     """The folds, and the sums over earlier positions that may be folds."""
-    sums = filter(None, map(MaskedSum.of, walk(roots)))
+    sums = filter(None, map(folds.MaskedSum.of, walk(roots)))
     return [*folds.folds_in(roots), *(found.wire for found in sums if costs.value(found.length) >= _SHORTEST_SUM)]
 
 
 def faster_folds(wire: Wire, costs: CostModel, budget: Budget) -> tuple[list[folds.Rewritten], str | None]:
     """Forms that the checker accepts, and why a fold is not chunked, if it is not."""
-    if masked := MaskedSum.of(wire):
+    if masked := folds.MaskedSum.of(wire):
         # Most such sums, as those of softmax attention, are no folds. That needs no note.
         try:
             scan, as_fold = masked.as_fold()
@@ -48,7 +46,7 @@ def _best_chunks(scan: Wire, costs: CostModel, budget: Budget) -> folds.Rewritte
     for length in _CHUNKS:
         best = min(priced, key=lambda n: priced[n][0], default=length)
         if not budget.exhausted and length in (best, 2 * best, best // 2):
-            form = chunked(scan, length)
+            form = folds.chunked(scan, length)
             budget.spend(len(form.steps))
             priced[length] = costs.total([new for _, new in form.equal], children(scan)).seconds, form
     if not priced:

@@ -11,9 +11,9 @@ from hypergraph import ops
 from hypergraph.build import materialise
 from hypergraph.deadline import Deadline
 from hypergraph.graph import Hypergraph
+from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, replace
 from rules.checker import Checker
-from rules.induction import Loop
 from rules.laws import folds
 from rules.proof import REACHED, Induction, Proof, ProofError
 

@@ -12,7 +12,6 @@ from hypergraph.index import size, symbol
 from rewrite.egraph.saturation import refusal_of
 from rules.checker import check
 from rules.laws import folds
-from rules.laws.chunking import chunked
 from rules.proof import Lemma, Proof, ProofError
 
 CELL = (h.linear(4, 4, name="state") * h.linear(3, 4, name="input")) @ h.add() @ h.elementwise("tanh") @ (0, 0)
@@ -130,7 +129,7 @@ def test_a_nonlinear_step_has_its_input_projected_ahead_and_says_why_it_is_not_c
     assert any("is not a(x)·s + b(x)" in note for note in form.notes)
 
 
-@pytest.mark.parametrize("law", [folds.closed, lambda scan: chunked(scan, 4)], ids=["closed", "chunked"])
+@pytest.mark.parametrize("law", [folds.closed, lambda scan: folds.chunked(scan, 4)], ids=["closed", "chunked"])
 @pytest.mark.parametrize("gate", ["plain", "one gate", "a decay"])
 def test_the_steps_for_one_fold_do_not_prove_another(law, gate):
     scan = only_fold(linear_attention(GATES[gate]).graph(d=2, e=2))

@@ -13,8 +13,6 @@ from rewrite.egraph.saturation import refusal_of
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
 from rules.laws import folds
-from rules.laws.chunking import chunked
-from rules.laws.masked_sums import MaskedSum
 from rules.proof import Lemma
 from rules.signs import SignAnalysis
 
@@ -36,7 +34,7 @@ def fold_of(function, args):
 def test_chunks_are_proved_and_have_the_loops_values_and_gradients_with_gates_of_zero(name):
     function, args = loops.RECURRENCES[name], example()
     graph, scan = fold_of(function, args)
-    equal, steps = chunked(scan, 4)
+    equal, steps = folds.chunked(scan, 4)
     assert refusal_of(steps, equal) is None
     form = graph.with_results(substituted(graph.results, {old: new.array for old, new in equal}))
     assert {w.op.highs for w in form.wires if isinstance(w.op, ops.Scan)} == {(5,)}
@@ -59,12 +57,12 @@ def test_chunks_are_proved_and_have_the_loops_values_and_gradients_with_gates_of
 def test_a_step_that_is_not_linear_is_not_chunked(update, why):
     _, scan = fold_of(loops.memory(update), example())
     with pytest.raises(folds.NoLaw, match=why):
-        chunked(scan, 4)
+        folds.chunked(scan, 4)
 
 
 def test_the_checker_refuses_blocks_that_do_not_cover_their_loop():
     _, scan = fold_of(loops.RECURRENCES["the gated delta rule"], example())
-    _, (padding, _, doubling, *_) = chunked(scan, 4)
+    _, (padding, _, doubling, *_) = folds.chunked(scan, 4)
 
     def refusal(step, **changes):
         return refusal_of([dataclasses.replace(step, **changes)], []) or "accepted"
@@ -92,7 +90,7 @@ def test_the_checker_refuses_blocks_that_do_not_cover_their_loop():
 
 def as_folds(function, args):
     graph = rewrite.capture(function, args)
-    return graph, [found.as_fold()[1] for found in filter(None, map(MaskedSum.of, graph.wires))]
+    return graph, [found.as_fold()[1] for found in filter(None, map(folds.MaskedSum.of, graph.wires))]
 
 
 @pytest.mark.parametrize("name", loops.MASKED_SUMS)

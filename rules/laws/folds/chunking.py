@@ -7,18 +7,18 @@ again, and the checker accepts each doubling on its own. Only the last of these 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import Ix, nonnegative
-from hypergraph.wire import Array, Wire, replace, walk
-from rules.induction import Loop, instances
-from rules.laws.blocks import Blocks, BlockStep, applied
-from rules.laws.folds import NoLaw, Rewritten, all_steps
-from rules.laws.linear_folds import LinearStep, Read, Recurrence, Write
+from hypergraph.passes.loop import Loop
+from hypergraph.wire import Array, Wire, replace
+from rules.laws.folds.blocks import Blocks, BlockStep, applied
+from rules.laws.folds.common import Rewritten
+from rules.laws.folds.linear import LinearStep
 from rules.proof import REACHED, Induction, Lemma, Step
+from rules.stepping import instances
 
 
 class _Level(NamedTuple):
@@ -52,22 +52,15 @@ class _Level(NamedTuple):
 def chunked(scan: Wire, length: int) -> Rewritten:
     """A fold over chunks of `length` steps, a power of two. Steps that change nothing fill the last chunk."""
     loop = Loop.of(scan)
-    (count,) = loop.op.highs
-    if not nonnegative(count - 1):
-        raise NoLaw("it may have no steps")
-    linear, padded = LinearStep(loop), (count + length - 1) // length * length
-    levels = [_Level.of(loop, [Blocks(_for_all_steps(r, loop, padded), padded) for r in linear.recurrences])]
+    linear, padded = LinearStep(loop), (loop.op.highs[0] + length - 1) // length * length
+    levels = [_Level.of(loop, [Blocks(steps, padded) for steps in linear.for_all_steps(padded)])]
     while levels[-1].size < length:
         levels.append(_Level.of(loop, [blocks.doubled() for blocks in levels[-1].blocks]))
     first, last = levels[0], levels[-1]
 
-    def is_outside(wire: Wire) -> bool:
-        return loop.op.start not in wire.free and wire not in linear.opened
-
-    results = [*first.lasts, *_outputs(loop, linear.recurrences, [_in_order(x) for x in first.sums])]
+    results = [*first.lasts, *linear.outputs([_in_order(x) for x in first.sums])]
     claims = tuple(map(b.materialise, results))
-    outside = _computed(filter(is_outside, walk(scan.inputs, is_outside)))
-    law = "folds: linear step"
+    law, outside = "folds: linear step", linear.cuts
     steps: list[Step] = [Induction(law, scan, REACHED, first.fold.carries, claims, outside, first.fold.wire, stride=1)]
     steps += [_doubling(half, whole) for half, whole in itertools.pairwise(levels)]
 
@@ -83,13 +76,9 @@ def chunked(scan: Wire, length: int) -> Rewritten:
     return Rewritten([(x.wire, image[w]) for x, w in zip(loop.results, claims, strict=True)], steps)
 
 
-def _computed(wires: Iterable[Wire]) -> frozenset[Wire]:
-    return frozenset(w for w in wires if w.operands)
-
-
 def _doubling(half: _Level, whole: _Level) -> Induction:
     claims = [*whole.lasts, *(_in_blocks(_in_order(x), half.size) for x in whole.sums)]
-    tables = _computed(wire for blocks in half.blocks for wire in blocks.tables)
+    tables = frozenset(wire for blocks in half.blocks for wire in blocks.tables if wire.operands)
     slots = [slot for slot, blocks in enumerate(half.blocks) if blocks.feedback and half.size > 1]
     aids = tuple(aid for slot in slots for aid in _solved_in_halves(half, whole, slot, tables))
     # In the end the solved values of each half are unknowns, like any other values.
@@ -124,35 +113,3 @@ def _in_order(x: Array) -> Array:
 
 def _in_blocks(x: Array, size: int) -> Array:
     return x.reshape((x.shape[0] // size, size, *x.shape[1:])).move(1, -1)
-
-
-def _outputs(loop: Loop, recurrences: Sequence[Recurrence], sums: Sequence[Array]) -> list[Array]:
-    """The loop's outputs, made for all steps at once from the sums that its probes take."""
-    given = {}
-    for probe, x in zip((probe for r in recurrences for probe in r.probes), sums, strict=True):
-        x = x.narrow(0, 0, loop.op.highs[0]).permute([0, *(1 + k for k in probe.order)])
-        given[probe.wire] = b.add(x, *all_steps(loop, [probe.offset] if probe.offset else [], {}))
-    return all_steps(loop, [x.select(0, 0) for x in loop.outputs], given)
-
-
-def _for_all_steps(step: Recurrence, loop: Loop, count: Ix) -> Recurrence:
-    """The same with an axis of `count` steps, ahead of the key axis. The steps past the loop's own do nothing."""
-
-    def lifted(x: Array, fill: int | None = None, place: int = -2) -> Array:
-        (whole,) = all_steps(loop, [x], {})
-        if fill is None and not whole.uses(0):
-            return whole.select(0, 0).insert(place, count)
-        return b.pad(whole, 0, 0, count - whole.shape[0], fill or 0).move(0, place)
-
-    def read(one: Read) -> Read:
-        return Read(lifted(one.weights), one.sees)
-
-    def write(one: Write) -> Write:
-        # A step adds nothing if its value and feedback are zero, so a constant key can stay a constant.
-        feedback = one.feedback and Read(lifted(one.feedback.weights, 0), one.feedback.sees)
-        is_constant = b.value_of(one.key) is not None
-        key, value = lifted(one.key, None if is_constant else 0), lifted(one.value, 0 if is_constant else None, -1)
-        return Write(key, value, feedback)
-
-    probes = tuple(probe._replace(reads=tuple(map(read, probe.reads))) for probe in step.probes)
-    return Recurrence(step.layout, step.gate and lifted(step.gate, 1), tuple(map(write, step.writes)), probes)

@@ -13,11 +13,11 @@ from typing import Literal, NamedTuple
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.dtypes import is_float
-from hypergraph.index import positions, product
+from hypergraph.index import Ix, nonnegative, positions, product
 from hypergraph.passes.axes import inlined, keep, plain_axis, used
+from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, walk
-from rules.induction import Loop
-from rules.laws.folds import NoLaw
+from rules.laws.folds.common import NoLaw, all_steps, body_of
 
 _MAX_TERMS = 16
 _NOT_LINEAR = "its step is not a(x)·s + b(x) in each entry of the state, nor that with a correction of rank one"
@@ -68,8 +68,9 @@ class Layout(NamedTuple):
         return x.reshape((*x.shape[:split], product(x.shape[split:])))
 
     def unkeyed(self, x: Array) -> Array:
-        order = self.order
-        return x.reshape([self.carry.shape[k] for k in order]).permute([order.index(k) for k in range(len(order))])
+        order, extra = self.order, x.rank - 1 - (self.carry.rank - len(self.keys))
+        x = x.reshape([*x.shape[:extra], *(self.carry.shape[k] for k in order)])
+        return x.permute([*range(extra), *(extra + order.index(k) for k in range(len(order)))])
 
 
 class Recurrence(NamedTuple):
@@ -96,16 +97,57 @@ def times(*factors: Array) -> Array:
 
 
 class LinearStep:
-    """Takes a loop's step apart, or raises `NoLaw`. `opened` has the wires from outside that it has looked into."""
+    """Takes a loop's step apart, or raises `NoLaw`."""
 
     def __init__(self, loop: Loop) -> None:
-        self.loop, self.opened = loop, set[Wire]()
-        self._inside = [w for w in walk(loop.wire.inputs, self._is_outside) if not self._is_outside(w)]
+        if not nonnegative(loop.op.highs[0] - 1):
+            raise NoLaw("it may have no steps")
+        self.loop, self._inside, self._opened = loop, body_of(loop.wire), set[Wire]()
         self._owners: dict[Wire, frozenset[int]] = {x.wire: frozenset([k]) for k, x in enumerate(loop.carries)}
         for wire in self._inside:
             if owners := frozenset[int]().union(*(self._owners.get(w, ()) for w in wire.inputs)):
                 self._owners[wire] = owners
         self.recurrences = [self._recurrence(slot) for slot in range(loop.op.carries)]
+
+    @property
+    def cuts(self) -> frozenset[Wire]:
+        """The arrays from outside the loop that the parts are made of."""
+
+        def is_unknown(wire: Wire) -> bool:
+            return self._is_outside(wire) and wire not in self._opened
+
+        return frozenset(w for w in walk(self.loop.wire.inputs, is_unknown) if is_unknown(w) and w.operands)
+
+    def for_all_steps(self, count: Ix) -> list[Recurrence]:
+        """The parts with an axis of `count` steps, ahead of the key axis. The steps past the loop's own do nothing."""
+
+        def lifted(x: Array, fill: int | None = None, place: int = -2) -> Array:
+            (whole,) = all_steps(self.loop, [x], {})
+            if fill is None and not whole.uses(0):
+                return whole.select(0, 0).insert(place, count)
+            return b.pad(whole, 0, 0, count - whole.shape[0], fill or 0).move(0, place)
+
+        def probe(one: Probe) -> Probe:
+            return one._replace(reads=tuple(Read(lifted(read.weights), read.sees) for read in one.reads))
+
+        def write(one: Write) -> Write:
+            # A step adds nothing if its value and feedback are zero, so a constant key can stay a constant.
+            feedback = one.feedback and Read(lifted(one.feedback.weights, 0), one.feedback.sees)
+            key_fill, value_fill = (0, None) if b.value_of(one.key) is None else (None, 0)
+            return Write(lifted(one.key, key_fill), lifted(one.value, value_fill, -1), feedback)
+
+        return [
+            Recurrence(layout, gate and lifted(gate, 1), tuple(map(write, writes)), tuple(map(probe, probes)))
+            for layout, gate, writes, probes in self.recurrences
+        ]
+
+    def outputs(self, sums: Sequence[Array]) -> list[Array]:
+        """The loop's outputs for all steps at once, from what each probe sums. In those the step comes first."""
+        loop, given = self.loop, {}
+        for probe, x in zip((probe for own in self.recurrences for probe in own.probes), sums, strict=True):
+            x = x.narrow(0, 0, loop.op.highs[0]).permute([0, *(1 + k for k in probe.order)])
+            given[probe.wire] = b.add(x, *all_steps(loop, [probe.offset] if probe.offset else [], {}))
+        return all_steps(loop, [x.select(0, 0) for x in loop.outputs], given)
 
     def _is_outside(self, wire: Wire) -> bool:
         return self.loop.op.start not in wire.free
@@ -190,7 +232,7 @@ class LinearStep:
             is_full = len(used(x)) == sum(n != 1 for n in x.shape)
             if not (is_full and (is_product or is_addition) and (opens or wire.in_loop) and _has_outer_product(x)):
                 return [_Term((x,), None)]
-            self.opened.add(wire)
+            self._opened.add(wire)
         if is_product:
             return self._product(inlined(x), stops, opens)
         if is_addition:

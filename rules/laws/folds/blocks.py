@@ -14,7 +14,7 @@ from hypergraph import build as b
 from hypergraph.index import Ix, positions
 from hypergraph.passes.axes import keep, spread, used
 from hypergraph.wire import Array, Wire
-from rules.laws.linear_folds import Read, Recurrence, Write, times
+from rules.laws.folds.linear import Read, Recurrence, Write, times
 
 
 class BlockStep(NamedTuple):
@@ -151,7 +151,7 @@ class Blocks:
         return _all_pairs(times(weights, since), times(key, until))
 
 
-def _dot(x: Array, y: Array) -> Array:
+def dot(x: Array, y: Array) -> Array:
     """The sum of a product over its last axis."""
     x, y = b.broadcast(x, y)
     if x.shape[-1] == 1:
@@ -164,12 +164,12 @@ def applied(matrix: Array, vector: Array) -> Array:
     x, y = b.broadcast(matrix, vector.insert(-2))
     *lead, row, column = range(x.rank)
     order = [*(k for k in lead if x.uses(k)), row, *(k for k in lead if not x.uses(k))]
-    result = _dot(*(z.permute([*order, column]) for z in (x, y)))
+    result = dot(*(z.permute([*order, column]) for z in (x, y)))
     return result.permute([order.index(k) for k in range(result.rank)])
 
 
 def _all_pairs(rows: Array, columns: Array) -> Array:
-    return _dot(rows.insert(-2), columns.insert(-3))
+    return dot(rows.insert(-2), columns.insert(-3))
 
 
 def _matmul(x: Array, y: Array) -> Array:

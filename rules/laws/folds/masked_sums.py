@@ -16,8 +16,8 @@ from hypergraph.dtypes import is_float
 from hypergraph.index import Ix, positions
 from hypergraph.passes.axes import inlined, keep, spread, used
 from hypergraph.wire import Array, Wire
-from rules.laws.folds import NoLaw, Rewritten, at_last_step
-from rules.laws.linear_folds import times
+from rules.laws.folds.common import NoLaw, Rewritten, at_last_step
+from rules.laws.folds.linear import times
 from rules.proof import REACHED, Induction, Lemma
 
 
