@@ -12,6 +12,7 @@ from hypergraph.build import materialise
 from hypergraph.deadline import Deadline
 from hypergraph.graph import Hypergraph
 from hypergraph.passes.loop import Loop
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire, replace
 from rules.checker import Checker
 from rules.laws import folds
@@ -71,9 +72,7 @@ def _side_by_side(checker: Checker, graphs: list[Hypergraph], deadline: Deadline
         if (pair := next((pair for pair in itertools.product(*own) if pair not in tried), None)) is None:
             return
         tried.add(pair)
-        shared = frozenset(
-            w for w in set(graphs[0].wires).intersection(graphs[1].wires) if w.operands and not w.in_loop
-        )
+        shared = frozenset(w for w in set(graphs[0].wires) & set(graphs[1].wires) if w.operands and not w.in_loop)
         loops = list(map(Loop.of, pair))
         changes = [_follow(checker, loops[k], loops[1 - k], graphs[1 - k], shared, deadline) for k in (0, 1)]
         side = min((0, 1), key=lambda k: (not changes[k], pair[k].ports - len(changes[k])))
@@ -116,16 +115,9 @@ def _moved(x: Array, change: Mapping[Wire, Wire]) -> Array:
 
 def _after(graph: Hypergraph, sources: Sequence[Array], barred: Sequence[Array]) -> list[Array]:
     """The arrays that a graph makes from some of the sources and none of the barred, nearest first."""
-    reached, spoilt = dict.fromkeys(x.wire for x in sources), {x.wire for x in barred}
-    for wire in graph.wires:
-        if not spoilt.isdisjoint(wire.inputs) or (isinstance(wire.op, ops.Scan) and wire not in reached):
-            if any(w in spoilt or w in reached for w in wire.inputs):
-                spoilt.add(wire)
-        elif any(w in reached for w in wire.inputs):
-            reached[wire] = None
-    reads = [*graph.results, *(x for wire in graph.wires for x in wire.operands)]
-    return [
-        x
-        for x in dict.fromkeys([*(w.array for w in reached), *reads])
-        if x.wire in reached and all(s.kind != "loop" for s in x.free)
-    ]
+    starts = [x.wire for x in sources]
+    later = downstream(graph.wires, starts).difference(starts)
+    spoilt = downstream(graph.wires, [*(x.wire for x in barred), *(w for w in later if isinstance(w.op, ops.Scan))])
+    reached = dict.fromkeys([*starts, *(w for w in graph.wires if w in later and w not in spoilt)])
+    reads = [*(w.array for w in reached), *graph.results, *(x for wire in graph.wires for x in wire.operands)]
+    return [x for x in dict.fromkeys(reads) if x.wire in reached and all(s.kind != "loop" for s in x.free)]

@@ -15,6 +15,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.graph import Hypergraph, Origin
+from hypergraph.passes.transform import moved
+from hypergraph.passes.users import users
 from hypergraph.wire import Array, Wire, ordered, walk
 from rewrite.capturing.loops.body import MAX_LAG, Body
 from rewrite.capturing.loops.buffers import flattened, merged
@@ -69,11 +71,8 @@ class _Roller:
 
     def __init__(self, graph: Hypergraph, made: Mapping[Wire, Origin]) -> None:
         self.graph, self.made = graph, made
-        self.readers: dict[Wire, set[Wire | None]] = defaultdict(set)
+        self.readers = {wire: set[Wire | None](own) for wire, own in users(graph.wires).items()}
         """For each live wire, the wires that read it. None stands for the caller."""
-        for wire in graph.wires:
-            for source in wire.inputs:
-                self.readers[source].add(wire)
         for wire in (*graph.effects, *(x.wire for x in graph.results)):
             self.readers[wire].add(None)
         numbers: dict[Hashable, int] = {}
@@ -98,10 +97,7 @@ class _Roller:
             for wire in ordered([x.wire], self._needs):
                 if wire not in self._images:
                     self._images[wire] = self._remade(wire)
-        new = self._images[x.wire]
-        if new.wire in self._absorbed:
-            new = new.over(self._absorbed[new.wire])
-        return x if new.wire is x.wire and new.is_whole else x.over(new)
+        return moved(moved(x, self._images), self._absorbed)
 
     def _needs(self, wire: Wire) -> Sequence[Wire]:
         if wire in self._images:
@@ -184,7 +180,7 @@ class _Roller:
         op = ops.Scan("step", (0,), (count + len(earlier),), 1, len(first))
         state = [b.carry(op, slot, x) for slot, x in enumerate(first)]
         values, following = body.step(op.start.ix - len(earlier), state)
-        if not all(x.in_bounds() for w in walk((y.wire for y in values.values()), _is_outside) for x in w.operands):
+        if not all(x.in_bounds() for y in values.values() for x in y.wire.operands):
             return False
         results = b.scan(op, first, following, [values[place].insert(0) for place in outputs])
         origins = [self.made[w] for w in steps[0]]
@@ -202,7 +198,3 @@ class _Roller:
 
 def _min_steps(body: Body) -> int:
     return MIN_STEPS if body.carries else _MIN_INDEPENDENT_STEPS
-
-
-def _is_outside(wire: Wire) -> bool:
-    return not wire.in_loop
