@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hypergraph import ops
+from hypergraph.index import product
 from hypergraph.printing import formula, subscript
 from hypergraph.wire import Wire, walk
 from rules.proof import Induction, Lemma, Proof, Step
@@ -27,6 +29,8 @@ def entries(proof: Proof) -> list[Entry]:
     found: dict[str, Entry] = {}
     for number, step in enumerate(proof.steps, 1):
         lines = list(_lines(proof, step, number, names))
+        if not lines:
+            continue
         pattern = re.sub(r"\d+", "", "".join(line.strip() for line in lines))
         if pattern in found:
             found[pattern].again.append(number)
@@ -46,17 +50,27 @@ def calculation(proof: Proof, most: int | None = None) -> str:
         text += [f"    and likewise in step{'s' * (len(again) > 1)} {listed}"] * bool(again)
     if hidden := sum(1 + len(entry.again) for entry in shown[len(shown) if most is None else most :]):
         text.append(f"    and {hidden} more steps: print the proof to see them")
-    return "\n".join([*text, "The rest is the same on both sides." if text else "The two sides are the same graph."])
+    if not text:
+        return "The two sides are the same " + (
+            "formula, with its arrays laid out otherwise." if proof.steps else "graph."
+        )
+    return "\n".join([*text, "The rest is the same on both sides."])
 
 
 def _lines(proof: Proof, step: Step, number: int, names: _Names) -> Iterator[str]:
     if isinstance(step, Lemma):
         namer = names.namer(step.cuts - {step.left, step.right})
         head = f"t{number}{subscript(step.left.shape)}"
-        yield f"by {step.law}" + _place(proof, step.left, step.right)
-        yield f"{head} = {formula(step.left.array, namer)}"
-        yield f"{' ' * len(head)} = {formula(step.right.array, namer)}"
-        names.join(f"t{number}", step.left, step.right)
+        left, right = formula(step.left.array, namer), formula(step.right.array, namer)
+        # A formula shows no copies, casts or order of axes, nor how much of an array is computed.
+        saving = _saving(step) if left == right else None
+        is_shown = left != right or saving is not None
+        names.join(f"t{number}" if is_shown else None, step.left, step.right)
+        if is_shown:
+            yield f"by {step.law}" + _place(proof, step.left, step.right)
+            yield f"{head} = {left}" + (f", {saving}" if saving else "")
+        if left != right:
+            yield f"{' ' * len(head)} = {right}"
     elif isinstance(step, Induction):
         namer = names.namer(step.cuts)
         yield f"by {step.law}, with induction on {step.reached}"
@@ -76,6 +90,15 @@ def _lines(proof: Proof, step: Step, number: int, names: _Names) -> Iterator[str
         yield "at " + ", ".join(f"x{k} := {formula(x, namer)}" for k, x in enumerate(step.operands))
 
 
+def _saving(step: Lemma) -> str | None:
+    """Which array has shrunk in a step, if one has."""
+    old, new = (set(walk([side], step.cuts.__contains__)) for side in (step.left, step.right))
+    for gone, made in itertools.product(*(sorted(side, key=lambda w: w.digest) for side in (old - new, new - old))):
+        if gone.op == made.op and gone.operands and product(gone.shape) != product(made.shape):
+            return f"computed for {list(made.shape)} and no longer for all of {list(gone.shape)}"
+    return None
+
+
 def _place(proof: Proof, *wires: Wire) -> str:
     origins = (graph.origins.get(wire) for graph in (proof.left, proof.right) for wire in wires)
     return next((f", in {origin.module}" for origin in origins if origin and origin.module), "")
@@ -90,10 +113,12 @@ class _Names:
         self.names: dict[Wire, str] = {}
         self.count = 0
 
-    def join(self, name: str, first: Wire, second: Wire) -> None:
+    def join(self, name: str | None, first: Wire, second: Wire) -> None:
         chief = self.chief(first)
+        name = name or self.names.get(chief) or self.names.get(self.chief(second))
         self.classes[second] = self.classes[self.chief(second)] = chief
-        self.names[chief] = name
+        if name:
+            self.names[chief] = name
 
     def chief(self, root: Wire) -> Wire:
         for wire in walk([root], self.classes.__contains__):

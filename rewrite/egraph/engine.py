@@ -133,7 +133,9 @@ class Engine:
 
     def _is_narrowed(self, x: Array) -> bool:
         # A draw or a call has no batch axes. But sliding is blocked at the one, and a rule may replace the other.
-        rank = x.wire.degree if x.wire.op.broadcasts else len(x.index)
+        # The target axes of a softmax or a norm are batch axes of its definition, which joins its class.
+        is_spelled = x.wire.op.kind == "defined" and x.wire.shape == x.wire.operands[0].shape
+        rank = x.wire.degree if x.wire.op.broadcasts and not is_spelled else len(x.index)
         if x.is_whole or not rank:
             return False
         read = self._context.count(x.shape[k] for k in axes_of(x.index[:rank], x.shape))

@@ -22,6 +22,7 @@ from rewrite.optimising.folds import faster_folds, recurrences_in
 from rewrite.optimising.tactics import TACTICS
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
+from rewrite.optimising.tiling.two_way import two_way_loops
 from rules.declare import Context, Rule
 from rules.proof import Step
 from rules.signs import SignAnalysis
@@ -130,6 +131,8 @@ class Explorer:
             if not all(peaks.values()) and not self.is_late():
                 # Several regions may share an intermediate, and then it pays to tile all of them or none.
                 options.append(extract(lambda w: _NEVER if w in peaks else time_of(w)))
+            if loops := self._two_way(search, streamed):
+                options.append(extract(lambda w: 0 if w in loops else _NEVER if w in peaks else time_of(w)))
             forced = any(peaks.values()) and any(map(_is_loop, walk(options[0])))
             best = min(options + [best] * (not forced), key=lambda wires: _total(wires, time_of, costs))
         prices = self._other_prices(original, time_of) if variety else ()
@@ -179,7 +182,9 @@ class Explorer:
             return _NEVER * avoidable * (1 + (wire.op.name == "attention"))
         if (costs.freeze and costs.is_fixed(wire)) or (costs.fused and wire.op == ops.Cast("float32")):
             return 1e-9
-        whole = [x for x in wire.operands if x.wire.operands and isinstance(wire.op, ops.Gather | ops.Concat)]
+        # What is gathered from, joined, or read in a small part such as its diagonal, has to be stored whole.
+        stores = isinstance(wire.op, ops.Gather | ops.Concat)
+        whole = [x for x in wire.operands if x.wire.operands and (stores or 64 * costs.read(x) < costs.size(x.wire))]
         moved = sum(costs.size(x.wire) for x in whole) + (not is_view(wire)) * costs.size(wire) / 16
         return (costs.arithmetic(wire)[0] + 100 * moved) / costs.target.vector_flops + 1e-9
 
@@ -225,6 +230,15 @@ class Explorer:
         ordered = sorted(tiled, key=tiled.__getitem__)
         peaks = {classes[w]: tiled[region] for region in ordered for w in _largest(region, self.costs)}
         return {w: peaks[c] for w, c in classes.items() if c in peaks}
+
+    def _two_way(self, search: Search, roots: Sequence[Wire]) -> set[Wire]:
+        """Add loops that reduce an array along two axes at once, and return them. They are too serial for a GPU."""
+        scans: set[Wire] = set()
+        for loop in () if self.costs.fused else two_way_loops(roots, self.costs, search.context.signs, self.budget):
+            if self.trusts(loop.steps):
+                search.include(loop.steps, loop.equal)
+                scans |= set(filter(_is_loop, schedule([new for _, new in loop.equal], set(walk(roots)))))
+        return scans
 
     def _other_prices(self, original: set[Wire], time_of: Price) -> list[Price]:
         costs = self.costs

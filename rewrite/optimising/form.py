@@ -13,7 +13,6 @@ from hypergraph import ops
 from hypergraph.drawing.axes import with_axes_of
 from hypergraph.graph import Hypergraph
 from hypergraph.index import Shape
-from hypergraph.wire import Wire
 from rewrite.lowering import Lowered
 from rewrite.notebook import Figure, cell, drawn
 from rewrite.optimising.breakdown import Breakdown, Kernel
@@ -156,29 +155,3 @@ def _loops(graph: Hypergraph) -> list[str]:
         + f" (×{count})" * (count > 1)
         for op, count in scans.items()
     ]
-
-
-def label_of(fused: Hypergraph, graph: Hypergraph, original: Hypergraph, cost: Cost, before: Cost) -> str:
-    """What a form has that its original lacks, and what it trades. Forms alike in substance get one label."""
-    chains = "" if fused.results == graph.results else ", chains fused"
-    if graph.results == original.results:
-        return "the original" + chains
-
-    def count(test: Callable[[Wire], bool]) -> int:
-        return sum(map(test, graph.wires)) - sum(map(test, original.wires))
-
-    made = ["chunked"] * (count(lambda w: isinstance(w.op, ops.Scan) and w.op.name == "chunk") > 0)
-    made += ["tiled"] * (count(lambda w: isinstance(w.op, ops.Scan)) > 0)
-    made += ["streamed"] * (count(lambda w: isinstance(w.op, ops.Scan) and w.op.carries > 0) > 0)
-    made += ["library attention"] * (count(lambda w: w.op.label == "attention") > 0)
-    made += ["dispatched"] * (count(lambda w: w.op.label == "dispatch") > 0)
-    joined = count(lambda w: isinstance(w.op, ops.Concat)) > 0
-    made += ["merged products"] * (
-        joined and count(lambda w: w.op.label == "contract" and w.operands[0].rank > w.degree) < 0
-    )
-    trades = []
-    for name, now, then in (("arithmetic", cost.flops, before.flops), ("memory", cost.peak_bytes, before.peak_bytes)):
-        if 0 < 1.1 * min(now, then) < max(now, then):
-            ratio = max(now, then) / min(now, then)
-            trades.append(f"{ratio:,.{int(ratio < 10)}f}× {'less' if now < then else 'more'} {name}")
-    return ", ".join(made or ["rearranged"]) + chains + (": " + ", ".join(trades) if trades else "")

@@ -29,7 +29,8 @@ from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
 from rewrite.optimising.cost import Cost, CostModel
 from rewrite.optimising.exploring import Explorer
-from rewrite.optimising.form import Form, label_of
+from rewrite.optimising.form import Form
+from rewrite.optimising.labels import Label, label_of, trades
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
 from rewrite.proving.search import rulebook
@@ -69,7 +70,7 @@ class Priced:
 
     proof: Proof
     cost: Cost
-    label: str
+    label: Label
     unfused: Hypergraph
     """The graph before its chains became kernels, for torch to run. The proof passes through it."""
     for_gradients: Mapping[Wire, Array]
@@ -140,7 +141,7 @@ class Optimiser:
             if self.options.cache and found and not result.timed_out and not certifier.laws.checker.proof.axioms:
                 self.notes += disk.save(key, result)
         self.notes[:0] = [*result.notes(certifier.read), *certifier.refusals]
-        original = Priced(Proof(self.graph, self.graph), self.original_cost, "the original", self.graph, {})
+        original = Priced(Proof(self.graph, self.graph), self.original_cost, Label(), self.graph, {})
         cleared = bool(found) and len(found[0].unfused.opaque) < len(self.graph.opaque) and bool(self.options.rules)
         required = found[:1] if self.kernels or cleared else []
         rest = [original, *found[len(required) :]]
@@ -179,7 +180,11 @@ class Optimiser:
                     continue
                 unfused, proof = proofs[0].right, proofs[-1]
                 cost = self.costs.graph(proof.right)
-                label = label_of(proof.right, unfused, certifier.read, cost, self.original_cost)
+                label = label_of(unfused, certifier.read, proof.steps, self.costs)
+                if unfused.results != certifier.read.results:
+                    label = label._replace(trades=trades(cost, self.original_cost))
+                if proof is not proofs[0]:
+                    label = label._replace(kinds=(*label.kinds, "chains fused"))
                 found.append(Priced(proof, cost, label, unfused, dict(result.for_gradients) | plain))
         except OutOfTime:
             self.notes.append("a form was left out, as the time ran out while its proof was checked")
@@ -220,6 +225,14 @@ class Optimiser:
         opaque = [f"not looked into: the opaque call {name}" for name in graph.opaque]
         axioms = [f"rests on the axiom: {axiom.name}" for axiom in candidate.proof.axioms]
         notes = tuple(dict.fromkeys([*self.notes, *axioms, *opaque, *tried]))
-        facts = (self.original_cost, Breakdown(graph, costs), costs.target.name, written, candidate.label, lost, notes)
+        facts = (
+            self.original_cost,
+            Breakdown(graph, costs),
+            costs.target.name,
+            written,
+            str(candidate.label),
+            lost,
+            notes,
+        )
         errors = partial(self.trial.errors, candidate.unfused, run, code if changed else None)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written), errors)

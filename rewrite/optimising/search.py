@@ -14,6 +14,7 @@ from rewrite.optimising.baseline import best_form
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cost import CostModel, amount
 from rewrite.optimising.form import Form
+from rewrite.optimising.labels import Label
 from rewrite.optimising.optimiser import Optimiser, Options, Priced, Progress
 from rewrite.optimising.targets import Target, resolve
 from rewrite.proving.user_rules import Rule
@@ -98,9 +99,9 @@ def forms(
     optimiser = Optimiser(
         model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache, rules), progress
     )
-    distinct: dict[str, Priced] = {}
+    distinct: dict[Label, Priced] = {}
     for candidate in optimiser.candidates(variety=True):
-        distinct.setdefault(candidate.label, candidate)
+        distinct.setdefault(candidate.label._replace(changes=()), candidate)
     return list(itertools.islice(optimiser.finished(sorted(distinct.values(), key=lambda c: c.cost.seconds)), limit))
 
 

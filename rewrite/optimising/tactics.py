@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from hypergraph import ops
 from hypergraph.index import product
-from hypergraph.passes.axes import inlined, used
+from hypergraph.passes.axes import axes_of, inlined, used
 from hypergraph.wire import Array
 from rules.declare import Derived, Match, Rule
 from rules.laws import RULES, algebra, associativity, bifunctoriality, library, sliding
@@ -77,6 +77,12 @@ def _splits_activations(m: Match) -> bool:
 def _splits_a_few_long_parts(m: Match) -> bool:
     whole = m.read.wire
     return len(whole.operands) <= 3 and m.context.value(whole.shape[-1]) > _LONG and not m.context.is_fixed(whole)
+
+
+@_only_if(sliding.slide_slice)
+def _reads_fewer_positions(m: Match) -> bool:
+    x, rank = m.read, m.read.wire.degree
+    return m.context.count(x.shape[k] for k in axes_of(x.index[:rank], x.shape)) < m.context.count(x.wire.shape[:rank])
 
 
 @_only_if(sliding.slide_window)

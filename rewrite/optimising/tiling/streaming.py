@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hypergraph import build as b
@@ -32,10 +32,11 @@ class Streamer(Passes):
     def stream(self, roots: Sequence[Wire], nested: bool = False) -> list[Wire]:
         """Wires equal to `roots`, with their long reductions as loops."""
         while (group := self.first_pass(roots, nested)) is not None:
-            roots = self._loop(roots, group)
+            roots = self.loop(roots, group, {})
         return list(roots)
 
-    def _loop(self, roots: Sequence[Wire], group: Pass) -> list[Wire]:
+    def loop(self, roots: Sequence[Wire], group: Pass, riders: Mapping[Wire, int]) -> list[Wire]:
+        """Wires equal to `roots` and then to `riders`, each of which the loop makes in tiles along an axis."""
         derivation, wires = self.derivation, list(group.axes)
         cuts = self.cuts(roots, group)
         unshifted = {w: b.materialise(b.constant(0, w.dtype, w.shape)) for w in group.stabilisers}
@@ -43,9 +44,9 @@ class Streamer(Passes):
         summands = tuple((w.with_inputs(bare.get(v, v) for v in w.inputs), k) for w, k in group.axes.items())
         self.loops += 1
         name = "part" + str(self.loops) * (self.loops > 1)
-        lows, highs = occupied_range(summands, group.extent, cuts, self.signs)
+        lows, highs = ((0,), (group.extent,)) if riders else occupied_range(summands, group.extent, cuts, self.signs)
         loop = ops.Scan(name, _aligned(lows, self.step) if self.costs.fused else lows, highs, self.step, len(wires))
-        needed = self._needed(summands, cuts, loop) if self.skips else None
+        needed = self._needed(summands, cuts, loop) if self.skips and not riders else None
         puller = Puller(derivation, {loop.start})
         peaks = set(group.stabilisers.values())
         first = {w: b.constant(NEUTRAL[w.op.label], accumulator(w), w.shape) for w in wires}
@@ -75,12 +76,15 @@ class Streamer(Passes):
             following[wire] = b.pointwise(COMBINE[wire.op.label], so_far, part)
             invariants[wire] = b.cast(_prefix(before.get(wire, wire), group.axes[wire]), accumulator(wire))
 
-        def scan(body: Sequence[Array]) -> list[Array]:
-            skipping = body if needed is None else guarded(loop, needed, list(carries.values()), body)
-            return b.scan(loop, [first[w] for w in wires], skipping, [])
+        outputs = [puller.tile(w.array.narrow(k, loop.start.ix, loop.length)).move(k, 0) for w, k in riders.items()]
+        joined = [b.materialise(w.array.move(k, 0)) for w, k in riders.items()]
 
-        split = scan([following[w] for w in wires])
-        finished = shifted(dict(zip(wires, split, strict=True)))
+        def scan(body: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+            skipping = body if needed is None else guarded(loop, needed, list(carries.values()), body)
+            return b.scan(loop, [first[w] for w in wires], skipping, outputs)
+
+        split = scan([following[w] for w in wires], outputs)
+        finished = shifted(dict(zip(wires, split, strict=False)))
         claims = {w: b.cast(finished.get(w, w).array, accumulator(w)) for w in invariants}
         derivation.steps.append(
             Induction(
@@ -88,8 +92,8 @@ class Streamer(Passes):
                 split[0].wire,
                 REACHED,
                 tuple(invariants.get(w) for w in wires),
-                tuple(b.materialise(claims[w]) if w in claims else None for w in wires),
-                cuts | {following[w].wire for w in peaks},
+                (*(b.materialise(claims[w]) if w in claims else None for w in wires), *joined),
+                cuts | {following[w].wire for w in peaks} | set(riders),
             )
         )
         if peaks and self.exact:
@@ -102,7 +106,12 @@ class Streamer(Passes):
         body = [puller.read(following[w]) for w in wires]
         if self.costs.fused:
             body = [self._nested(x) for x in body]
-        results = dict(zip(wires, scan(body), strict=True))
+        made = scan(body, [*map(puller.read, outputs)])
+        results, ridden = dict(zip(wires, made, strict=False)), []
+        for (rider, k), claim, x in zip(riders.items(), joined, made[len(wires) :], strict=True):
+            back = b.materialise(claim.array.move(0, k))
+            derivation.steps.append(Lemma("symmetry: axis order", rider, back, frozenset([rider])))
+            ridden.append(b.materialise(x.move(0, k)))
         change = {name: results[peak].wire for name, peak in group.stabilisers.items()}
         for wire, claim in claims.items():
             change[wire] = b.materialise(b.cast(results[wire], wire.dtype))
@@ -111,7 +120,8 @@ class Streamer(Passes):
                 target = finished.get(wire, wire)
                 derivation.steps.append(Lemma("algebra: accumulate in float32", target, back, frozenset([target])))
                 derivation.inside.add(change[wire])
-        return list(map(derivation.replaced(list(roots), change).__getitem__, roots))
+        image = derivation.replaced(list(roots), change)
+        return [*(image[w] for w in roots), *ridden]
 
     def _needed(self, summands: Sequence[tuple[Wire, int]], cuts: frozenset[Wire], loop: ops.Scan) -> Array | None:
         """The positions that have terms, if skipping the others is expected to save more than the range does."""

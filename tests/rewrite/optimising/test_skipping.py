@@ -1,4 +1,4 @@
-"""Masks that skip tiles, biases by offset, and streamed rankings."""
+"""Masks that skip tiles, biases by offset, streamed rankings, and reductions along two axes."""
 
 import dataclasses
 import math
@@ -93,6 +93,25 @@ def test_a_ranking_is_streamed_with_its_ties_its_last_entries_and_its_nans(name)
     spoiled[::7] = math.nan
     for args in ((a.round(), c.round()), (a, torch.cat([c[:-2], a[:1], 100 * a[1:2]])), (a, spoiled)):
         torch.testing.assert_close(form.module(*args), model(*args), equal_nan=True)
+
+
+TWO_WAY = {
+    "loss": lambda z: F.cross_entropy(z[:N], torch.arange(N)) + F.cross_entropy(z[:N].T, torch.arange(N)),
+    "extremes": lambda z: z.tanh().amin(0).mean() + z.tanh().amax(1).square().sum(),
+}
+
+
+@pytest.mark.parametrize(("name", "rows"), [("loss", N), ("extremes", N + 31)])
+def test_reductions_along_two_axes_share_one_pass(name, rows):
+    def model(a, c):
+        return TWO_WAY[name](a @ c.T)
+
+    args = tuple(torch.randn(n, 24, dtype=torch.float64).div(3).requires_grad_() for n in (rows, N))
+    form = form_of(model, args)
+    assert any(isinstance(w.op, ops.Scan) and 0 < w.op.carries < w.ports for w in form.graph.wires)
+    assert "the product of a and c is never stored whole" in form.label
+    want, got = model(*args), form.module(*args)
+    torch.testing.assert_close((got, torch.autograd.grad(got, args)), (want, torch.autograd.grad(want, args)))
 
 
 def test_a_theorem_proves_only_its_own_right_side_and_no_verdict():
