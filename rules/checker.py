@@ -15,8 +15,10 @@ from hypergraph.index import Ix
 from hypergraph.wire import Array, Wire, walk
 from rules import conventions, definedness, theorems
 from rules.congruence import Congruence
+from rules.constants import identified
 from rules.coupling import require_independent
 from rules.induction import obligations, require_values
+from rules.masks import read_masks
 from rules.normal.equality import difference
 from rules.normal.normaliser import Normaliser
 from rules.normal.terms import TooHard
@@ -142,14 +144,15 @@ class Checker:
             places.setdefault((origin.label, origin.source, hazard), []).append(origin)
         for (_, _, hazard), found in places.items():
             others = len({origin.module for origin in found}) - 1
-            yield f"{found[0]} is defined: it never {hazard}" + (
+            yield f"{found[0].shareable} is defined: it never {hazard}" + (
                 f", here or in {others} more modules" if others else ""
             )
 
     def _read(self) -> None:
         proof = self.proof
         self.left, self.right = proof.left, proof.right
-        self._validate([*self.left.results, *self.right.results, *(x for _, x in (*proof.weights, *proof.draws))])
+        replacements = (x for _, x in (*proof.weights, *proof.draws, *proof.constants))
+        self._validate([*self.left.results, *self.right.results, *replacements])
         if proof.axioms and not proof.conventions:
             self.left = vouched_for(self.left, proof.axioms)
         if proof.conventions:
@@ -157,7 +160,7 @@ class Checker:
         elif proof.weights or proof.draws or [w.op for w in self.left.effects] != [w.op for w in self.right.effects]:
             raise ProofError("a form must keep the weights, the draws and the impure calls of its original")
         elif proof.masks:
-            self.left, self._notes = conventions.read_masks(self.left, exactly=True)
+            self.left, self._notes = read_masks(self.left, exactly=True)
         if self.left.inputs != self.right.inputs:
             raise ProofError("the two graphs take different inputs")
         if [target for target, _ in self.left.updates] != [target for target, _ in self.right.updates]:
@@ -280,6 +283,11 @@ def _substituted(graph: Hypergraph, leaves: Mapping[Wire, Array]) -> Hypergraph:
     return graph.rebuild(lambda wire, _: leaves.get(wire)) if leaves else graph
 
 
+def on_shared_weights(proof: Proof) -> tuple[Hypergraph, Hypergraph]:
+    """The two graphs, with the right one's weights made from the left one's."""
+    return proof.left, _substituted(proof.right, dict(proof.weights))
+
+
 def as_read(proof: Proof) -> tuple[Hypergraph, Hypergraph, list[str]]:
     """The graphs as a verdict reads them, the right one on the left one's weights and draws, and what that took.
 
@@ -290,11 +298,11 @@ def as_read(proof: Proof) -> tuple[Hypergraph, Hypergraph, list[str]]:
             is_effect(w) or isinstance(w.op, ops.Input) for w in walk([x.wire])
         ):
             raise ProofError("a weight may be replaced only by a function of weights")
-    left, notes = conventions.read(proof.left)
-    right, more = conventions.read(_substituted(proof.right, dict(proof.weights)))
+    graphs, notes = identified(on_shared_weights(proof), proof.constants)
+    (left, ours), (right, theirs) = (conventions.read(graph, proof.empty_rows, proof.fills) for graph in graphs)
     draws = {w: w.array for w in right.wires if isinstance(w.op, ops.Draw)} | dict(proof.draws)
     require_independent(list(draws.items()))
-    return left, _substituted(right, dict(proof.draws)), notes + more
+    return left, _substituted(right, dict(proof.draws)), notes + ours + theirs
 
 
 @contextmanager

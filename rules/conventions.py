@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
 
 from hypergraph import build as b
@@ -18,18 +18,15 @@ from hypergraph.passes.users import users
 from hypergraph.signs import ANY
 from hypergraph.wire import Array, Wire, walk
 from rules.definedness import domain_of, may_be_undefined, with_nan_comparisons
-from rules.normal.normaliser import Normaliser
-from rules.normal.terms import TooHard, data_of
-from rules.signs import FINITE, SignAnalysis
+from rules.masks import read_masks
+from rules.signs import SignAnalysis
 
 _PEEKS = ("nan", "isinf", "isfinite", "posinf", "neginf", "fmax", "fmin", "view.dtype", "nextafter", "signbit")
-_PASSES = {"where", "add", "copy", "detach", "maximum", "clamp_min", "max"}
-_NORMALISES = {"softmax", "log_softmax", "logsumexp", "attention"}
 
 
-def read(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
+def read(graph: Hypergraph, empty_rows: bool = False, fills: Collection[Fraction] = ()) -> tuple[Hypergraph, list[str]]:
     """The graph as a function over the extended reals, and the conventions that this took."""
-    graph, notes = read_masks(_read_coins(graph))
+    graph, notes = read_masks(_read_coins(graph), empty_rows=empty_rows, fills=fills)
     if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in graph.wires):
         notes.append("an opaque call is a function of its arguments, with finite results")
     if len({w.dtype for w in graph.wires if w.dtype in LOWEST}) > 1:
@@ -39,7 +36,7 @@ def read(graph: Hypergraph) -> tuple[Hypergraph, list[str]]:
     peeking = _peeking(graph)
     for wire in graph.wires:
         if wire.op == ops.Map("where") and wire not in peeking and any(map(_is_nan, wire.operands[1:])):
-            notes.append(f"{graph.origin(wire)} is defined: it never selects its NaN")
+            notes.append(f"{graph.origin(wire).shareable} is defined: it never selects its NaN")
     plain = graph.rebuild(lambda wire, operands: (_sealed if wire in peeking else _plain)(wire, operands))
     plain = with_nan_comparisons(plain, needed(plain))
     updates = tuple((real(target), value) for target, value in plain.updates)
@@ -162,109 +159,6 @@ def _read_coins(graph: Hypergraph) -> Hypergraph:
     return graph.rebuild(lambda wire, _: coins.get(wire)) if coins else graph
 
 
-def _is_mask_value(wire: Wire) -> bool:
-    op = wire.op
-    if not isinstance(op, ops.Constant) or op.value not in LOWEST.values():
-        return False
-    return wire.dtype == "float16" or op.value != LOWEST["float16"]
-
-
-def read_masks(graph: Hypergraph, exactly: bool = False) -> tuple[Hypergraph, list[str]]:
-    """Read `finfo.min` as −∞, if it is only ever used as a mask and no row is known to be fully masked.
-
-    With `exactly`, only if no result can change: no row can be fully masked, and the value ends in exponentials.
-    """
-    masked = {w for w in graph.wires if _is_mask_value(w)}
-    rows: list[Wire] = []
-    if not masked:
-        return graph, []
-    for wire in graph.wires:
-        op = wire.op
-        if masked.isdisjoint(wire.inputs) or op.ranks or op == ops.Map("exp"):
-            continue
-        normalises = isinstance(op, ops.Defined) and op.name in _NORMALISES
-        if op.label == "attention" and not masked.isdisjoint(wire.inputs[:3]):
-            return graph, []
-        passes = isinstance(op, ops.Map | ops.Reduce) and op.name in _PASSES
-        passes = passes or isinstance(op, ops.Concat | ops.Gather | ops.Scatter) or _keeps_mask(wire, masked)
-        if not normalises and not passes:
-            return graph, []
-        if normalises or isinstance(op, ops.Reduce):
-            rows.append(wire)
-        if passes or op.label == "log_softmax":
-            masked.add(wire)
-    ranked = any(w.op.ranks and w.inputs[0] in masked for w in graph.wires)
-    if exactly and (
-        ranked or any(x.wire in masked for x in graph.results) or any(w.dtype == "float16" for w in masked)
-    ):
-        return graph, []
-    images: dict[Wire, Array] = {}
-
-    def change(wire: Wire, operands: list[Array]) -> Array | None:
-        if wire in rows:
-            images[wire] = operands[-1]
-        return b.constant(-math.inf, wire.dtype) if _is_mask_value(wire) else None
-
-    result, notes = graph.rebuild(change), ["a mask value of finfo.min is read as −∞"]
-    analysis = SignAnalysis()
-    for wire in rows:
-        targets = 1 if isinstance(wire.op, ops.Defined) else len(wire.targets)
-        row = images[wire]
-        if wire.op.label == "attention" and dict(getattr(wire.op, "params", ())).get("causal"):
-            return graph, []
-        empty = _can_be_empty(b.reduce("max", row, range(row.rank - targets, row.rank)), analysis)
-        if empty == "by position" or (exactly and empty):
-            return graph, []
-        if empty:
-            notes[1:] = ["no row is fully masked"]
-    return result, notes
-
-
-def _keeps_mask(wire: Wire, masked: set[Wire]) -> bool:
-    """Whether an edge leaves `finfo.min` enormous or makes it zero: a wide cast, or a multiple by an integer."""
-    if isinstance(wire.op, ops.Cast):
-        return wire.dtype in LOWEST
-    if not isinstance(wire.op, ops.Contract) or not wire.is_pointwise:
-        return False
-    others = [x for x in wire.operands if x.wire not in masked]
-    if len(others) != len(wire.operands) - 1:
-        return False
-    if isinstance(value := b.value_of(others[0]), Fraction) and len(others) == 1:
-        return value >= 1 or (value == -1 and _is_peak(next(w for w in wire.inputs if w in masked)))
-    cone = walk((x.wire for x in others), lambda w: not is_float(w.dtype))
-    return all(
-        not is_float(w.dtype)
-        or isinstance(w.op, ops.Cast | ops.Contract)
-        or w.op == ops.Map("add")
-        or (isinstance(w.op, ops.Constant) and isinstance(w.op.value, Fraction) and w.op.value.denominator == 1)
-        for w in cone
-    )
-
-
-def _is_peak(wire: Wire) -> bool:
-    while wire.op == ops.Map("detach") or isinstance(wire.op, ops.Cast):
-        wire = wire.inputs[0]
-    return isinstance(wire.op, ops.Reduce)
-
-
-def _can_be_empty(peak: Array, analysis: SignAnalysis) -> str | None:
-    cone = walk([peak.wire], lambda w: is_float(w.dtype) and analysis.of(w) <= FINITE and _has_data(w))
-    cuts = frozenset(w for w in cone if is_float(w.dtype) and analysis.of(w) <= FINITE and _has_data(w))
-    normaliser = Normaliser(cuts, lambda w: w, analysis)
-    try:
-        ((point, _),) = normaliser.points(peak.shape)
-        value = normaliser.read(peak, point, False)
-    except TooHard:
-        return "by data"
-    guards = [t.guard for t, c in value.terms if c < 0 and any(f.name == "inf" for f, _ in t.powers)]
-    return None if not guards else "by data" if all(data_of(guard) for guard in guards) else "by position"
-
-
-def _has_data(wire: Wire) -> bool:
-    """Whether a wire is more than a mask: it sums something, or is a leaf or a defined operator."""
-    return isinstance(wire.op, ops.Input | ops.Weight | ops.Defined) or any(x.rank > wire.degree for x in wire.operands)
-
-
 def is_injective(x: Array) -> bool:
     """Whether an array certainly reads no entry of its wire twice."""
     if covers(x) and product(x.shape) == product(x.wire.shape):
@@ -315,7 +209,10 @@ def domains(needed: Iterable[Wire]) -> dict[Wire, list[Wire]]:
     found: dict[Wire, list[Wire]] = {}
     for wire in needed:
         if domain_of(wire) != ANY and wire.op != ops.Map("pow") and covers(wire.operands[0]):
-            found.setdefault(wire.inputs[0], []).append(wire)
+            source = wire.inputs[0]
+            found.setdefault(source, []).append(wire)
+            if wire.op == ops.Map("recip") and source.op == ops.Map("abs") and covers(source.operands[0]):
+                found.setdefault(source.inputs[0], []).append(wire)
     return found
 
 

@@ -18,7 +18,7 @@ from hypergraph.wire import Array, Wire, walk
 from rules.normal import algebra as al
 from rules.normal import functions as fn
 from rules.normal.normaliser import Normaliser
-from rules.normal.terms import INF, MINUS_INF, Poly, TooHard
+from rules.normal.terms import INF, MINUS_INF, Guard, Poly, TooHard
 from rules.signs import SignAnalysis
 
 _NOT_NEGATIVE = ANY - {-1, -2}
@@ -66,7 +66,8 @@ def exposed(spelled: Collection[Wire], needed: Collection[Wire]) -> list[Wire]:
     """
     hiding = [source for wire in spelled if _hides_nan(wire) for source in wire.inputs]
     behind = walk(hiding, lambda w: w in needed or not is_float(w.dtype))
-    return [*spelled, *(wire for wire in behind if wire not in needed)]
+    inner = {part for wire in spelled for part in _parts(wire) if part is not wire}
+    return [*(wire for wire in spelled if wire not in inner), *(wire for wire in behind if wire not in needed)]
 
 
 def _hides_nan(wire: Wire) -> bool:
@@ -83,11 +84,11 @@ def _hazard_of_part(wire: Wire, signs: SignAnalysis) -> str | None:
     if wire.op in (ops.Map("floordiv"), ops.Map("mod")):
         return "divides by zero" if 0 in signs.read(wire.operands[1]) else None
     is_unbounded = not all(signs.read(x) <= FINITE for x in wire.operands)
-    happens: Callable[[list[Poly]], bool]
+    happens: Callable[[Guard, list[Poly]], bool]
     if may_be_undefined(wire, signs):
-        hazard, happens = _outside_domain(wire), lambda xs: not _signs(xs[0]) <= domain_of(wire)
+        hazard, happens = _outside_domain(wire), lambda guard, xs: not _signs(xs[0], guard) <= domain_of(wire)
     elif is_unbounded and wire.op == ops.Map("add"):
-        hazard, happens = "subtracts an infinity from itself", lambda xs: INF in xs and MINUS_INF in xs
+        hazard, happens = "subtracts an infinity from itself", lambda _, xs: INF in xs and MINUS_INF in xs
     elif is_unbounded and isinstance(wire.op, ops.Contract):
         hazard, happens = "multiplies an infinity by zero", _zero_meets_infinity
     else:
@@ -101,9 +102,7 @@ def _hazard_of_part(wire: Wire, signs: SignAnalysis) -> str | None:
     normaliser = Normaliser(frozenset(filter(is_plain, walk(wire.inputs, is_plain))), lambda w: w, signs)
     with contextlib.suppress(TooHard, RecursionError):
         for point, _ in normaliser.points(wire.operands[0].shape):
-            if any(
-                happens(values) for _, values in al.cases([normaliser.read(x, point, False) for x in wire.operands])
-            ):
+            if any(happens(*case) for case in al.cases([normaliser.read(x, point, False) for x in wire.operands])):
                 return hazard
         return None
     return hazard
@@ -120,12 +119,12 @@ def _is_matrix_product(wire: Wire) -> bool:
     return isinstance(wire.op, ops.Contract) and len(wire.operands) > 1 and not wire.is_pointwise
 
 
-def _signs(value: Poly) -> Signs:
-    return fn.signs(value) if value.is_finite else frozenset([2 if value is INF else -2])
+def _signs(value: Poly, context: Guard) -> Signs:
+    return fn.signs(value, context) if value.is_finite else frozenset([2 if value is INF else -2])
 
 
-def _zero_meets_infinity(factors: list[Poly]) -> bool:
-    return any(not p.is_finite for p in factors) and any(0 in _signs(p) for p in factors)
+def _zero_meets_infinity(context: Guard, factors: list[Poly]) -> bool:
+    return any(not p.is_finite for p in factors) and any(0 in _signs(p, context) for p in factors)
 
 
 def with_nan_comparisons(graph: Hypergraph, needed: Collection[Wire]) -> Hypergraph:

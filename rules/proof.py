@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Literal
 
 from hypergraph.errors import RewriteError
@@ -117,6 +118,12 @@ class Proof:
     """For a form: whether `finfo.min` in the left graph is read as −∞, where that changes no float result."""
     infinities: tuple[tuple[Wire, int], ...] = ()
     """Inputs and weights that may hold an infinity, each with its sign. All others are finite."""
+    constants: tuple[tuple[Wire, Array], ...] = ()
+    """Constants of either graph, each with an array that agrees with it to their rounding, and takes its place."""
+    empty_rows: bool = False
+    """Whether a row that is fully masked keeps its finite fill, so that the others can have −∞ with no assumption."""
+    fills: tuple[Fraction, ...] = ()
+    """Large negative numbers that are read as `finfo.min` is."""
     notes: tuple[str, ...] = ()
     """What `prove` has to add to the assumptions, such as that the example could not be run."""
 

@@ -50,11 +50,13 @@ def _attribute(name: str) -> Callable[[Any], Any]:
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
     from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map as tree_map
     from torch.utils._pytree import tree_map_only as tree_map_only
 else:
     OpOverload = _find("torch._ops:OpOverload")
+    TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
     tree_leaves = _find("torch.utils._pytree:tree_leaves")
     tree_map = _find("torch.utils._pytree:tree_map")
     tree_map_only = _find("torch.utils._pytree:tree_map_only")
@@ -111,10 +113,13 @@ base = _attribute("_base")
 """The tensor that a view is a view of, or None."""
 
 
+def storage_identity(x: Tensor) -> int:
+    """Unlike an address, this tells apart tensors that have no memory."""
+    return int(_attribute("_cdata")(x.untyped_storage()))
+
+
 def share_storage(x: Tensor, y: Tensor) -> bool:
-    """Unlike a comparison of addresses, this works on tensors that have no memory."""
-    identity = _attribute("_cdata")
-    return bool(identity(x.untyped_storage()) == identity(y.untyped_storage()))
+    return storage_identity(x) == storage_identity(y)
 
 
 def is_fake(x: object) -> bool:

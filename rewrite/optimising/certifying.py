@@ -20,7 +20,7 @@ from rewrite.optimising.exploring import DISTRUSTED
 from rewrite.proving.user_rules import Rulebook, UserLaws
 from rules.checker import Checker, vouched_for
 from rules.congruence import Congruence
-from rules.conventions import read_masks
+from rules.masks import read_masks
 from rules.proof import Lemma, Proof, ProofError, Step
 
 

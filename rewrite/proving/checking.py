@@ -37,7 +37,7 @@ def check(
     if not isinstance(proof, Proof):
         hint = ' Only an "equal" verdict has one, as .proof' if proof is None or hasattr(proof, "proof") else ""
         raise RewriteError(f"check needs a Proof or the path of one, not {type(proof).__name__}.{hint}")
-    call = Call(args, kwargs, dynamic_shapes)
+    call = Call(args, kwargs, dynamic_shapes, compares_writes(proof))
     with LOCK:
         if COMPARED in proof.notes and (left, right) != (None, None):
             if left is None or right is None:
@@ -48,6 +48,10 @@ def check(
             proof, *(None if model is None else call.capture(model, proof.conventions) for model in (left, right))
         )
         return resting_on(proof, checker.check(proof))
+
+
+def compares_writes(proof: Proof) -> bool:
+    return all(graph.meta.get("writes", True) for graph in (proof.left, proof.right))
 
 
 def resting_on(proof: Proof, assumptions: Iterable[str]) -> tuple[str, ...]:

@@ -12,6 +12,8 @@ from typing import Protocol
 
 import numpy as np
 
+from hypergraph import build, ops
+from hypergraph.dtypes import is_integer
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.index import product
@@ -57,6 +59,8 @@ class ByValue:
         for source in sources:
             if view := self._view(source, wire, target):
                 yield view
+        if is_integer(wire.dtype) and wire.op.reduces:
+            yield from (x for x in self._sorted_keys if np.array_equal(self.run.read(x), target))
         for source in self.wholes(wire)[:2] if not sources else ():
             if view := find_view(source, self.run.values[source], target, _TOLERANCE / 100):
                 yield view
@@ -74,6 +78,22 @@ class ByValue:
             found = holders if found is None else found & holders
         larger = (w for k in sorted(found or ()) if self.run.values[w := self.wires[k]].size > value.size)
         return sorted(larger, key=lambda w: w.op.label != wire.op.label)
+
+    def parts_in(self, right: Hypergraph) -> int:
+        """How many of the right side's own wires seem to be parts of left ones."""
+        ours = set(self.wires)
+        return sum(bool(self.wholes(w)) for w in right.wires if w not in ours)
+
+    @cached_property
+    def _sorted_keys(self) -> list[Array]:
+        """The integers that either side sorts, in order. Counting them into groups is another way to get those."""
+        found = []
+        for ranking in [w for w in self.run.values if w.op.ranks and is_integer(w.operands[0].dtype)]:
+            (keys,) = ranking.operands
+            if keys.wire.op == ops.Contract() and build.value_of(keys.wire.operands[0]) == -1:
+                keys = keys.over(keys.wire.operands[-1])
+            found.append(build.take_along(keys, ranking.array, -1))
+        return found
 
     @cached_property
     def _pool(self) -> tuple[Values, Values]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from hypergraph.errors import RewriteError
 from rewrite.capturing import state_of
 from rewrite.capturing.kernels import interpreting
 from rewrite.capturing.lock import seeded
+from rewrite.capturing.python_state import PythonState
 from rewrite.capturing.signature import take_apart
 
 
@@ -56,7 +58,7 @@ def run_copy(
             if id(own) not in copies:
                 tensor = convert(value.detach().to(own.device))
                 copies[id(own)] = nn.Parameter(tensor, own.requires_grad) if isinstance(own, nn.Parameter) else tensor
-        with seeded(), interpreting(), warnings.catch_warnings(action="ignore"):
+        with restoring(model), seeded(), interpreting(), warnings.catch_warnings(action="ignore"):
             model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)), copies)
             outputs: list[Tensor] = []
             held: list[Tensor] = []
@@ -72,6 +74,16 @@ def run_copy(
     owner = getattr(model, "__self__", model)
     buffers = dict(owner.named_buffers(remove_duplicate=False)) if isinstance(owner, nn.Module) else {}
     return Outcome(outputs, inputs, buffers | state_of(model))
+
+
+@contextlib.contextmanager
+def restoring(code: object) -> Iterator[None]:
+    """Put back the lists, attributes and globals that some code can reach. A copy of a function shares its closure."""
+    state = PythonState(code)
+    try:
+        yield
+    finally:
+        state.restore()
 
 
 def widened(tensor: Tensor) -> Tensor:

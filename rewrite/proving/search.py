@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hypergraph.deadline import Deadline, OutOfTime
@@ -17,14 +16,17 @@ from hypergraph.printing import formula
 from rewrite.capturing import LOCK
 from rewrite.lifting import Unreadable
 from rewrite.proving import interfaces, results
+from rewrite.proving.advice import about_the_interface, about_the_search
 from rewrite.proving.backward import about_gradients, with_gradients
 from rewrite.proving.checking import resting_on
+from rewrite.proving.constants import matching_constants
 from rewrite.proving.distributions import refute_random
 from rewrite.proving.draws import match_draws
 from rewrite.proving.facts import facts_of, infinities_of, infinities_tested, is_broken
 from rewrite.proving.folds import without_folds
 from rewrite.proving.kernels import left_open, with_breaches
 from rewrite.proving.locating import describe
+from rewrite.proving.padding import has_padded_rows, padding_fills
 from rewrite.proving.pairing import ByStructure, ByValue, Pairing
 from rewrite.proving.points import Point, Run, Undefined
 from rewrite.proving.problem import MOST_EFFORT, Problem
@@ -36,11 +38,13 @@ from rewrite.proving.user_rules import Rule, Rulebook
 from rewrite.proving.verdict import Counterexample, Verdict
 from rewrite.proving.weights import Conversion, WeightMap, inferred, traced, unmatched
 from rewrite.proving.witness import Witness
-from rules.checker import Checker, check, in_words
+from rules.checker import Checker, check, in_words, on_shared_weights
 from rules.conventions import leaf_name
 from rules.equations import Equation
+from rules.masks import NO_EMPTY_ROW
 from rules.proof import Fact, Proof
 
+_MOST_SIGNS = 6
 _CHEAP = 2e7
 _DEEP = 300
 """Graphs that store more numbers, or are deeper, are first paired by structure, which needs no evaluation."""
@@ -57,6 +61,7 @@ def prove(
     assume: str | Iterable[str] = (),
     rules: Sequence[Rule | Equation] = (),
     backward: bool = False,
+    writes: bool = True,
     timeout: float = 60,
     progress: Callable[[str], None] | None = None,
 ) -> Verdict:
@@ -64,7 +69,8 @@ def prove(
 
     `weights` turns the left state_dict into the right one. `assume` lists signs, as in "scale >= 0".
     `rules` are the user's own equations. `backward` compares the gradients of all float inputs and parameters too.
-    `timeout` is in seconds, and starts after capture.
+    `writes=False` compares the results alone, and not what the models store. `timeout` is in seconds, and starts
+    after capture.
     """
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise RewriteError(f"timeout must be a positive number of seconds, not {timeout!r}")
@@ -73,7 +79,7 @@ def prove(
     report = progress or (lambda _: None)
     decide = functools.partial(_verdict, weights=weights, assume=assume, rules=rules, report=report)
     with LOCK:
-        call, deadline = Call(args, kwargs, dynamic_shapes), Deadline(timeout)
+        call, deadline = Call(args, kwargs, dynamic_shapes, writes), Deadline(timeout)
         verdict, claim = decide((left, right), call, timeout=timeout / 2 if backward else timeout)
         if not backward or claim is None or verdict.status == "different":
             return verdict
@@ -102,24 +108,32 @@ def _verdict(
         return Verdict("unknown", f"a Triton kernel could not be read\n{error}"), None
     interfaces.require_same_inputs(*graphs)
     sides = Side(models[0], graphs[0]), Side(models[1], results.aligned(*graphs))
-    mapped = traced(weights, *sides) if weights else None
+    mapped, notes = traced(weights, *sides) if weights else (None, [])
     deadline = Deadline(timeout)
     book = rulebook(rules, deadline)
     claim = _claim(sides, call, mapped, assume, deadline)
-    claim = dataclasses.replace(claim, notes=(*claim.notes, *about_gradients(sides)))
-    with deadline.enforced():
-        problem = Problem.of(claim, sides, call, deadline)
-        if (verdict := left_open(problem, deadline)) is None:
-            verdict = _Search(problem, book, deadline, report).run()
-    if verdict.status != "different":
+    claim = dataclasses.replace(claim, notes=(*claim.notes, *notes, *about_gradients(sides)))
+
+    def decide(claim: Proof) -> tuple[Verdict, Witness]:
+        with deadline.enforced():
+            problem = Problem.of(claim, sides, call, deadline)
+            if (verdict := left_open(problem, deadline)) is None:
+                verdict = _Search(problem, book, deadline, report).run()
         report("running the example")
-        verdict = _witnessed(verdict, problem)
+        witness = Witness(problem)
+        return witness.heard(verdict), witness
+
+    verdict, witness = decide(claim)
+    if verdict.proof and NO_EMPTY_ROW in verdict.assumptions and witness.has_empty_row():
+        verdict, witness = decide(dataclasses.replace(claim, empty_rows=True))
+    if not verdict and weights is None:
+        verdict = witness.at_present_weights(verdict)
     verdict = dataclasses.replace(
         verdict,
         weights={wire.op.label: formula(x) for wire, x in claim.weights},
-        unmatched=unmatched(problem.left, problem.right),
+        unmatched=unmatched(witness.problem.left, witness.problem.right),
     )
-    return with_breaches(verdict, problem), claim
+    return with_breaches(verdict, witness.problem), claim
 
 
 def rulebook(rules: Sequence[Rule | Equation], deadline: Deadline) -> Rulebook:
@@ -147,31 +161,19 @@ def _claim(
         if mapped:
             notes.append("the map of weights was inferred from their present values")
     infinities = tuple(dict.fromkeys((*infinities_of(sides, call), *infinities_tested(graphs))))
-    return Proof(
+    fills = padding_fills(graphs)
+    claim = Proof(
         left,
         right,
         conventions=True,
         weights=mapped or (),
         facts=tuple(facts),
         infinities=infinities,
+        empty_rows=has_padded_rows(graphs, fills),
+        fills=fills,
         notes=tuple(notes),
     )
-
-
-def _witnessed(verdict: Verdict, problem: Problem) -> Verdict:
-    """The verdict, after both models have been run on the example."""
-    witness = Witness(problem)
-    testimony = witness.testimony()
-    if testimony.contradicts:
-        return witness.refutation(testimony, verdict)
-    if not verdict.proof:
-        return verdict
-    if testimony.failure and witness.is_invalid():
-        reason = f"the example lies outside what a proof would cover, as {testimony.failure}"
-        return Verdict("unknown", f"{reason}\nGive an example that both sides accept.")
-    proof = dataclasses.replace(verdict.proof, notes=verdict.proof.notes + testimony.notes)
-    assumptions = verdict.assumptions + testimony.notes
-    return dataclasses.replace(verdict, proof=proof, assumptions=assumptions, warnings=testimony.warnings)
+    return dataclasses.replace(claim, constants=matching_constants(on_shared_weights(claim), deadline.share(0.3)))
 
 
 class _Search:
@@ -187,14 +189,14 @@ class _Search:
         try:
             return self._decide()
         except OutOfTime:
-            return self._unknown(
-                "the time ran out before a proof or a counterexample was found; a longer timeout may help"
-            )
+            return self._unknown("the time ran out before a proof or a counterexample was found")
 
     def _decide(self) -> Verdict:
         problem, deadline = self.problem, self.deadline
         if mismatch := interfaces.mismatch(problem, deadline):
-            return self._different(mismatch) if isinstance(mismatch, Counterexample) else self._unknown(mismatch)
+            if isinstance(mismatch, Counterexample):
+                return self._different(mismatch)
+            return Verdict("unknown", mismatch, advice=about_the_interface(problem))
         self.sweep = Sweep(Checker(self.claim))
         deadline.check()
         if self.sweep.done:
@@ -215,19 +217,26 @@ class _Search:
             self.obstacle = "the graphs are too large to evaluate; a counterexample may be found at smaller sizes"
         elif problem.blind:
             self.obstacle = f"the buffer {formula(problem.blind[0].array)} has no value on the meta device"
+        turned: Pairing | None = None
         if ordinary:
             if found := self._first_look(*ordinary):
                 return self._different(found)
             pairing = forward = ByValue(matched.left, ordinary[1])
-            if effort <= _CHEAP and self._turned(forward, ByValue(matched.right, ordinary[1]), matched):
-                return self._equal()
+            if effort <= _CHEAP:
+                backward = ByValue(matched.right, ordinary[1])
+                ours, theirs = backward.parts_in(matched.left), forward.parts_in(matched.right)
+                turned = backward if ours else None
+                if ours > 2 + theirs and self._turned(turned, GLANCE):
+                    return self._equal()
         for tried, share, points, seconds in ((QUICK, 0.3, 100, 1), (THOROUGH, 0.4, 200, 8), (PATIENT, 0.8, 400, 20)):
             run = ordinary[1] if ordinary else None
             if self._with_folds(run, tried) or self._sweep(pairing, tried, share) or self._with_rules(run, tried):
                 return self._equal()
+            if self._turned(turned, tried):
+                return self._equal()
             if found := self._refute(points, seconds):
                 return self._different(found)
-            if self._with_plainer_inputs(pairing, tried):
+            if self._with_plainer_inputs(pairing, tried) or self._as_written(run, tried):
                 return self._equal()
         return self._unknown("no proof and no counterexample was found")
 
@@ -238,14 +247,13 @@ class _Search:
             return self.sweep.run(pairing, effort, self.deadline.share(share))
         return False
 
-    def _turned(self, forward: ByValue, backward: ByValue, problem: Problem) -> bool:
-        """Sweep over the left side instead, if it is the one that works in parts."""
+    def _turned(self, pairing: Pairing | None, effort: Effort) -> bool:
+        """Sweep over the left side instead, if it works on parts of the right side's arrays."""
         assert self.sweep
-        ours, theirs = (set(a.wires) - set(b.wires) for a, b in itertools.permutations((problem.left, problem.right)))
-        if sum(bool(backward.wholes(w)) for w in ours) > 2 + sum(bool(forward.wholes(w)) for w in theirs):
+        if pairing:
             sweep = Sweep(self.sweep.checker, (self.sweep.right, self.sweep.left))
             with contextlib.suppress(OutOfTime):
-                return sweep.run(backward, GLANCE, self.deadline.share(0.3))
+                return sweep.run(pairing, effort, self.deadline.share(0.3))
         return False
 
     def _with_plainer_inputs(self, pairing: Pairing, effort: Effort) -> bool:
@@ -261,6 +269,17 @@ class _Search:
                 if sweep.run(pairing, effort, self.deadline.share(0.3)):
                     self.sweep = sweep
                     return True
+        return False
+
+    def _as_written(self, run: Run | None, effort: Effort) -> bool:
+        """Try again with each constant as it is, as taking it for another may have hidden what it is made of."""
+        claim = self.claim
+        # Where positions alone empty a row, a fill that is not read row by row is left as the number that it is.
+        keeps_fills = claim.empty_rows and has_padded_rows([claim.left, claim.right], claim.fills)
+        if claim.constants or claim.fills or keeps_fills:
+            plain = dataclasses.replace(claim, constants=(), fills=(), empty_rows=claim.empty_rows and not keeps_fills)
+            with contextlib.suppress(OutOfTime):
+                return self._go_on(Checker(plain), (), run, effort, self.deadline.share(0.2))
         return False
 
     def _with_rules(self, run: Run | None, effort: Effort) -> bool:
@@ -339,12 +358,26 @@ class _Search:
             lines.append(f"{refuter.tried} points were tried, and both sides were defined at {refuter.defined}.")
         if refuter.unconfirmed:
             lines.append(f"An apparent difference did not count: {refuter.unconfirmed}.")
-        graphs: Sequence[Hypergraph] = (self.problem.left, self.problem.right)
-        if calls := sorted({name for graph in graphs for name in graph.opaque}):
-            lines.append(f"Nothing is known of {', '.join(calls)}; rules= can state an axiom.")
         if self.sweep and not self.sweep.done:
             if self.sweep.gave_up:
                 lines.append(f"One attempt stopped because {self.sweep.gave_up}.")
             lines += self.sweep.smallest_left()
             suspect = describe((self.sweep.left, self.sweep.right), self.sweep.suspects())
-        return Verdict("unknown", "\n".join(lines), suspect=suspect)
+        ran_out = self.deadline.passed or bool(self.sweep and self.sweep.gave_up)
+        is_too_large = bool(self.obstacle) and not self.problem.blind
+        advice = (*self._signs_that_prove_it(), *about_the_search(self.problem, ran_out, is_too_large))
+        return Verdict("unknown", "\n".join(lines), suspect=suspect, advice=advice)
+
+    def _signs_that_prove_it(self) -> Iterator[str]:
+        """Advice that has been tried: to assume that what is positive in the example always is."""
+        problem, known = self.problem, {fact.wire for fact in self.claim.facts}
+        given = problem.sides[0].tensors(problem.call)
+        signs = (Fact(w, "positive") for w, x in given.items() if x.is_floating_point() and not x.is_meta)
+        facts = [
+            fact for fact in signs if fact.wire not in known and not is_broken(fact, problem.sides[0], problem.call)
+        ]
+        if 0 < len(facts) <= _MOST_SIGNS:
+            with contextlib.suppress(OutOfTime):
+                checker = Checker(dataclasses.replace(self.claim, facts=(*self.claim.facts, *facts)))
+                if Sweep(checker).run(ByStructure(checker.left, checker.right), QUICK, self.deadline.share(0.5, 2)):
+                    yield f"assume={[f'{leaf_name(fact.wire)} > 0' for fact in facts]} gives a proof."

@@ -20,6 +20,7 @@ from rewrite.capturing import Signature, capture, state_of
 from rewrite.capturing.kernels import opening_operators
 from rewrite.proving.points import to_numpy
 from rewrite.proving.running import CannotRun, Outcome, run_copy, widened
+from rewrite.proving.writes import without_writes
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,14 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] | None = None
     dynamic_shapes: Any = None
+    writes: bool = True
+    """Whether what a model stores is among its graph's results."""
 
     def capture(self, model: Any, into_operators: bool = True) -> Hypergraph:
+        graph = self._capture(model, into_operators)
+        return graph if self.writes else without_writes(graph, model)
+
+    def _capture(self, model: Any, into_operators: bool) -> Hypergraph:
         """A custom operator that launches Triton kernels is looked into, and stays a call if that fails."""
         run = functools.partial(capture, model, self.args, kwargs=self.kwargs, dynamic_shapes=self.dynamic_shapes)
         if not into_operators:
@@ -96,7 +103,7 @@ class Side:
     def results_in(self, outcome: Outcome) -> list[Tensor]:
         """The graph's results, as a run of the model gives them."""
         outputs = outcome.outputs
-        order = [k for k in self.graph.meta.get("order", range(len(outputs))) if k < len(outputs)]
+        order = [k for k in self.graph.meta.get("order", range(len(self.graph.outputs))) if k < len(outputs)]
         leaves = {str(k): x for k, x in enumerate(outcome.inputs)} | outcome.state
         return [*(outputs[k] for k in order), *(leaves[target.op.label] for target, _ in self.graph.updates)]
 

@@ -17,9 +17,12 @@ from hypergraph import ops
 from hypergraph.broadcast import reapply
 from hypergraph.build import materialise
 from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.printing import formula
+from hypergraph.signs import NONNEGATIVE
 from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import replace as with_wires
 from rewrite.proving.locating import first_apart
 from rewrite.proving.naming import law_of
 from rewrite.proving.pairing import Pairing
@@ -148,6 +151,8 @@ class Sweep:
         views = list(dict.fromkeys(itertools.chain(self._slid(moved), pairing.guesses(wire, moved))))
         for view in views:
             target = materialise(view)
+            if view.wire not in self.ours:
+                target = with_wires([target], self.image)[target]
             if self.checker.same(target, wire) or self._prove(target, wire, moved, effort, deadline):
                 self.proved[wire] = target
                 return
@@ -195,10 +200,42 @@ class Sweep:
                 if effort.unroll:
                     yield (replace(lemma, write_out=True) for lemma in self._variants(left, wire, moved, cuts, False))
                 yield self._variants(left, wire, moved, cuts, False)
+                for other in (cuts | self._scales(left, moved, cuts), self._behind_masks(cuts)):
+                    if other not in choices:
+                        choices.append(other)
+                        yield self._variants(left, wire, moved, other, False)
             if not cuts:
                 break
         for cuts in choices if effort.unroll else ():
             yield self._variants(left, wire, moved, cuts, True)
+
+    def _behind_masks(self, cuts: frozenset[Wire]) -> frozenset[Wire]:
+        """The cuts, with each masked softmax spelled out as far as its scores, so that its zeros show."""
+        signs = self.checker.signs.of
+
+        def is_plain(w: Wire) -> bool:
+            may_be_masked = -2 in signs(w) or signs(w) == NONNEGATIVE
+            return is_float(w.dtype) and w.varies and not may_be_masked
+
+        moved: set[Wire] = set()
+        for cut in cuts:
+            cone = list(walk([cut], is_plain))
+            moved.update(filter(is_plain, cone) if any(-2 in signs(w) for w in cone) else [cut])
+        return frozenset(w for w in moved if w.operands)
+
+    def _scales(self, left: Wire, right: Wire, cuts: frozenset[Wire]) -> frozenset[Wire]:
+        """The outermost maxima that one side has alone. A scale that keeps floats in range could be any number."""
+
+        def is_size(w: Wire) -> bool:
+            if w.op == ops.Map("add"):
+                return all(is_size(x) or not x.varies for x in w.inputs)
+            return bool(w.op.extreme) or (w.op.reduces and [x.op for x in w.inputs] == [ops.Map("abs")])
+
+        def is_scale(w: Wire) -> bool:
+            return w.varies and w not in (left, right) and self.checker.signs.of(w) <= NONNEGATIVE and is_size(w)
+
+        ours, theirs = (set(walk([root], lambda w: w in cuts or is_scale(w))) for root in (left, right))
+        return frozenset(w for w in ours ^ theirs if w not in cuts and is_scale(w))
 
     def _variants(self, left: Wire, wire: Wire, moved: Wire, cuts: frozenset[Wire], unroll: bool) -> Iterator[Lemma]:
         law = law_of(left, moved, cuts)

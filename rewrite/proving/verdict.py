@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import linecache
 import math
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -31,7 +33,7 @@ class Where:
         return {"left": dataclasses.asdict(self.left), "right": dataclasses.asdict(self.right)}
 
     def __str__(self) -> str:
-        return f"left:  {self.left}\nright: {self.right}"
+        return f"left:  {_with_line(self.left)}\nright: {_with_line(self.right)}"
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Verdict:
     """For "unknown", the first operations that were not shown equal."""
     warnings: tuple[str, ...] = ()
     """Where two sides that are equal over the reals part in floats, on the example."""
+    advice: tuple[str, ...] = ()
+    """For "unknown", what to try next."""
 
     def __bool__(self) -> bool:
         """So `assert prove(...)` passes only on a proof."""
@@ -132,6 +136,7 @@ class Verdict:
             parts.append(_section("It holds whatever these weights, which only one side has:", self.unmatched))
         parts.append(_section("It rests on:", self.assumptions, most=40))
         parts.append(_section("In floats, on the example:", self.warnings))
+        parts.append(_section("What may help:", self.advice))
         return "\n".join(filter(None, parts))
 
     def figures(self) -> list[Figure]:
@@ -154,6 +159,7 @@ class Verdict:
             "reason": self.reason,
             "assumptions": list(self.assumptions),
             "warnings": list(self.warnings),
+            "advice": list(self.advice),
             "steps": [step.law for step in self.proof.steps] if self.proof else None,
             "counterexample": self.counterexample.to_json() if self.counterexample else None,
             "weights": dict(self.weights),
@@ -171,6 +177,13 @@ class Verdict:
             save_script(self.counterexample, path)
         else:
             raise RewriteError('an "unknown" verdict has neither a proof nor a counterexample to save')
+
+
+def _with_line(origin: Origin) -> str:
+    """An operation, and under it its line of source if that is at hand."""
+    path, _, number = origin.source.rpartition(":")
+    line = linecache.getline(path, int(number)).strip() if number.isdecimal() and os.path.isabs(path) else ""
+    return f"{origin}\n       {textwrap.shorten(line, 110, placeholder=' …')}" if line else str(origin)
 
 
 def _plain(value: Any) -> Any:

@@ -14,9 +14,13 @@ from hypergraph.deadline import Deadline
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
+from hypergraph.passes.transform import substituted
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import capture
+from rewrite.capturing.lock import seeded
 from rewrite.proving.points import to_numpy
+from rewrite.proving.recording import Recording
+from rewrite.proving.running import restoring
 from rewrite.proving.sides import Side
 from rewrite.proving.views import find_view, read, rearrangements
 
@@ -24,8 +28,8 @@ Conversion = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 WeightMap = tuple[tuple[Wire, Array], ...]
 
 
-def traced(convert: Conversion, left: Side, right: Side) -> WeightMap:
-    """What a function from the left state_dict to the right one does, for all values of the weights."""
+def traced(convert: Conversion, left: Side, right: Side) -> tuple[WeightMap, list[str]]:
+    """What a function from the left state_dict to the right one does, for all weights, and what that rests on."""
     aliases = left.graph.meta.get("aliases", {})
     sources = dict(left.graph.weights)
     for name, tensor in left.state.items():
@@ -33,30 +37,36 @@ def traced(convert: Conversion, left: Side, right: Side) -> WeightMap:
             sources[name] = build.weight(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")).wire
     if any(not isinstance(n, int) for wire in sources.values() for n in wire.shape):
         raise RewriteError("weights= needs weights whose sizes are numbers. Give the symbolic sizes values first")
-    names: list[str] = []
-
-    def as_tuple(*tensors: Tensor) -> tuple[Tensor, ...]:
-        state = dict(zip(sources, tensors, strict=True))
-        converted = convert(state | {name: state[first] for name, first in aliases.items() if first in state})
+    state = {name: _example(wire, left.state.get(name)) for name, wire in sources.items()}
+    blanks = tuple(map(torch.empty_like, state.values()))
+    recording = Recording(list(state.values()))
+    own = [(x, x.data) for side in (left, right) for x in side.state.values()]
+    try:
+        with restoring(convert), seeded(), torch.no_grad(), recording.running():
+            converted = convert(state | {name: state[first] for name, first in aliases.items() if first in state})
         if not isinstance(converted, Mapping) or not all(isinstance(t, Tensor) for t in converted.values()):
             raise RewriteError("it must return a state_dict: a mapping from the right side's names to tensors")
-        names[:] = converted
-        return tuple(converted.values())
-
-    def example(name: str, wire: Wire) -> Tensor:
-        device = left.state[name].device if name in left.state else "cpu"
-        shape = [n for n in wire.shape if isinstance(n, int)]
-        return torch.empty(shape, dtype=getattr(torch, wire.dtype), device=device)
-
-    try:
-        graph = capture(as_tuple, tuple(example(*item) for item in sources.items()))
-    except RewriteError as error:
-        raise RewriteError(f"the function given as weights= could not be traced: {error}") from error
+        graph = capture(recording.function(list(converted.values())), blanks)
+    except (Exception, SystemExit) as error:  # The user's function may fail in any way.
+        why = error if isinstance(error, RewriteError) else f"{type(error).__name__}: {error}"
+        raise RewriteError(f"the function given as weights= could not be traced: {why}") from error
+    finally:
+        for x, data in own:
+            x.data = data
     if graph.effects or graph.weights:
         raise RewriteError("the function given as weights= must depend on the state_dict alone, with no randomness")
-    leaves = dict(zip(graph.inputs, sources.values(), strict=True))
-    graph = graph.rebuild(lambda wire, _: leaves[wire].array if wire in leaves else None)
-    return _fitted(dict(zip(names, graph.outputs, strict=True)), right)
+    made = substituted(graph.outputs, {leaf: w.array for leaf, w in zip(graph.inputs, sources.values(), strict=True)})
+    notes = [line for line in graph.assumptions if "literal" in line]
+    if recording.tests_values:
+        notes.append("weights= tests the values of weights, and those tests come out as they do at present")
+    return _fitted(dict(zip(converted, made, strict=True)), right), notes
+
+
+def _example(wire: Wire, present: Tensor | None) -> Tensor:
+    """A copy of a weight. A graph has no values, so its weights are ones."""
+    if present is not None:
+        return present.detach().clone(memory_format=torch.contiguous_format)
+    return torch.ones([n for n in wire.shape if isinstance(n, int)], dtype=getattr(torch, wire.dtype))
 
 
 def _fitted(made: Mapping[str, Array], right: Side) -> WeightMap:
@@ -107,18 +117,32 @@ def _listed(names: Sequence[str], most: int = 20) -> str:
 def inferred(left: Side, right: Side, deadline: Deadline) -> WeightMap:
     """Renames, transposes, slices and joins that turn the left's present values into the right's."""
     ours, theirs = _own(left, right.graph), _own(right, left.graph)
-    if not ours or not theirs:
-        return ()
+    pairs = _rearranged_namesakes(left, right, deadline)
     finder = _Finder(ours)
-    pairs = []
     # Weights such as zero biases say nothing by their values, so they take what the others leave.
-    for wire, value in sorted(theirs.items(), key=lambda item: _is_flat(item[1])):
+    for wire, value in sorted(theirs.items(), key=lambda item: _is_flat(item[1])) if ours else ():
         deadline.check()
         x = finder.flat(wire, value) if _is_flat(value) else finder.array(value)
         if x is not None:
             finder.note(wire, x)
             pairs.append((wire, build.cast(x, wire.dtype)))
     return tuple(pairs)
+
+
+def _rearranged_namesakes(left: Side, right: Side, deadline: Deadline) -> list[tuple[Wire, Array]]:
+    """The weights that have one name and shape on both sides, and the same numbers in another order."""
+    pairs = []
+    for name, wire in right.graph.weights.items() if left.graph.digest != right.graph.digest else ():
+        deadline.check()
+        source, a, b = left.graph.weights.get(name), left.state.get(name), right.state.get(name)
+        if source is None or a is None or b is None or a.is_meta or b.is_meta or not a.shape == b.shape == wire.shape:
+            continue
+        ours, theirs = _values(a), _values(b)
+        if ours.size and (ours.min(), ours.max()) == (theirs.min(), theirs.max()) and not np.array_equal(ours, theirs):
+            plain = (x for x in rearrangements(source, wire.shape, 24) if np.array_equal(read(x, ours), theirs))
+            if view := next(plain, None) or find_view(source, ours, theirs):
+                pairs.append((wire, build.cast(view, wire.dtype)))
+    return pairs
 
 
 def unmatched(left: Hypergraph, right: Hypergraph) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ A proof is about graphs. This is the net under all that lies between the user's 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hypergraph import ops
 from hypergraph.deadline import Deadline
@@ -25,13 +25,16 @@ from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import walk
 from rewrite.capturing import Signature
+from rewrite.capturing.private import TorchDispatchMode
 from rewrite.proving.gaps import difference, gap, largest
 from rewrite.proving.locating import describe, diverging
+from rewrite.proving.padding import meets_empty_row
 from rewrite.proving.points import Point, Run, Undefined, to_numpy
 from rewrite.proving.problem import MOST_EFFORT, Problem
 from rewrite.proving.running import CannotRun, run_copy, widened
 from rewrite.proving.sides import as_pairs, to_tensor, values_of
 from rewrite.proving.verdict import Counterexample, Difference, Verdict
+from rewrite.proving.weights import unmatched
 from rewrite.rounding.parting import Trace, warning
 from rules.conventions import real
 
@@ -55,6 +58,7 @@ class Testimony:
     finding: str = ""
     result: int = 0
     """The number of the first result that differs."""
+    has_run: bool = True
     failure: str = ""
     """Why a model could not be run."""
     notes: tuple[str, ...] = ()
@@ -74,16 +78,56 @@ class Witness:
         self._noisy: list[tuple[list[Results], float]] = []
         """Runs of both sides with noise, each with the coarsest rounding that it met."""
 
+    def heard(self, verdict: Verdict) -> Verdict:
+        """The verdict, after both models have been run on the example."""
+        if verdict.counterexample:
+            return verdict
+        testimony = self.testimony()
+        if testimony.contradicts:
+            return self._refutation(testimony, verdict)
+        if not verdict.proof:
+            return verdict
+        if testimony.failure and self._is_invalid():
+            reason = f"the example lies outside what a proof would cover, as {testimony.failure}"
+            return Verdict("unknown", reason, advice=("Give an example that both sides accept.",))
+        proof = dataclasses.replace(verdict.proof, notes=verdict.proof.notes + testimony.notes)
+        assumptions = verdict.assumptions + testimony.notes
+        return dataclasses.replace(verdict, proof=proof, assumptions=assumptions, warnings=testimony.warnings)
+
+    def at_present_weights(self, verdict: Verdict) -> Verdict:
+        """A verdict that is not "equal", with a word if the models agree as they stand, each with its own weights."""
+        left, right = self.problem.sides
+        theirs = self.states[1]
+        is_moved = any(not x.is_meta and not x.equal(theirs[k].to(x)) for k, x in right.state.items())
+        if self.problem.is_random or not (is_moved or unmatched(self.problem.left, self.problem.right)):
+            return verdict
+        own = Witness(self.problem)
+        own.states = left.state, right.state
+        testimony = own.testimony()
+        if not testimony.has_run or testimony.contradicts:
+            return verdict
+        reason = (
+            f"{verdict.reason}\nThe two models agree on the example at their present weights. The verdict is about "
+            "other weights, as no map from the left's to the right's is known: give one as weights=."
+        )
+        return dataclasses.replace(verdict, reason=reason)
+
+    def has_empty_row(self) -> bool:
+        """Whether the example masks a whole row."""
+        with contextlib.suppress(Undefined):
+            return (run := self._evaluated()) is not None and meets_empty_row(run)
+        return False
+
     def testimony(self) -> Testimony:
         problem = self.problem
         if problem.left.inputs and not (problem.call.args or problem.call.kwargs):
-            return Testimony()
+            return Testimony(has_run=False)
         if not problem.left.inputs and all(isinstance(side.model, Hypergraph) for side in problem.sides):
-            return Testimony()
+            return Testimony(has_run=False)
         try:
             own = self._results(self._as_it_is)
         except CannotRun as error:
-            return Testimony(failure=str(error), notes=(f"the example was not tried, as {error}",))
+            return Testimony(has_run=False, failure=str(error), notes=(f"the example was not tried, as {error}",))
         for number, (a, b) in enumerate(zip(*own, strict=False)):
             # Weights that are stored in other datatypes are matched all the same, and the checker lists the results'.
             if a.shape != b.shape or (a.dtype != b.dtype and self._same_datatypes()):
@@ -99,17 +143,15 @@ class Witness:
             convert, wide = self._as_it_is, own
         return self._of_draws(wide) if problem.is_random else self._of_values(own, wide, convert)
 
-    def refutation(self, testimony: Testimony, before: Verdict) -> Verdict:
+    def _refutation(self, testimony: Testimony, before: Verdict) -> Verdict:
         """The example as a counterexample. `before` is what the graphs alone gave."""
         problem, graphs = self.problem, (self.problem.left, self.problem.right)
         reason = "the two sides differ on the example"
         if len(graphs[0].results) != len(graphs[1].results) or testimony.result >= len(graphs[0].results):
             return before if not before else Verdict("unknown", reason)
         where = describe(graphs, [graph.results[testimony.result].wire for graph in graphs])
-        if self.point and problem.effort(self.point.sizes) <= MOST_EFFORT:
-            run = Run(self.point, Deadline())
-            with contextlib.suppress(Undefined):
-                run.results(problem.results)
+        with contextlib.suppress(Undefined):
+            if run := self._evaluated():
                 where = diverging(*graphs, testimony.result, run)
         given = (problem.sides[0].graph, problem.sides[1].graph)
         inputs = [widened(x) for x in problem.call.tensors(given[0])]
@@ -127,16 +169,21 @@ class Witness:
             reason += f" Or it breaks one of these:{rests}" if rests else ""
         return Verdict("different", reason, counterexample=example)
 
-    def is_invalid(self) -> bool:
+    def _is_invalid(self) -> bool:
         """Whether the graphs have no value on the example, as when an index is out of range."""
-        if not self.point or self.problem.left.opaque or self.problem.right.opaque:
-            return False
         try:
-            if self.problem.effort(self.point.sizes) <= MOST_EFFORT:
-                Run(self.point, Deadline()).results(self.problem.results)
+            self._evaluated()
         except Undefined:
-            return True
+            return not self.problem.left.opaque and not self.problem.right.opaque
         return False
+
+    def _evaluated(self) -> Run | None:
+        """The graphs on the example, unless they are too large."""
+        if not self.point or self.problem.effort(self.point.sizes) > MOST_EFFORT:
+            return None
+        run = Run(self.point, Deadline())
+        run.results(self.problem.results)
+        return run
 
     @cached_property
     def states(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -186,7 +233,7 @@ class Witness:
         return left == right or not left or not right
 
     def _as_it_is(self, tensor: Tensor) -> Tensor:
-        writes = any(side.graph.updates for side in self.problem.sides)
+        writes = not self.problem.call.writes or any(side.graph.updates for side in self.problem.sides)
         return tensor if self.is_large and not writes else tensor.clone()
 
     def _results(self, convert: Callable[[Tensor], Tensor]) -> list[Results]:
@@ -243,13 +290,22 @@ class Witness:
         found = {k: warning(traces[0], traces[1], k, deadline) for k in range(min(map(len, own)))}
         return [f"in {problem.result_name(k)}, {text}" for k, text in found.items() if text]
 
+    @cached_property
+    def _least_rounding(self) -> float:
+        """That of float32, or of the constants that were taken as one."""
+        exact = Run(Point({}), Deadline())
+        pairs = [exact.results([wire.array, x]) for wire, x in self.problem.claim.constants]
+        return max(
+            [torch.finfo(torch.float32).eps, *(float(gap(*pair).max(initial=0)) / largest(*pair) for pair in pairs)]
+        )
+
     def _rounding(self, convert: Callable[[Tensor], Tensor], number: int, a: Values, b: Values) -> Values:
         """How far rounding may take the entries of one result apart."""
         with contextlib.suppress(CannotRun):  # Some code does not run under a dispatch mode.
             for seed in range(len(self._noisy), 3):
-                with _Noise(seed) as noise:
+                with _Noise(seed, self._least_rounding) as noise:
                     self._noisy.append((self._results(convert), noise.coarsest))
-        coarsest = max((eps for _, eps in self._noisy), default=_eps(torch.float32))
+        coarsest = max((eps for _, eps in self._noisy), default=self._least_rounding)
         inputs = map(_values, self.problem.call.tensors(self.problem.sides[0].graph))
         # A jump, as of a floor or a comparison, is a difference even where rounding sets it off.
         most = math.sqrt(coarsest) * largest(a, b, *inputs)
@@ -259,22 +315,21 @@ class Witness:
 
 
 class _Noise(TorchDispatchMode):
-    """Moves every float that an operation computes by about its rounding error, and by float32's at least."""
+    """Moves every float that an operation computes by about its rounding error, and by `least` at least."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, least: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.generator = torch.Generator().manual_seed(seed)
-        self.coarsest = 0.0
+        self.least = self.coarsest = least
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         reads_floats = any(isinstance(x, Tensor) and x.is_floating_point() for x in args)
         if reads_floats and not func.is_view and func is not torch.ops.aten.clone.default:
             for x in _floats_in(result):
-                self.coarsest = max(self.coarsest, _eps(x.dtype))
-                factor = 1 + _eps(x.dtype) * (
-                    2 * torch.rand(x.shape, generator=self.generator, dtype=torch.float64) - 1
-                )
+                self.coarsest = max(self.coarsest, torch.finfo(x.dtype).eps)
+                level = max(self.least, torch.finfo(x.dtype).eps)
+                factor = 1 + level * (2 * torch.rand(x.shape, generator=self.generator, dtype=torch.float64) - 1)
                 wide = x.double()
                 # Masks and counts are exact.
                 exact = ((wide == wide.round()) & (wide.abs() <= 64)) | (wide <= _MASKED)
@@ -286,10 +341,6 @@ def _floats_in(result: Any) -> Iterator[Tensor]:
     for x in result if isinstance(result, tuple | list) else [result]:
         if isinstance(x, Tensor) and x.is_floating_point() and all(x.stride()):
             yield x
-
-
-def _eps(dtype: torch.dtype) -> float:
-    return max(torch.finfo(torch.float32).eps, torch.finfo(dtype).eps)
 
 
 def _values(x: Tensor) -> Values:

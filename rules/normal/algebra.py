@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from hypergraph import index as ix
 from hypergraph.index import Ix, Symbol
-from rules.normal import binding, functions
+from rules.normal import binding, functions, rankings
 from rules.normal.guards import cells, implies, negate, possible, tidy
 from rules.normal.terms import (
     ALWAYS,
@@ -210,7 +210,8 @@ def _in_factor(f: Factor, exponent: Number, values: Values) -> Poly:
         old = [s for x in f.binds for s in ix.symbols_of(x) if s.kind == "local"]
         new = fresh(f.symbols | free_symbols(inner.values()), [(s.lows, s.highs) for s in old])
         inner |= {a: b.ix for a, b in zip(old, new, strict=True)}
-        return single(application(f.tag, index, new, [substitute(p, inner) for p in f.args]), exponent)
+        moved = application(f.tag, index, new, [substitute(p, inner) for p in f.args])
+        return rankings.cancelled(moved) if exponent == 1 else single(moved, exponent)
     return functions.remake(f, index, [substitute(p, inner) for p in f.args], exponent)
 
 

@@ -13,7 +13,7 @@ from rules.normal import functions as fn
 from rules.normal.extremes import same_sets
 from rules.normal.guards import span, tidy
 from rules.normal.normaliser import Normaliser
-from rules.normal.terms import ALWAYS, ZERO, Guard, Poly, free_symbols, fresh
+from rules.normal.terms import ALWAYS, ONE, ZERO, Guard, Poly, free_symbols, fresh
 
 _MAX_DEPTH = 32
 
@@ -27,7 +27,8 @@ def difference(
             continue
         left, right = normaliser.read(a, point, defined[0]), normaliser.read(b, point, defined[1])
         if (rest := _residue(normaliser, left, right, context, 0)) is not None:
-            return difference(normaliser, a, b, defined, context) if normaliser.drop_idle_rectifiers() else rest
+            knows_more = normaliser.drop_idle_rectifiers() or normaliser.split_clamps()
+            return difference(normaliser, a, b, defined, context) if knows_more else rest
     return None
 
 
@@ -41,6 +42,10 @@ def _residue(
         if len(current) == 2 and current[0] is current[1]:
             continue
         if not all(p.is_finite for p in current):
+            # Comparisons are unrelated unknowns in a guard, so the case may be one that cannot arise.
+            arises = identities.indicator(guard)
+            if arises is not ONE and _residue(normaliser, arises, ZERO, ALWAYS, depth + 1, decided) is None:
+                continue
             return next(p for p in current if not p.is_finite)
         rest = current[0] if len(current) == 1 else al.assume(al.sub(*current), guard)
         if rest.terms and not _vanishes(normaliser, rest, guard, depth, decided):
@@ -70,10 +75,10 @@ def _vanishes(normaliser: Normaliser, p: Poly, guard: Guard, depth: int, decided
     inside = identities.summands(p, taken)
     if inside is not None and all(_residue(normaliser, q, ZERO, guard, depth + 1, decided) is None for q in inside):
         return True
-    cases = identities.by_sign(p, decided)
-    return cases is not None and all(
-        _residue(normaliser, q, ZERO, guard | more, depth + 1, signs) is None for q, more, signs in cases
-    )
+    if (cases := identities.by_sign(p, guard, decided)) is not None:
+        return all(_residue(normaliser, q, ZERO, guard | more, depth + 1, signs) is None for q, more, signs in cases)
+    sizes = identities.by_magnitude(p, guard, decided)
+    return sizes is not None and all(_residue(normaliser, q, ZERO, guard, depth + 1, decided) is None for q in sizes)
 
 
 def _narrow(p: Poly, guard: Guard, taken: frozenset[Symbol]) -> tuple[dict[Symbol, Ix], Guard] | None:

@@ -111,15 +111,15 @@ def _factor_signs(f: Factor, exponent: Number = 1) -> Signs:
 
 
 @lru_cache(1 << 14)
-def signs(p: Poly) -> Signs:
-    """The signs that a finite value can have."""
+def signs(p: Poly, context: Guard = ALWAYS) -> Signs:
+    """The signs that a finite value can have where the context holds."""
     found = frozenset([0])
     for t, c in p.terms:
         own = frozenset([1 if c > 0 else -1])
         for f, e in t.powers:
             own = frozenset(a * b for a in own for b in _factor_signs(f, e))
         own = sum_signs(own, own) | own if t.bound else own
-        found = sum_signs(found, own if 0 in own or occupied(t) else own | {0})
+        found = sum_signs(found, own if 0 in own or occupied(t, context) else own | {0})
     return found
 
 

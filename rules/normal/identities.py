@@ -14,8 +14,9 @@ from hypergraph.inequalities import Row, solvable
 from rules.normal import algebra as al
 from rules.normal import binding
 from rules.normal import functions as fn
-from rules.normal.guards import cells, span, tidy
+from rules.normal.guards import cells, implies, span, tidy
 from rules.normal.order import core
+from rules.normal.rankings import by_counting, is_inverse
 from rules.normal.rewriting import factors, replaced, rewritten
 from rules.normal.terms import (
     ALWAYS,
@@ -31,6 +32,7 @@ from rules.normal.terms import (
     data_of,
     datum,
     factor,
+    free_symbols,
     fresh,
     number,
     poly,
@@ -48,13 +50,17 @@ def expanded(p: Poly) -> Poly | None:
     """`p` after the first family of identities that changes it, if any does."""
     inside = factors(p)
     rankings = [f for f in sorted(inside, key=lambda f: f.key) if len(f.args) == 1]
-    extents = {f.tag: f.ranked for f in rankings if f.ranked is not None}
+    extents = {f.tag: f.ranked for f in rankings if f.ranked is not None and not is_inverse(f)}
+    orders = {
+        f.args: f for f in rankings if f.ranked is not None and f.args[0].symbols <= p.symbols | free_symbols(f.binds)
+    }
     waves = ("sin", "cos")
     identities: list[tuple[Collection[str], Callable[[Factor], Poly | None]]] = [
         (["sup"], _flattened),
         (["sup"], _taken_apart),
         (["sup"], _peeled),
         *((["sup"], functools.partial(_attained, tag, extent)) for tag, extent in extents.items()),
+        *((al.TESTS, functools.partial(by_counting, f)) for f in orders.values()),
         (al.TESTS, _sign_of_product),
         (waves, functools.partial(_angle_sum, _units(f.args[0] for f in inside if f.name in waves))),
     ]
@@ -224,7 +230,7 @@ def _pythagoras(p: Poly) -> Poly:
     return rewritten(p, p.symbols, ["sin"], change)
 
 
-def by_sign(p: Poly, decided: Decided) -> Iterator[tuple[Poly, Guard, Decided]] | None:
+def by_sign(p: Poly, guard: Guard, decided: Decided) -> Iterator[tuple[Poly, Guard, Decided]] | None:
     """`p` in each case that the sign of one compared value leaves possible, or None if nothing is compared."""
     settled = {q for q, _ in decided}
     tests = [f for f in factors(p) if f.name in al.TESTS and f.symbols <= p.symbols and f.args[0] not in settled]
@@ -237,7 +243,8 @@ def by_sign(p: Poly, decided: Decided) -> Iterator[tuple[Poly, Guard, Decided]] 
         return None
     q = min(tests, key=lambda f: (len(factors(f.args[0])), f.key)).args[0]
     choices = [(*decided, (q, sign)) for sign in (1, -1, 0) if sign in fn.signs(q)]
-    return ((*_given(p, choice), choice) for choice in choices if _consistent(choice))
+    possible = (choice for choice in choices if _consistent(choice) and _given(indicator(guard), choice)[0] is not ZERO)
+    return ((*_given(p, choice), choice) for choice in possible)
 
 
 def _given(p: Poly, decided: Decided) -> tuple[Poly, Guard]:
@@ -264,6 +271,37 @@ def _given(p: Poly, decided: Decided) -> tuple[Poly, Guard]:
             break
     truths = {name: datum(single(factor(name, q)), (0,), (1,)) for name in al.TESTS}
     return p, frozenset(x - 1 if sign == (name == "pos") else -x for name, x in truths.items())
+
+
+def by_magnitude(p: Poly, guard: Guard, decided: Decided) -> Iterator[Poly] | None:
+    """`p` where a factor under a root or a logarithm is zero, a positive number, and minus one, as far as it can be."""
+    signs = dict(decided)
+    inside = [f.args[0] for f in factors(p) if f.name in ("log", "base", "root?", "recip?")]
+    common = {f for q in inside for f, _ in fn.content(q, lambda f, e: f.name == "load")[1]}
+    unsure = [f for f in common if f.symbols <= p.symbols and -1 in fn.signs(single(f))]
+    if not unsure:
+        return None
+    unknown = min(unsure, key=lambda f: f.key)
+    size = single(factor("load", tag=(("magnitude", unknown.tag), (1,)), index=unknown.index))
+    possible = [signs[single(unknown)]] if single(unknown) in signs else sorted(fn.signs(single(unknown)))
+    avoid = p.symbols | free_symbols(guard)
+
+    def at(q: Poly, sign: int) -> Poly:
+        return replaced(q, ["load"], {unknown: al.scale(size, sign)}.get, avoid)
+
+    return (at(p, sign) for sign in possible if at(indicator(guard), sign) is not ZERO)
+
+
+def indicator(guard: Guard) -> Poly:
+    """The product of the comparisons that a guard holds as unknowns. It is one wherever the guard holds."""
+    result = ONE
+    for unknown in sorted(set(data_of(guard))):
+        if (f := unknown.value.factor) and f.name in al.TESTS:
+            if implies(guard, unknown.ix - 1):
+                result = al.mul(result, unknown.value)
+            elif implies(guard, -unknown.ix):
+                result = al.mul(result, al.complement(unknown.value))
+    return result
 
 
 def _consistent(decided: Decided) -> bool:

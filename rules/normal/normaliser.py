@@ -17,15 +17,18 @@ from hypergraph.index import Ix, Shape, Symbol, axis, interval, nonnegative, sym
 from hypergraph.ops.formula import OPERANDS
 from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
-from rules.normal import binding, products
+from rules.normal import binding, products, rankings
 from rules.normal import functions as fn
+from rules.normal.guards import tidy
 from rules.normal.order import core
 from rules.normal.pointwise import POWERS, compare, divide, function_value, is_spelled_out
 from rules.normal.terms import (
+    ALWAYS,
     INF,
     MINUS_INF,
     ONE,
     ZERO,
+    Guard,
     Poly,
     TooHard,
     datum,
@@ -71,6 +74,8 @@ class Normaliser:
     leaves: dict[Hashable, list[Wire]] = field(default_factory=dict)
     """The wires that were met and not spelled out, grouped by identity."""
     _memo: dict[tuple[Wire, Shape, bool], Poly] = field(default_factory=dict)
+    _has_clamps: bool = False
+    _splits_clamps: bool = False
     _idle: set[tuple[Wire, Shape]] = field(default_factory=set)
 
     def read(self, x: Array, point: Sequence[Ix], defined: bool) -> Poly:
@@ -101,6 +106,14 @@ class Normaliser:
         self._idle |= idle
         self._memo.clear()
         return bool(idle)
+
+    def split_clamps(self) -> bool:
+        """From now on, spell out what an index that may be out of range reads. Returns whether that is anything new."""
+        if self._splits_clamps or not self._has_clamps:
+            return False
+        self._splits_clamps = True
+        self._memo.clear()
+        return True
 
     def points(
         self, shape: Shape, avoid: Sequence[Ix] = (), unroll: bool = False
@@ -180,6 +193,9 @@ class Normaliser:
             case ops.Reduce() if self.unroll and all(isinstance(n, int) for n in wire.targets):
                 inner = self.points(wire.targets)
                 return al.mul(*(self.read(operands[0], point + p, defined) for p, _ in inner))
+            case ops.Scatter(add=add) if (origin := self._permuted_from(wire, point)) is not None:
+                moved = self.read(operands[2], (*point[:-1], origin), False)
+                return al.add(self.read(operands[0], point, False), moved) if add else moved
             case ops.Scatter(add=add) if add or _distinct(operands[1]):
                 return self._scatter(wire, point, add)
         return self._application(wire, point)
@@ -242,10 +258,14 @@ class Normaliser:
                 args.append(self.read(x, point[: wire.degree] + p, False))
         if op.ranks and len(args) == 1:
             args = [core(args[0], variables, strict=True)[0]]
+            extent = wire.targets[0]
+            for sign, position in ((-1, point[-1]), (1, extent - 1 - point[-1])):
+                if order := rankings.permutation_along(al.scale(args[0], sign), variables[0], extent):
+                    return al.from_index(rankings.inverse_at(order, position))
         if not self.signs.of(wire) <= FINITE:
             return self._leaf(wire, point)
         tag = (op, wire.port, wire.dtype, tuple(shapes), tuple(x.dtype for x in wire.operands))
-        return self._typed(single(al.application(tag, point[wire.degree :], variables, args)), wire)
+        return self._typed(rankings.cancelled(al.application(tag, point[wire.degree :], variables, args)), wire)
 
     def _cast(self, x: Array, dtype: str, point: Shape, defined: bool) -> Poly:
         if keeps_value(x.dtype, dtype):
@@ -326,10 +346,33 @@ class Normaliser:
         source, *indices = wire.operands
 
         def entry(*values: Poly) -> Poly:
-            at = (_valid(p, n) for p, n in zip(values, source.shape[wire.degree :], strict=True))
-            return self.read(source, (*point, *at), defined)
+            parts = []
+            for cases in itertools.product(*map(self._places, values, wire.targets)):
+                guards, at = zip(*cases, strict=True)
+                if (guard := tidy(ALWAYS.union(*guards))) is not None:
+                    parts.append(al.guarded(guard, self.read(source, (*point, *at), defined)))
+            return al.join(parts)
 
         return al.by_cases(entry, *(self.read(x, point, False) for x in indices))
+
+    def _places(self, index: Poly, size: Ix) -> list[tuple[Guard, Ix]]:
+        """Where an index reads, case by case. One that is out of range reads the nearer end."""
+        place = al.to_index(index)
+        if place is not None and not _is_inside((place,), (size,)):
+            self._has_clamps = True
+            if self._splits_clamps:
+                inside = frozenset([place, size - 1 - place])
+                return [(frozenset([-1 - place]), 0), (inside, place), (frozenset([place - size]), size - 1)]
+        return [(ALWAYS, _valid(index, size))]
+
+    def _permuted_from(self, scatter: Wire, point: Shape) -> Ix | None:
+        """If a scatter's positions are a whole ranking, the one entry of its source that lands at a point."""
+        index, extent = scatter.operands[1], scatter.shape[-1]
+        if index.shape[-1] != extent:
+            return None
+        (position,) = fresh(free_symbols(point), [((0,), (extent - 1,))])
+        order = rankings.permutation_along(self.read(index, (*point[:-1], position.ix), False), position, extent)
+        return order and rankings.inverse_at(order, point[-1])
 
     def _scatter(self, wire: Wire, point: Shape, add: bool) -> Poly:
         base, index, source = wire.operands
