@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from hypergraph.wire import Wire
 
@@ -19,10 +19,12 @@ def users(
     return found
 
 
-def downstream(wires: Iterable[Wire], sources: Collection[Wire]) -> set[Wire]:
+def downstream(
+    wires: Iterable[Wire], sources: Iterable[Wire], needs: Callable[[Wire], Sequence[Wire]] = lambda w: w.inputs
+) -> set[Wire]:
     """The sources, and those of some wires, given inputs first, that depend on them."""
     found = set(sources)
     for wire in wires:
-        if not found.isdisjoint(wire.inputs):
+        if not found.isdisjoint(needs(wire)):
             found.add(wire)
     return found

@@ -54,6 +54,13 @@ class Kernel:
         moved = {level: _plain(x) for level, x in self.moved.items()}
         return {"name": self.name, "count": self.count, "moved": moved} | {k: _plain(x) for k, x in facts.items()}
 
+    def cells(self) -> list[str]:
+        """Its row in a report."""
+        sizes = [(x, amount) for x in (*self.moved.values(), self.peak_bytes)]
+        figures = [(self.seconds, duration), (self.flops, operations), *sizes]
+        name = f"{self.name} ×{self.count}" if self.count > 1 else self.name
+        return [name, *(in_units(x) if isinstance(x, float) else _plain(x) for x, in_units in figures)]
+
 
 class Breakdown:
     """A graph's kernels, those that take longest first. `total` is for the example's sizes."""
@@ -89,33 +96,23 @@ class Breakdown:
 
     def lines(self) -> list[str]:
         shown, rest = self.kernels[:_MOST_SHOWN], self.kernels[_MOST_SHOWN:]
-        rows = [["kernel", "time", "arithmetic", *(f"{level} bytes" for level in _levels(self._costs)), "peak"]]
-        for k in shown:
-            cells = [
-                (k.seconds, duration),
-                (k.flops, operations),
-                *((x, amount) for x in (*k.moved.values(), k.peak_bytes)),
-            ]
-            rows.append(
-                [
-                    k.name + f" ×{k.count}" * (k.count > 1),
-                    *(f(x) if isinstance(x, float) else _plain(x) for x, f in cells),
-                ]
-            )
-        if self._graph.sizes:
-            lines = [
-                f"  {title}: {x}" if k else x
-                for row in rows[1:]
-                for k, (title, x) in enumerate(zip(rows[0], row, strict=True))
-            ]
-        else:
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        return lines * bool(shown) + [f"and {sum(k.count for k in rest):,} quicker kernels"] * bool(rest)
+        titles = ["kernel", "time", "arithmetic", *(f"{level} bytes" for level in _levels(self._costs)), "peak"]
+        rows, lines = [kernel.cells() for kernel in shown], []
+        if self._graph.sizes:  # Formulas are too long for a table.
+            for name, *cells in rows:
+                lines += [name, *(f"  {title}: {x}" for title, x in zip(titles[1:], cells, strict=True))]
+        elif rows:
+            first, *widths = (max(map(len, column)) for column in zip(titles, *rows, strict=True))
+            lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in (titles, *rows)]
+        return [*lines, f"and {sum(k.count for k in rest):,} quicker kernels"] if rest else lines
 
     def __str__(self) -> str:
-        head = f"predicted: for {self._model.target.name}, in seconds and bytes" if self._is_free else str(self.total)
+        head = f"predicted: for {self._costs.target.name}, in seconds and bytes" if self._is_free else str(self.total)
         return "\n".join([head, *self.lines()])
+
+
+def counted(text: str, count: int) -> str:
+    return f"{text} (×{count})" if count > 1 else text
 
 
 def _levels(costs: CostModel) -> dict[str, float]:
@@ -130,7 +127,7 @@ def _name(wire: Wire, costs: CostModel) -> str:
     op = wire.op
     name = "matmul" if costs.matmul_sides(wire) else op.label
     if isinstance(op, ops.Contract) and name != "matmul":
-        name = "multiply" if wire.operands[0].rank == wire.degree else "sum"
+        name = "sum" if wire.targets else "multiply"
     elif isinstance(op, ops.Scan):
         name = "fused chain" if op.name.startswith("chain") else "loop"
     return f"{name} {wire.dtype}{list(wire.shape)}"
@@ -201,10 +198,8 @@ class _Formulas:
 
     def _inside(self, op: ops.Scan) -> tuple[Quantity, _Formulas]:
         """The number of steps of a loop, and the formulas for its middle one."""
-        low, high = (
-            max(map(self._value, op.lows), key=self._example),
-            min(map(self._value, op.highs), key=self._example),
-        )
+        low = max(map(self._value, op.lows), key=self._example)
+        high = min(map(self._value, op.highs), key=self._example)
         steps = {op.start: (low + high - op.step) / 2, **dict.fromkeys(symbols_of(op.length), op.step)}
         return (high - low) / op.step, _Formulas(self.costs, {**self.steps, **steps}, self._sizes)
 
@@ -216,7 +211,7 @@ class _Formulas:
             return sum(map(self._work, schedule([unfold(wire).wire], set(wire.inputs))))
         if not wire.operands or is_view(wire):
             return 0
-        whole = wire.operands[0].shape if isinstance(wire.op, ops.Contract | ops.Reduce | ops.TopK) else wire.shape
+        whole = wire.operands[0].shape if wire.op.reduces or wire.op.ranks else wire.shape
         return self._count(whole) * (self.costs.arithmetic(wire)[0] / max(1, self.costs.count(whole)))
 
     def _again(self, wire: Wire, room: float) -> Quantity:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hypergraph.wire import Array, Wire, replace
 from rules.proof import Induction, Instance, Lemma, Step
@@ -20,29 +21,30 @@ class Candidate:
 
 def instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Step]:
     """Steps that were derived on blank leaves, about the real wires that those stand for."""
-    mentioned: list[Wire] = []
-    for step in steps:
-        if isinstance(step, Lemma):
-            mentioned += [step.left, step.right, *step.cuts]
-        elif isinstance(step, Induction):
-            mentioned += [step.scan, *(x.wire for x in step.invariants if x), *step.cuts]
-            mentioned += filter(None, (*step.claims, step.beside))
-        else:
-            mentioned += (x.wire for x in step.operands)
-    image = replace(mentioned, real)
+    image = replace([w for step in steps for w in _wires(step)], real)
     inputs = frozenset(w for w in real.values() if w.operands)
-    for step in steps:
-        if isinstance(step, Instance):
-            yield dataclasses.replace(
-                step, operands=tuple(Array(image[x.wire], x.index, x.shape) for x in step.operands)
-            )
-            continue
-        cuts = inputs | {image[w] for w in step.cuts}
-        if isinstance(step, Lemma):
-            yield dataclasses.replace(step, left=image[step.left], right=image[step.right], cuts=cuts)
-        else:
-            invariants = tuple(x and Array(image[x.wire], x.index, x.shape) for x in step.invariants)
-            claims = tuple(w and image[w] for w in step.claims)
-            scan, beside = image[step.scan], step.beside and image[step.beside]
-            step = dataclasses.replace(step, aids=tuple(a for a in instances(step.aids, real) if isinstance(a, Lemma)))
-            yield dataclasses.replace(step, scan=scan, invariants=invariants, claims=claims, cuts=cuts, beside=beside)
+
+    def moved(value: Any) -> Any:
+        match value:
+            case Wire():
+                return image[value]
+            case Array():
+                return Array(image[value.wire], value.index, value.shape)
+            case tuple():
+                return tuple(map(moved, value))
+            case frozenset():  # The cuts, which now stop where the blanks did too.
+                return inputs.union(map(moved, value))
+            case Lemma() | Induction() | Instance():
+                return dataclasses.replace(value, **{name: moved(field) for name, field in vars(value).items()})
+        return value
+
+    return map(moved, steps)
+
+
+def _wires(value: Any) -> Iterator[Wire]:
+    """Those in the fields of a step, at any depth."""
+    if isinstance(value, Wire | Array):
+        yield value if isinstance(value, Wire) else value.wire
+    elif isinstance(value, tuple | frozenset | Step):
+        for field in vars(value).values() if isinstance(value, Step) else value:
+            yield from _wires(field)

@@ -17,7 +17,7 @@ from rewrite.optimising.candidates import Candidate, instances
 from rewrite.optimising.cost import CostModel, is_view, schedule
 from rewrite.optimising.tiling.loops import Plan, as_scan, tile
 from rewrite.optimising.tiling.pulling import Derivation, Puller
-from rewrite.optimising.tiling.regions import Region, is_pointwise
+from rewrite.optimising.tiling.regions import Region
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
@@ -34,7 +34,7 @@ def can_chain(wire: Wire, costs: CostModel) -> bool:
     row = wire.operands[0].shape[wire.degree :]
     reduces = isinstance(wire.op, ops.Contract | ops.Reduce) and costs.matmul_sides(wire) is None
     short = all(isinstance(n, int) for n in row) and costs.count(row) <= _LONGEST_ROW
-    return is_pointwise(wire) or (short and (reduces or wire.op.label in _BY_ROWS))
+    return wire.is_pointwise or (short and (reduces or wire.op.label in _BY_ROWS))
 
 
 @dataclass
@@ -118,4 +118,4 @@ def _follows(root: Wire, k: int, members: frozenset[Wire]) -> bool:
     probe = ops.Scan("probe", (0,), (root.shape[k],), 2, 0)
     puller = Puller(Derivation(set(members)), {probe.start})
     part = puller.resolved(materialise(puller.tile(root.array.narrow(k, probe.start.ix, probe.length))))
-    return all(is_pointwise(w) for w in walk([part]) if w in members)
+    return all(w.is_pointwise for w in walk([part]) if w in members)

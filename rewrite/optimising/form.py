@@ -15,7 +15,7 @@ from hypergraph.graph import Hypergraph
 from hypergraph.index import Shape
 from rewrite.lowering import Lowered
 from rewrite.notebook import Figure, cell, drawn
-from rewrite.optimising.breakdown import Breakdown, Kernel
+from rewrite.optimising.breakdown import Breakdown, Kernel, counted
 from rewrite.optimising.cost import Cost
 from rules.proof import Proof
 
@@ -91,7 +91,7 @@ class Form:
     def steps(self) -> tuple[str, ...]:
         """The laws that lead here, in order of first use. `print(form.proof)` spells each step out."""
         uses = Counter(step.law for step in self.proof.steps)
-        return tuple(law + f" (×{count})" * (count > 1) for law, count in uses.items())
+        return tuple(counted(law, count) for law, count in uses.items())
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -99,16 +99,15 @@ class Form:
         return (*self._notes, *self._lowered.notes)
 
     def to_json(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"label": self.label, "target": self.target, "backend": self.backend}
-        facts |= {"activations": list(self.activations), "lost_activations": list(self.lost_activations)}
-        facts |= {
+        errors = {"error": self.error, "original_error": self.original_error}
+        return {
+            **{name: getattr(self, name) for name in ("label", "target", "backend", "measured_seconds")},
+            **{name: list(getattr(self, name)) for name in ("activations", "lost_activations", "steps", "notes")},
+            **{name: "inf" if value == math.inf else value for name, value in errors.items()},
             "cost": self.cost.to_json() | self._breakdown.to_json(),
             "original_cost": self.original_cost.to_json(),
+            "loops": _loops(self.graph),
         }
-        facts["measured_seconds"] = self.measured_seconds
-        errors = {"error": self.error, "original_error": self.original_error}
-        facts |= {name: "inf" if value == math.inf else value for name, value in errors.items()}
-        return facts | {"steps": list(self.steps), "loops": _loops(self.graph), "notes": list(self.notes)}
 
     def __str__(self) -> str:
         before, after = self.original_cost.rows(), self.cost.rows()
@@ -120,9 +119,11 @@ class Form:
         lines += [f"{name:14}{before[name]:>14}{after[name]:>14}" for name in after]
         if self.error is not None:
             lines += ["", "measured", f"{'error':14}{self.original_error:>14.1e}{self.error:>14.1e}"]
-        lost = self.lost_activations
-        named = [f"{len(self.activations)} of {len(self.activations) + len(lost)} survive"] * bool(lost)
-        named += ["lost: " + ", ".join(lost[:8]) + f" and {len(lost) - 8} more" * (len(lost) > 8)] * bool(lost)
+        named = []
+        if lost := self.lost_activations:
+            more = f" and {len(lost) - 8} more" if len(lost) > 8 else ""
+            survive = len(self.activations)
+            named = [f"{survive} of {survive + len(lost)} survive", f"lost: {', '.join(lost[:8])}{more}"]
         parts = {"steps": self.steps, "loops": _loops(self.graph), "kernels": self._breakdown.lines()}
         for title, items in (parts | {"activations": named, "notes": self.notes}).items():
             lines += ["", title, *(f"  {item}" for item in items)] if items else []
@@ -146,12 +147,9 @@ def _loops(graph: Hypergraph) -> list[str]:
     def limit(choose: str, values: Shape) -> str:
         return str(values[0]) if len(values) == 1 else f"{choose}({', '.join(map(str, values))})"
 
-    scans = Counter(
-        op for op, _ in {(w.op, w.operands): None for w in reversed(graph.wires)} if isinstance(op, ops.Scan)
-    )
-    return [
-        f"{op.name} in range({limit('max', op.lows)}, {limit('min', op.highs)}, {op.step})"
-        + f", carrying {op.carries}" * bool(op.carries)
-        + f" (×{count})" * (count > 1)
-        for op, count in scans.items()
-    ]
+    def described(op: ops.Scan) -> str:
+        text = f"{op.name} in range({limit('max', op.lows)}, {limit('min', op.highs)}, {op.step})"
+        return f"{text}, carrying {op.carries}" if op.carries else text
+
+    scans = Counter(op for op, _ in dict.fromkeys((w.op, w.operands) for w in reversed(graph.wires)))
+    return [counted(described(op), count) for op, count in scans.items() if isinstance(op, ops.Scan)]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from hypergraph import ops
 from hypergraph.errors import RewriteError
 from rewrite.optimising.cost import duration
 from rewrite.optimising.form import Form
@@ -27,7 +26,7 @@ def obstacle(optimiser: Optimiser) -> str | None:
         return "runs the model, so it needs example inputs and weights that are not on meta"
     if target.gpu != ("cuda" in kinds):
         return f"cannot time the target {target.name} on {' and '.join(sorted(kinds))}"
-    if any(isinstance(w.op, ops.Opaque) and not w.op.random for w in optimiser.graph.effects):
+    if not all(w.op.is_random for w in optimiser.graph.effects):
         return "would repeat this model's calls with side effects. Leave it out."
     return None
 
@@ -62,7 +61,8 @@ def fastest(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None:
         f"measured {duration(t)}, predicted {duration(found[k].cost.seconds)}: {found[k].label}"
         for k, t in times.items()
     ]
-    notes += ["some forms were not timed, as the time ran out"] * (len(times) < len(found))
+    if len(times) < len(found):
+        notes.append("some forms were not timed, as the time ran out")
     best = min(times, key=times.__getitem__)
     return dataclasses.replace(found[best], measured_seconds=times[best], _notes=(*found[best]._notes, *notes))
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from hypergraph import ops
 from hypergraph.dtypes import is_float
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Wire, children, replace, walk
 from rewrite.optimising import variants
 from rewrite.optimising.candidates import Candidate, instances
@@ -37,7 +38,8 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
         return [Candidate(c.roots, slid.steps + c.steps) for c in variants.explore(explorer, slid.roots)]
     pieces = [(ends, _blanks(ends, given)) for ends, given in _pieces(slid.roots)]
     keys = [tuple(map(replace(ends, blanks).__getitem__, ends)) for ends, blanks in pieces]
-    known = _explore_each(explorer, Counter(keys))
+    counts = Counter(keys)
+    known = _explore_each(explorer, counts)
     count = max((len(candidates) for candidates, _ in known.values()), default=1)
     changes: list[dict[Wire, Wire]] = [{} for _ in range(count)]
     steps = [list(slid.steps) for _ in range(count)]
@@ -50,7 +52,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
             so_far += instances(candidate.steps, real)
         image = replace([*log.blocked, *log.untiled], real)
         explorer.log.blocked |= dict.fromkeys(image[w] for w in log.blocked)
-        like = f" (and in {keys.count(key) - 1} like layers)" * (keys.count(key) > 1)
+        like = f" (and in {counts[key] - 1} like layers)" if counts[key] > 1 else ""
         explorer.log.untiled |= {image[w]: why + like for w, why in log.untiled.items()}
         log.untiled = {}
     found = zip(changes, steps, strict=True)
@@ -88,18 +90,10 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
     Masks and other work that mixes no weights with inputs belong to each piece that needs them.
     """
     wires = schedule(roots, set())
-    on_weights: set[Wire] = set()
-    on_inputs: set[Wire] = set()
-    for wire in wires:
-        is_input = isinstance(wire.op, ops.Input)
-        if (
-            isinstance(wire.op, ops.Weight)
-            or (is_input and is_float(wire.dtype))
-            or on_weights.intersection(children(wire))
-        ):
-            on_weights.add(wire)
-        if is_input or on_inputs.intersection(children(wire)):
-            on_inputs.add(wire)
+    inputs = [w for w in wires if isinstance(w.op, ops.Input)]
+    weights = [w for w in wires if isinstance(w.op, ops.Weight)]
+    on_inputs = downstream(wires, inputs, children)
+    on_weights = downstream(wires, [*weights, *(w for w in inputs if is_float(w.dtype))], children)
     active = dict.fromkeys(w for w in wires if w in on_weights and w in on_inputs and w.operands)
     reads = [(w, v) for v in active for w in dict.fromkeys(children(v)) if w in active]
     passing: Counter[int] = Counter()

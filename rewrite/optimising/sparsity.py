@@ -10,7 +10,7 @@ import numpy as np
 from hypergraph import ops
 from hypergraph.build import POSITION
 from hypergraph.evaluate import Evaluator, Values
-from hypergraph.index import Ix, compute, symbols_of
+from hypergraph.index import Ix, compute, substitute, symbols_of
 from hypergraph.passes.axes import inlined, used
 from hypergraph.wire import Array, Wire, free_in, walk
 
@@ -58,3 +58,11 @@ def expected_positions(needed: Array, loop: ops.Scan, value: Callable[[Ix], int]
 
     allowed = low + np.flatnonzero(by_position(needed, True)[low:high])
     return allowed[-math.ceil(min(counts)) :].tolist(), high - low
+
+
+def is_sparse(needed: Array, loop: ops.Scan, value: Callable[[Ix], int]) -> bool:
+    """Whether skipping steps is expected to save more than the loop's range does, halfway through the outer loops."""
+    outer = (s for s in needed.free if s.kind == "loop" and not any(t.kind == "loop" for t in free_in(s.highs)))
+    halfway = {start: value(start.ix) // 2 for start in outer}
+    expected, every = expected_positions(needed, loop, lambda x: value(substitute(x, halfway)))
+    return len(expected) < 0.9 * every

@@ -15,8 +15,8 @@ from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire, walk
 from rewrite.optimising.cost import CostModel
 from rewrite.optimising.sparsity import has_data
-from rewrite.optimising.tiling.pulling import Derivation, Puller
-from rewrite.optimising.tiling.shifts import Dependence, is_maximum, separate
+from rewrite.optimising.tiling.pulling import PROBE, Derivation, probe
+from rewrite.optimising.tiling.shifts import Dependence, separate
 from rules.signs import FINITE, SignAnalysis
 
 WIDEST = 256
@@ -116,23 +116,26 @@ class Passes:
 
     def _across(self, wire: Wire, k: int) -> set[Wire]:
         """What a reduction reads that is the same for all its tiles."""
-        probe = ops.Scan("probe", (0,), (wire.operands[0].shape[k],), 2, 0)
-        puller = Puller(Derivation(set(self.derivation.inside)), {probe.start})
-        tiles = [puller.resolved(puller.tile(x.narrow(k, probe.start.ix, probe.length)).wire) for x in wire.operands]
-        return {w for w in walk(tiles, lambda w: probe.start not in w.free) if probe.start not in w.free}
+
+        def is_fixed(w: Wire) -> bool:
+            return all(s.name != PROBE for s in w.free)
+
+        tiles = (probe(x, k, self.derivation.inside)[0] for x in wire.operands)
+        return set(filter(is_fixed, walk(tiles, is_fixed)))
 
     def _joins(self, roots: Sequence[Wire], wire: Wire, earlier: list[Wire], group: Pass) -> bool:
         """Whether a sum can share the pass of the one maximum that it uses. If so, that is recorded."""
         peak = earlier[0]
-        if not self.online or len(earlier) > 1 or peak not in group.axes or not is_maximum(peak):
+        if not self.online or len(earlier) > 1 or peak not in group.axes or peak.op.extreme != 1:
             return False
-        names, users, floors = {peak}, {peak}, []
-        for w in self.cone(roots):
+        cone = self.cone(roots)
+        names, users, floors = {peak}, downstream(cone, [peak]), []
+        for w in cone:
             own = [x for x in w.operands if x.wire in users]
-            if w.op.label in ("detach", "clamp_min", "maximum") and len(own) == 1 and own[0].wire in names:
-                names.update([w] * own[0].is_whole)
-                floors += [x for x in w.operands if w in names and x not in own and b.value_of(x) != LOWEST[w.dtype]]
-            users.update([w] if not users.isdisjoint(w.inputs) else ())
+            is_shift = w.op.label in ("detach", "clamp_min", "maximum") and len(own) == 1 and own[0].is_whole
+            if is_shift and own[0].wire in names:
+                names.add(w)
+                floors += [x for x in w.operands if x not in own and b.value_of(x) != LOWEST[w.dtype]]
         found = separate(wire.operands, names, users) if isinstance(wire.op, ops.Contract) else None
         if found is None or any(found.r.uses(k) for k in range(wire.degree, found.r.rank)):
             return False

@@ -10,7 +10,7 @@ from hypergraph import ops
 from hypergraph.wire import Array, Wire, walk
 from rewrite.lowering.kernels.reading import inverse, is_permutation
 from rewrite.optimising.cost import CostModel
-from rewrite.optimising.tiling.pulling import Derivation, Puller
+from rewrite.optimising.tiling.pulling import Derivation, Puller, probe
 from rewrite.optimising.tiling.regions import Region
 from rewrite.optimising.tiling.streaming import Streamer
 from rules.proof import REACHED, Induction, Lemma
@@ -33,9 +33,7 @@ def parallel_axes(region: Region) -> dict[int, tuple[int, ...]]:
     found = {}
     for k, extent in enumerate(region.root.shape):
         if extent != 1:
-            probe = ops.Scan("probe", (0,), (extent,), 2, 0)
-            puller = Puller(Derivation(set(region.wires)), {probe.start})
-            tile = puller.resolved(puller.tile(region.root.array.narrow(k, probe.start.ix, probe.length)).wire)
+            tile, puller = probe(region.root.array, k, region.wires)
             if region.peak in puller.sources and not _needs(tile, region):
                 found[k] = puller.sources[region.peak]
     return found

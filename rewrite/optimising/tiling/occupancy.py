@@ -10,7 +10,6 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import Floor, Ix, Shape, Symbol, key_of, linear_in, nonnegative, substitute, symbols_of, terms_of
 from hypergraph.wire import Wire, walk
-from rewrite.optimising.tiling.regions import is_pointwise
 from rules.normal import algebra, functions
 from rules.normal.guards import implies
 from rules.normal.normaliser import Normaliser, extreme
@@ -27,7 +26,7 @@ def occupied_range(
     if b.HOLDS not in cone:
         return (0,), (extent,)
     # Spelling out a product of matrices takes long, and hardly ever shows a mask.
-    products = (w for w in cone if isinstance(w.op, ops.Contract) and len(w.operands) > 1 and not is_pointwise(w))
+    products = (w for w in cone if isinstance(w.op, ops.Contract) and len(w.operands) > 1 and not w.is_pointwise)
     normaliser = Normaliser(cuts.union(products), lambda w: w, signs)
     regions: list[tuple[Guard, Symbol]] = []
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from hypergraph import ops
@@ -14,6 +14,8 @@ from hypergraph.passes.axes import axes_of, inlined, keep
 from hypergraph.wire import Array, Wire, walk
 from rewrite.egraph.saturation import Use
 from rules.proof import Step
+
+PROBE = "probe"
 
 
 @dataclass
@@ -35,8 +37,16 @@ class Derivation:
             if wire not in image:
                 inputs = tuple(image.get(w, w) for w in wire.inputs)
                 image[wire] = wire if inputs == wire.inputs else wire.with_inputs(inputs)
-                self.inside.update([image[wire]] if wire in self.inside else ())
+                if wire in self.inside:
+                    self.inside.add(image[wire])
         return image
+
+
+def probe(x: Array, k: int, inside: Iterable[Wire]) -> tuple[Wire, Puller]:
+    """A tile of an array along an axis, slid through some wires to see what it needs, and what slid it."""
+    loop = ops.Scan(PROBE, (0,), (x.shape[k],), 2, 0)
+    puller = Puller(Derivation(set(inside)), {loop.start})
+    return puller.resolved(puller.tile(x.narrow(k, loop.start.ix, loop.length)).wire), puller
 
 
 class Puller:
@@ -68,7 +78,8 @@ class Puller:
             edge = materialise(apply(wire.op, [self.tile(y) for y in inlined(tiled)], len(axes)))
             self._edges[copy] = edge
             self.sources[wire] = tuple(k for k in range(degree) if moves[k])
-            self._derivation.steps += [Use("Yoneda sliding: slide tile", copy, edge)] * (edge is not copy)
+            if edge is not copy:
+                self._derivation.steps.append(Use("Yoneda sliding: slide tile", copy, edge))
         return copy.array.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
 
     def resolved(self, wire: Wire) -> Wire:
@@ -76,7 +87,8 @@ class Puller:
             edge = self._edges.get(wire, wire)
             if not self._starts.isdisjoint(edge.free) and edge.operands:
                 edge = edge.with_inputs(map(self.resolved, edge.inputs))
-                self._derivation.inside.update([edge] if edge.op.broadcasts else ())
+                if edge.op.broadcasts:
+                    self._derivation.inside.add(edge)
             self._resolved[wire] = edge
         return self._resolved[wire]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import networkx as nx
 
 from hypergraph import ops
 from hypergraph.build import concat, materialise
+from hypergraph.passes.users import downstream, users
 from hypergraph.wire import Wire, walk
 from rewrite.optimising.cost import CostModel, is_view, schedule
 
@@ -31,23 +31,16 @@ class Region:
     """Results that `root` stacks along its last axis, so that one loop makes them all."""
 
 
-def is_pointwise(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Map | ops.Cast | ops.Contract) and wire.operands[0].rank == wire.degree
-
-
 def regions(roots: Sequence[Wire], costs: CostModel) -> list[Region]:
     wires = [w for w in schedule(roots, set()) if w.operands and w.op.broadcasts]
     if costs.fused:
         # A kernel widens what it loads, so that is no intermediate.
         wires = [w for w in wires if w.op != ops.Cast("float32") or w.inputs[0].operands]
     entries = {w: costs.count(w.shape) for w in wires}
-    readers: dict[Wire, list[Wire]] = defaultdict(list)
-    for wire in schedule(roots, set()):
-        for source in dict.fromkeys(wire.inputs):
-            readers[source].append(wire)
+    readers = users(schedule(roots, set()), lambda w: tuple(dict.fromkeys(w.inputs)))
     # An outer product or a mask is cheaper to make again than to keep, so it ties no readers together.
     cheap: set[Wire] = set()
-    for wire in filter(is_pointwise, wires):
+    for wire in (w for w in wires if w.is_pointwise):
         if all(w in cheap or 2 * costs.count(w.shape) <= entries[wire] for w in wire.inputs):
             cheap.add(wire)
     found: dict[tuple[Wire, Wire, int], Region] = {}
@@ -81,8 +74,7 @@ def _closed(
     entries: Callable[[Wire], int],
 ) -> Iterator[Region]:
     """Add what lies between the wires of a group, and pointwise readers until one result is left."""
-    floor = min(w.depth for w in group)
-    inside = _between(group, floor)
+    inside = between(group)
     if len(inside) > _MAX_WIRES or not all(w.op.broadcasts for w in inside):
         return
 
@@ -92,7 +84,7 @@ def _closed(
     grown = set(inside)
     for _ in range(12):
         ends = outputs(grown)
-        nearby = [r for w in ends for r in readers[w] if r not in grown and is_pointwise(r) and r not in large]
+        nearby = [r for w in ends for r in readers[w] if r not in grown and r.is_pointwise and r not in large]
         if len(ends) == 1:
             inside = set(grown)
             nearby = [r for r in nearby if isinstance(r.op, ops.Cast) and len(readers[ends[0]]) == 1]
@@ -109,13 +101,11 @@ def _closed(
         cone = frozenset(w for w in walk([root], lambda w: w not in inside) if w in inside)
         peak = max(cone, key=lambda w: (entries(w), -w.depth, w.digest))
         if root not in cheap and 2 * entries(root) <= entries(peak):
-            feeders = {w for v in cone for w in v.inputs if is_pointwise(w) and cone.issuperset(readers[w])}
+            feeders = {w for v in cone for w in v.inputs if w.is_pointwise and cone.issuperset(readers[w])}
             yield Region(root, cone, peak, frozenset(feeders - cone - results), parts.get(root, ()))
 
 
-def _between(group: set[Wire], floor: int) -> set[Wire]:
-    inside = set(group)
-    for wire in walk(group, lambda w: w.depth <= floor):
-        if not inside.isdisjoint(wire.inputs):
-            inside.add(wire)
-    return inside
+def between(group: set[Wire]) -> set[Wire]:
+    """A group, with the wires that both follow from it and lead to it."""
+    floor = min(w.depth for w in group)
+    return downstream(walk(group, lambda w: w.depth <= floor), group)

@@ -7,10 +7,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from hypergraph import build as b
-from hypergraph import ops
 from hypergraph.passes.axes import inlined
 from hypergraph.wire import Array, Wire
-from rewrite.optimising.tiling.regions import is_pointwise
 
 
 class Dependence(NamedTuple):
@@ -30,15 +28,14 @@ def separate(factors: Sequence[Array], names: set[Wire], users: set[Wire]) -> De
     def of(x: Array) -> Dependence | None:
         if x.wire in names:
             return Dependence(False, Fraction(1), x)
-        if not is_pointwise(x.wire):
+        if not x.wire.is_pointwise:
             return None
         name, operands = x.wire.op.label, inlined(x)
         if name == "contract":
             return product(operands)
-        parts = [of(y) for y in operands if y.wire in users]
-        if not (known := [p for p in parts if p]) or len(known) < len(parts) or len({p.r for p in known}) > 1:
+        if not (known := of_all(operands)):
             return None
-        first, others = known[0], [y for y in operands[name == "where" :] if y.wire not in users]
+        first, others = known[0], [y for y in operands[x.wire.op.selects or slice(None)] if y.wire not in users]
         if name in ("copy", "detach") or (name == "cast" and "float" in x.dtype):
             return first
         if name == "exp" and not first.exponential:
@@ -50,9 +47,14 @@ def separate(factors: Sequence[Array], names: set[Wire], users: set[Wire]) -> De
             return first if operands[0].wire not in users or name == "add" else None
         return None
 
-    def product(operands: Sequence[Array]) -> Dependence | None:
+    def of_all(operands: Sequence[Array]) -> list[Dependence]:
+        """For the operands that depend on it. Empty unless all of them separate, and read it alike."""
         parts = [of(y) for y in operands if y.wire in users]
-        if not (known := [p for p in parts if p]) or len(known) < len(parts) or len({p.r for p in known}) > 1:
+        known = [p for p in parts if p]
+        return known if len(known) == len(parts) and len({p.r for p in known}) == 1 else []
+
+    def product(operands: Sequence[Array]) -> Dependence | None:
+        if not (known := of_all(operands)):
             return None
         if all(p.exponential for p in known):
             return known[0]._replace(rate=sum((p.rate for p in known), Fraction(0)))
@@ -65,7 +67,3 @@ def separate(factors: Sequence[Array], names: set[Wire], users: set[Wire]) -> De
 
     found = product(factors)
     return found if found and found.exponential and found.rate < 0 else None
-
-
-def is_maximum(wire: Wire) -> bool:
-    return wire.op == ops.Reduce("max") and "float" in wire.dtype

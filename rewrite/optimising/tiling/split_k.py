@@ -11,6 +11,7 @@ from hypergraph import ops
 from hypergraph.broadcast import apply
 from hypergraph.index import positions
 from hypergraph.passes.axes import inlined
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.optimising.tiling.grouping import Pass, Passes, accumulator
 from rewrite.optimising.tiling.loops import parallel_axes
@@ -33,9 +34,7 @@ class SplitK:
 def split_k(region: Region, passes: Passes, group: Pass, count: int) -> SplitK:
     """Each reduction of a pass as `count` partial ones, each share with a maximum of its own."""
     peaks = dict.fromkeys(group.stabilisers.values())
-    users = set(group.stabilisers)
-    for wire in passes.cone(group.axes):
-        users.update([wire] * (not users.isdisjoint(wire.inputs)))
+    users = downstream(passes.cone(group.axes), group.stabilisers)
     own: dict[Wire, Array] = {}
 
     def with_own_shift(x: Array) -> Array:
@@ -60,7 +59,7 @@ def split_k(region: Region, passes: Passes, group: Pass, count: int) -> SplitK:
     change = {name: b.materialise(overall[peak]) for name, peak in group.stabilisers.items()}
     shifted = replace([region.root, *group.axes], change)
     cuts |= frozenset(change.values())
-    steps = [Lemma("algebra: the shift cancels", region.root, shifted[region.root], cuts)] * bool(peaks)
+    steps = [Lemma("algebra: the shift cancels", region.root, shifted[region.root], cuts)] if peaks else []
     for wire in (w for w in group.axes if w not in peaks):
         terms = own[wire]
         if (dependence := group.stabilised.get(wire)) is not None:

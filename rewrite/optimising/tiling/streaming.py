@@ -9,15 +9,15 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import Shape, nonnegative, positions, terms_of
 from hypergraph.passes.guards import guarded
-from hypergraph.wire import Array, Wire, free_in
-from rewrite.optimising.cost import CostModel
-from rewrite.optimising.sparsity import expected_positions
+from hypergraph.wire import Array, Wire
+from rewrite.optimising.sparsity import is_sparse
 from rewrite.optimising.tiling.grouping import NEUTRAL, Pass, Passes, accumulator
 from rewrite.optimising.tiling.masks import needed_positions
 from rewrite.optimising.tiling.occupancy import occupied_range
 from rewrite.optimising.tiling.pulling import Puller
 from rules.proof import REACHED, Induction, Lemma
 
+_LAW = "associativity: split reduction"
 COMBINE = {"contract": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -39,14 +39,7 @@ class Streamer(Passes):
         """Wires equal to `roots` and then to `riders`, each of which the loop makes in tiles along an axis."""
         derivation, wires = self.derivation, list(group.axes)
         cuts = self.cuts(roots, group)
-        unshifted = {w: b.materialise(b.constant(0, w.dtype, w.shape)) for w in group.stabilisers}
-        bare = derivation.replaced([w for wire in wires for w in wire.inputs], unshifted)
-        summands = tuple((w.with_inputs(bare.get(v, v) for v in w.inputs), k) for w, k in group.axes.items())
-        self.loops += 1
-        name = "part" + str(self.loops) * (self.loops > 1)
-        lows, highs = ((0,), (group.extent,)) if riders else occupied_range(summands, group.extent, cuts, self.signs)
-        loop = ops.Scan(name, _aligned(lows, self.step) if self.costs.fused else lows, highs, self.step, len(wires))
-        needed = self._needed(summands, cuts, loop) if self.skips and not riders else None
+        loop, needed = self._range(group, cuts, whole=bool(riders))
         puller = Puller(derivation, {loop.start})
         peaks = set(group.stabilisers.values())
         first = {w: b.constant(NEUTRAL[w.op.label], accumulator(w), w.shape) for w in wires}
@@ -88,7 +81,7 @@ class Streamer(Passes):
         claims = {w: b.cast(finished.get(w, w).array, accumulator(w)) for w in invariants}
         derivation.steps.append(
             Induction(
-                "associativity: split reduction" + ", with a running maximum" * bool(peaks),
+                f"{_LAW}, with a running maximum" if peaks else _LAW,
                 split[0].wire,
                 REACHED,
                 tuple(invariants.get(w) for w in wires),
@@ -100,7 +93,7 @@ class Streamer(Passes):
             last = {peak: name for name, peak in sorted(group.stabilisers.items(), key=lambda pair: pair[0].depth)}
             so_fars = {w: b.pointwise("maximum", first[w], _prefix(w, group.axes[w])) for w in peaks}
             stated = tuple(map(so_fars.get, wires)), tuple(map(last.get, wires))
-            derivation.steps.append(Induction("associativity: split reduction", split[0].wire, REACHED, *stated, cuts))
+            derivation.steps.append(Induction(_LAW, split[0].wire, REACHED, *stated, cuts))
         elif peaks:
             derivation.steps += [Lemma("algebra: the shift cancels", w, finished[w], cuts) for w in roots]
         body = [puller.read(following[w]) for w in wires]
@@ -123,16 +116,17 @@ class Streamer(Passes):
         image = derivation.replaced(list(roots), change)
         return [*(image[w] for w in roots), *ridden]
 
-    def _needed(self, summands: Sequence[tuple[Wire, int]], cuts: frozenset[Wire], loop: ops.Scan) -> Array | None:
-        """The positions that have terms, if skipping the others is expected to save more than the range does."""
-        if (needed := needed_positions(summands, cuts)) is None:
-            return None
-        starts = (s for s in needed.free if s.kind == "loop" and not any(t.kind == "loop" for t in free_in(s.highs)))
-        halfway = CostModel(
-            self.costs.target, {s: self.costs.value(s.ix) // 2 for s in starts} | dict(self.costs.sizes)
-        )
-        expected, every = expected_positions(needed, loop, halfway.value)
-        return needed if len(expected) < 0.9 * every else None
+    def _range(self, group: Pass, cuts: frozenset[Wire], whole: bool) -> tuple[ops.Scan, Array | None]:
+        """The loop over the positions that have terms, and those of them that it needs if it is to skip any."""
+        self.loops += 1
+        name = "part" if self.loops == 1 else f"part{self.loops}"
+        unshifted = {w: b.materialise(b.constant(0, w.dtype, w.shape)) for w in group.stabilisers}
+        bare = self.derivation.replaced([w for wire in group.axes for w in wire.inputs], unshifted)
+        summands = tuple((w.with_inputs(bare.get(v, v) for v in w.inputs), k) for w, k in group.axes.items())
+        lows, highs = ((0,), (group.extent,)) if whole else occupied_range(summands, group.extent, cuts, self.signs)
+        loop = ops.Scan(name, _aligned(lows, self.step) if self.costs.fused else lows, highs, self.step, len(summands))
+        needed = needed_positions(summands, cuts) if self.skips and not whole else None
+        return loop, needed if needed and is_sparse(needed, loop, self.costs.value) else None
 
     def _nested(self, x: Array) -> Array:
         """In a kernel, a reduction inside the loop that is itself too long gets a loop of its own."""
@@ -147,7 +141,7 @@ class Streamer(Passes):
 def _aligned(lows: Shape, step: int) -> Shape:
     """Earlier starts that are whole steps from a tile's own, so that a window's last step need not be ragged."""
     earlier = [low - dict(terms_of(low)).get((), 0) % step for low in lows]
-    return tuple(dict.fromkeys([0] * (not any(map(nonnegative, earlier))) + earlier))
+    return tuple(dict.fromkeys(earlier if any(map(nonnegative, earlier)) else [0, *earlier]))
 
 
 def _prefix(wire: Wire, k: int) -> Array:

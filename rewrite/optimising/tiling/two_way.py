@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hypergraph.passes.users import downstream, users
-from hypergraph.wire import Wire, children, walk
+from hypergraph.wire import Wire, children
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
 from rewrite.optimising.cost import CostModel, schedule
 from rewrite.optimising.tiling.loops import parallel_axes
 from rewrite.optimising.tiling.pulling import Derivation
-from rewrite.optimising.tiling.regions import Region
+from rewrite.optimising.tiling.regions import Region, between
 from rewrite.optimising.tiling.streaming import Streamer
 from rules.proof import Step
 from rules.signs import SignAnalysis
@@ -54,7 +54,7 @@ def two_way_loops(roots: Sequence[Wire], costs: CostModel, signs: SignAnalysis, 
                 and costs.count(wire.shape) >= costs.count(source.shape)
             ):
                 large.add(wire)
-        inside = frozenset(large | reductions | _between(wires, large | reductions))
+        inside = frozenset(between(large | reductions))
         by_axes: dict[frozenset[int], dict[Wire, dict[int, tuple[int, ...]]]] = defaultdict(dict)
         for wire in (w for w in wires if w in reductions):
             axes = parallel_axes(Region(wire, inside, source, frozenset()))
@@ -93,11 +93,6 @@ def _consumers(source: Wire, readers: dict[Wire, list[Wire]], costs: CostModel) 
             else:
                 return set(), set()
     return large, reductions
-
-
-def _between(wires: Sequence[Wire], group: set[Wire]) -> set[Wire]:
-    """The wires that both follow from a group and lead to it."""
-    return downstream(wires, group).intersection(walk(group))
 
 
 def _riders(reductions: dict[Wire, dict[int, tuple[int, ...]]], along: frozenset[int]) -> dict[Wire, int]:
