@@ -17,6 +17,7 @@ from rewrite.egraph.queries import Query, queries, reading
 from rules.checker import Checker
 from rules.congruence import Congruence
 from rules.declare import Context, Derived, Match, Rule, lemma
+from rules.normal.terms import work_limit
 from rules.proof import Induction, Lemma, Proof, ProofError, Step
 
 _GAIN = 0.97
@@ -164,13 +165,19 @@ def steps_of(*entries: Use | Step) -> Iterator[Step]:
             yield entry
 
 
+def accept(checker: Checker, step: Step) -> None:
+    """As `Checker.accept`, but a step that is far harder than usual is refused, and so costs only itself."""
+    with work_limit(15_000 if isinstance(step, Lemma) else 60_000):
+        checker.accept(step)
+
+
 def refusal_of(steps: Iterable[Use | Step], equal: Iterable[tuple[Wire, Wire]]) -> str | None:
     """Why the checker does not accept a derivation that was made outside the e-graph, or None if it does."""
     nothing = Hypergraph((), ())
     checker = Checker(Proof(nothing, nothing))
     try:
         for step in steps_of(*steps):
-            checker.accept(step)
+            accept(checker, step)
     except ProofError as error:
         return f"the checker refused a step: {error}"
     return None if all(checker.same(a, b) for a, b in equal) else "the steps do not join it to its other form"

@@ -14,7 +14,7 @@ from hypergraph.deadline import Deadline
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
-from rewrite.egraph.saturation import merged_by
+from rewrite.egraph.saturation import accept, merged_by
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.exploring import DISTRUSTED
 from rewrite.proving.user_rules import Rulebook, UserLaws
@@ -95,7 +95,7 @@ class Certifier:
         for step in steps:
             self._deadline.check()
             try:
-                checker.accept(step)
+                accept(checker, step)
             except ProofError as error:
                 self._deadline.check()
                 # Later lemmas stand on their own, so all the bad ones come out at once. Inductions build on others.

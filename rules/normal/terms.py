@@ -9,7 +9,9 @@ from __future__ import annotations
 import hashlib
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -30,6 +32,7 @@ MAX_TERMS = 20_000
 _T = TypeVar("_T")
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+_work: ContextVar[Iterator[int] | None] = ContextVar("work", default=None)
 
 
 class TooHard(Exception):
@@ -40,7 +43,19 @@ class Captured(TooHard):
     """A free variable has the name that a binder needs."""
 
 
+@contextmanager
+def work_limit(ticks: int) -> Iterator[None]:
+    """Give up after so many elementary steps, of which there are a few thousand a second."""
+    token = _work.set(iter(range(ticks)))
+    try:
+        yield
+    finally:
+        _work.reset(token)
+
+
 def tick(terms: int = 0) -> None:
+    if (left := _work.get()) is not None and next(left, None) is None:
+        raise TooHard("it takes too much work")
     if terms > MAX_TERMS:
         raise TooHard(f"the normal form has more than {MAX_TERMS:,} terms")
     if is_overdue():

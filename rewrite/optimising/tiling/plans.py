@@ -116,9 +116,7 @@ class Planner:
         return masked and sum(map(self.costs.size, self.outside)) > 8 * self.costs.target.fast_bytes
 
     def _refusal(self, tiled: Tiled) -> str | None:
-        # One derivation that is too hard for the checker must leave time for the rest of the search.
-        with self.budget.deadline.share(0.5).enforced():
-            return refusal_of(tiled.steps, [(self.region.root, tiled.wire)])
+        return refusal_of(tiled.steps, [(self.region.root, tiled.wire)])
 
     def _splits(self, online: bool) -> Iterator[SplitK]:
         """The region with its long reductions shared out, if it has too few tiles for the device."""
