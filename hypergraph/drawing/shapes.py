@@ -279,7 +279,7 @@ class _Drawing:
             bundle_line(g, Bundle(tuple(s for s, _ in strands), port.bundle.style), (self.x, door), (left, door))
         for bundle, y, strands_ in zip(node.outs, self.outs, born, strict=True):
             bundle_line(g, Bundle(tuple(strands_), bundle.style), (left + width, y), (end, y))
-        style = "box" if node.kind == "operator" else node.kind
+        style: str = "box" if node.kind == "operator" else node.kind
         style = "marked" if node.marked else f"{style} random" if node.random else style
         corner = _HALF if round_ or node.kind == "carry" else 3
         for shift in (4, 2, 0) if node.repeats else (0,):

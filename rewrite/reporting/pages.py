@@ -104,12 +104,13 @@ def _precision_page(found: Precision, title: str) -> str:
     from rewrite.optimising.cost import amount
 
     sizes, points, rows = found.sizes, [], []
-    if found.error < math.inf and sum(sizes.values()):
+    entries = sum(sizes.values())
+    if found.error < math.inf and entries:
         allocations = {bits: found.allocate(bits) for bits in _MEAN_BITS}
         for bits, widths in allocations.items():
             even, best = found.quantised(bits), found.quantised(widths)
             stored = sum(int(widths[name]) * size for name, size in sizes.items()) / 8
-            points.append(Point(f"{bits} bits", bits * sum(sizes.values()) / 8, even, f"{bits} bits each", hollow=True))
+            points.append(Point(f"{bits} bits", bits * entries / 8, even, f"{bits} bits each", hollow=True))
             points.append(Point("", stored, best, f"the best widths at a mean of {bits} bits"))
         errors = found.weight_errors(_SHOWN_BITS)
         total = math.hypot(*errors.values()) or 1

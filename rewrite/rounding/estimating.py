@@ -19,14 +19,13 @@ from hypergraph.dtypes import is_float, numpy_dtype
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Evaluator
 from hypergraph.graph import Hypergraph, Origin
-from hypergraph.index import Symbol
 from hypergraph.wire import Wire
 from rewrite.capturing import Signature, capture, state_of
 from rewrite.capturing.lock import LOCK, seeded
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
 from rewrite.rounding.results import Overflow, Precision, Source
-from rewrite.rounding.sensitivity import Sensitivity
+from rewrite.rounding.sensitivity import Report, Sensitivity
 from rewrite.rounding.simulating import Escape, Simulation
 from rewrite.rounding.tensors import TensorRun, dtype_name
 from rewrite.rounding.widening import flat, real_entries, relative_error
@@ -35,7 +34,7 @@ _DEVIATIONS = 8
 """The tolerance, in standard deviations. The worst of very many entries lies at about six and a half."""
 _RELATIVE_ROUNDING = 0.21
 """The root mean square of one rounding's relative error, in units of `finfo.eps`."""
-_FELT = 0.2
+_HARMFUL = 0.2
 """An underflow is reported if it causes this share of the squared error."""
 _SMALL = 2_000_000
 """A model whose wires hold fewer entries than this is cheap, so it gets more backward passes."""
@@ -81,85 +80,99 @@ def estimate(
     *,
     with_weights: bool = True,
     deadline: Deadline | None = None,
-    report: Callable[[str], None] = lambda _: None,
+    report: Report = lambda _: None,
 ) -> Precision:
     """As `precision`, for a captured graph. Quantisation needs `with_weights`, which takes more time and memory."""
-    leaves = leaves_of(graph, inputs, state)
-    arrays = [x for x in graph.outputs or graph.results if is_float(x.dtype) or "complex" in x.dtype]
+    arrays = tuple(x for x in graph.outputs or graph.results if is_float(x.dtype) or "complex" in x.dtype)
     if not arrays:
         raise RewriteError("the model returns no floats, so it has no rounding error. Analyse the scores before that.")
-
-    def ticker(stage: str) -> Callable[[], None]:
-        counter = itertools.count()
-
-        def tick() -> None:
-            if deadline:
-                deadline.check()
-            if (done := next(counter)) % 64 == 0:
-                report(f"{stage}, {done:,} operations so far")
-
-        return tick
-
-    def results_of(run: TensorRun) -> list[Tensor]:
-        results = [real_entries(run.read(x)) for x in arrays]
-        run.values.clear()
-        return results
-
-    sizes = sizes_of(leaves)
+    floats = Hypergraph(graph.inputs, arrays, graph.effects, origins=graph.origins)
     with plain_torch():
-        simulation = Simulation(graph, leaves, sizes, ticker("running with real rounding"))
-        got = flat(results_of(simulation))
-        escapes = [x for each in simulation.escapes.values() for x in each]
-        is_small = sum(x.numel() for x in (*leaves.values(), *simulation.errors.values())) < _SMALL
-        # Slopes need few digits, so a large model takes them in float32 if that has the range.
-        narrow = {"float16", "bfloat16", "float32"}.issuperset(w.dtype for w in graph.wires if is_float(w.dtype))
-        in_range = all(x.wire.dtype == "float16" or (x.kind == "underflow" and not x.fatal) for x in escapes)
-        dtype = "float32" if narrow and in_range and not is_small and not graph.opaque else "float64"
-        slopes = Sensitivity(simulation, dtype, ticker("running for the slopes"), with_weights)
-        exact = None if dtype == "float64" else results_of(TensorRun(leaves, sizes, ticker("running in float64")))
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
-            results = results_of(slopes)
-            truth = flat(exact or results)
-            size = float(truth[truth.isfinite()].norm()) or 1
-            slopes.probe(results, got - truth, size, _PASSES_IF_SMALL if is_small else _PASSES, report)
-    total = sum(slopes.by_wire.values())
-    broken = not got.isfinite().all()
-    felt = [x for x in escapes if (x.fatal and broken) or slopes.by_escape[x] > _FELT * total]
-    first_order = max(total - sum(slopes.by_escape[x] for x in felt), 0) ** 0.5
-    simulated = relative_error(got, truth)
-    # Other inputs round otherwise, so the last rounding counts even if it happens to be exact here.
-    last = _RELATIVE_ROUNDING * max(torch.finfo(getattr(torch, x.dtype)).eps for x in arrays)
-    ordinary = max(first_order, last) if felt or simulated == math.inf else max(first_order, last, simulated)
-    notes = [*simulation.notes, *slopes.notes]
+        runs = _Runs(floats, _leaves(graph, inputs, state), with_weights, deadline or Deadline(), report)
+    got, truth, slopes = runs.got, runs.truth, runs.slopes
+
+    total, broken = sum(slopes.by_wire.values()), not got.isfinite().all()
+    harmful = [x for x in runs.escapes if (x.fatal and broken) or slopes.by_escape[x] > _HARMFUL * total]
+    first_order = max(total - sum(slopes.by_escape[x] for x in harmful), 0) ** 0.5
+    simulated, notes = relative_error(got, truth), [*runs.simulation.notes, *slopes.notes]
     if undefined := int(truth.isnan().sum()):
         notes.append(f"{undefined:,} of the {truth.numel():,} results are NaN in float64 too")
-        simulated = math.inf if felt else simulated
-    # The caller may go on to round the model's own weights in place.
-    kept = {
-        name: x.detach().clone()
-        for name, x in state.items()
-        if with_weights and name not in graph.meta.get("aliases", ())
-    }
-    others = {*graph.meta.get("buffers", ()), *graph.meta.get("fixed", ())}
-    example, pure = [x.detach().clone() for x in inputs], Hypergraph(graph.inputs, tuple(arrays), graph.effects)
-    # The simulation cannot see the rounding of float64.
-    is_steady = truth.numel() >= _MANY and narrow
+        simulated = math.inf if harmful else simulated
+    # The simulation cannot see the rounding of float64, and with few results it is a matter of luck.
+    error = simulated if truth.numel() >= _MANY and not runs.has_float64 else max(simulated, first_order)
+
+    # Other inputs round otherwise, so the last rounding counts even if it happens to be exact here.
+    usual = max(first_order, *(_RELATIVE_ROUNDING * torch.finfo(getattr(torch, x.dtype)).eps for x in arrays))
+    in_range = not harmful and simulated < math.inf
+    tolerance = _tolerance(max(usual, simulated), truth, got) if in_range else _tolerance(usual, truth, truth)
+
+    # These are copies, as the caller may go on to round the model's own weights in place.
+    example = [x.detach().clone() for x in inputs]
+    names = [name for name in state if with_weights and name not in graph.meta.get("aliases", ())]
+    kept = {name: state[name].detach().clone() for name in names}
+    buffers = {*graph.meta.get("buffers", ()), *graph.meta.get("fixed", ())}
     return Precision(
-        simulated if is_steady else max(simulated, first_order),
+        error,
         first_order,
         simulated,
-        _tolerance(ordinary, truth, truth if felt else got),
+        tolerance,
         _sources(graph, slopes.by_wire),
-        _overflows(graph, [x for x in escapes if x.certain or x in felt]),
+        _overflows(graph, [x for x in runs.escapes if x.certain or x in harmful]),
         tuple(dict.fromkeys(notes)),
         graph,
-        {name: x for name, x in kept.items() if x.is_floating_point() and name not in others},
+        {name: x for name, x in kept.items() if x.is_floating_point() and name not in buffers},
         dict(slopes.by_weight),
-        lambda changed: flat(results_of_code(pure, example, kept | dict(changed))),
+        lambda changed: flat(results_of_code(floats, example, {**kept, **changed})),
     )
 
 
-def leaves_of(graph: Hypergraph, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> dict[Wire, Tensor]:
+class _Runs:
+    """All the runs of one analysis. `got` has the outputs with real rounding, and `truth` those in float64."""
+
+    def __init__(
+        self, graph: Hypergraph, leaves: Mapping[Wire, Tensor], with_weights: bool, deadline: Deadline, report: Report
+    ) -> None:
+        self.graph, self.deadline, self.report = graph, deadline, report
+        # Autograd cannot keep a tensor that was made in inference mode.
+        leaves = {wire: x.clone() if x.is_inference() else x for wire, x in leaves.items()}
+        blanks = {w: np.broadcast_to(np.zeros((), numpy_dtype(w.dtype)), x.shape) for w, x in leaves.items()}
+        sizes = Evaluator(blanks).sizes
+
+        self.simulation = Simulation(graph, leaves, sizes, self._ticker("running with real rounding"))
+        self.got = flat(self._outputs(self.simulation))
+        self.escapes = [x for each in self.simulation.escapes.values() for x in each]
+        self.has_float64 = any(wire.dtype in ("float64", "complex128") for wire in graph.wires)
+
+        # Slopes need few digits, so a large model takes them in float32 if that has the range.
+        is_small = sum(x.numel() for x in (*leaves.values(), *self.simulation.errors.values())) < _SMALL
+        fits = all(x.wire.dtype == "float16" or (x.kind == "underflow" and not x.fatal) for x in self.escapes)
+        single = fits and not (is_small or self.has_float64 or graph.opaque)
+        exact = self._outputs(TensorRun(leaves, sizes, self._ticker("running in float64"))) if single else None
+        dtype = "float32" if single else "float64"
+        self.slopes = Sensitivity(self.simulation, dtype, self._ticker("running for the slopes"), with_weights)
+        with torch.enable_grad():
+            outputs = self._outputs(self.slopes)
+            self.truth = flat(exact or outputs)
+            size = float(self.truth[self.truth.isfinite()].norm()) or 1
+            self.slopes.probe(outputs, self.got - self.truth, size, _PASSES_IF_SMALL if is_small else _PASSES, report)
+
+    def _outputs(self, run: TensorRun) -> list[Tensor]:
+        outputs = [real_entries(run.read(x)) for x in self.graph.outputs]
+        run.values.clear()
+        return outputs
+
+    def _ticker(self, stage: str) -> Callable[[], None]:
+        counter = itertools.count()
+
+        def tick() -> None:
+            self.deadline.check()
+            if (done := next(counter)) % 64 == 0:
+                self.report(f"{stage}, {done:,} operations so far")
+
+        return tick
+
+
+def _leaves(graph: Hypergraph, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> dict[Wire, Tensor]:
     if missing := sorted(graph.weights.keys() - state.keys()):
         raise RewriteError(f"the weight {missing[0]} has no value. Pass a module that holds values, or give state=.")
     leaves = dict(zip(graph.inputs, inputs, strict=True)) | {w: state[name] for name, w in graph.weights.items()}
@@ -173,11 +186,6 @@ def results_of_code(graph: Hypergraph, inputs: Sequence[Tensor], state: Mapping[
     with plain_torch(), seeded(0) if graph.effects else contextlib.nullcontext():
         found = load(lower(graph).source).forward(state, *inputs)
     return list(found) if isinstance(found, tuple) else [found]
-
-
-def sizes_of(leaves: Mapping[Wire, Tensor]) -> Mapping[Symbol, int]:
-    """The value of each symbolic size. A tensor of the wrong shape is refused."""
-    return Evaluator({w: np.broadcast_to(np.zeros((), numpy_dtype(w.dtype)), x.shape) for w, x in leaves.items()}).sizes
 
 
 @contextlib.contextmanager

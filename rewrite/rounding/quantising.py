@@ -56,7 +56,7 @@ def added_errors(
         return dict.fromkeys(widths, 0.0)
     rows = max(1, _CHUNK // _rows(weight).shape[1])
     independent, signed = torch.zeros(len(widths)).double(), torch.zeros(len(widths), len(gradients)).double()
-    for part, *slopes in zip(*(_rows(x).split(rows) for x in (weight, *gradients)), strict=True):
+    for part, *slopes in zip(*(torch.split(_rows(x), rows) for x in (weight, *gradients)), strict=True):
         groups = _grouped(part, group)
         peaks = _peaks(groups)
         errors = torch.stack([_nearest(groups, peaks, width).sub_(groups).flatten() for width in widths])

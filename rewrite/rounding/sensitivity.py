@@ -82,8 +82,9 @@ class Sensitivity(TensorRun):
         """Take up to `most` backward passes. `errors` were seen in the results, whose length is `size`."""
         counts = [x.numel() for x in results]
         for turn, vector in enumerate(_cotangents(errors.nan_to_num(0, 0, 0), most), 1):
+            self.tick()
             report(f"following errors back from the results, pass {turn} of {min(most, sum(counts))}")
-            parts = zip((vector / size).split(counts), results, strict=True)
+            parts = zip(torch.split(vector / size, counts), results, strict=True)
             cotangents = {x: part.to(x).view(x.shape) * x.isfinite() for part, x in parts if x.requires_grad}
             if cotangents:
                 outputs, given = list(cotangents), list(cotangents.values())

@@ -35,8 +35,8 @@ def number(value: Exact | int) -> Formula:
     """There is no kind for floats, so a number is spelled with products and powers."""
     if isinstance(value, Irrational):
         bases = number(abs(value.ratio)), ("Constant", "PI"), ("Logarithm", E, number(2))
-        powers = zip(bases, (Fraction(1, value.root), value.pi, value.ln2), strict=True)
-        parts = [("Power", base, number(power)) for base, power in powers if power]
+        powers = Fraction(1, value.root), value.pi, Fraction(value.ln2)
+        parts = [("Power", base, number(power)) for base, power in zip(bases, powers, strict=True) if power]
         return ("Multiplication", number(1 if value.ratio > 0 else -1), *parts)
     if isinstance(value, float):
         if math.isnan(value):

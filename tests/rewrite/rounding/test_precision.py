@@ -51,7 +51,7 @@ def test_the_error_and_the_tolerance_fit_fresh_inputs(dtype):
 def test_autocast_is_an_option_or_a_context():
     model, x = nn.Linear(32, 32).requires_grad_(False), torch.randn(32, 32)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        result, inside = model(x), rewrite.precision(model, (x,))
+        result, inside = model(x), rewrite.precision(model, (x.clone(),))
     assert inside.error == rewrite.precision(model, (x,), autocast=torch.bfloat16).error
     assert inside.error == pytest.approx(relative(result, model(x).double()), rel=0.1)
 
@@ -129,6 +129,33 @@ def test_an_allocation_keeps_its_budget_and_beats_equal_widths(analysed):
     assert sum(best[name] * size for name, size in found.sizes.items()) <= 5 * sum(found.sizes.values())
     assert found.quantised(best) < 0.9 * found.quantised(5)
     assert set(found.allocate(5, widths=(4, 8)).values()) == {4, 8}
+
+
+def test_a_run_decides_where_predictions_are_unsure():
+    class Sharp(nn.Module):
+        """Flat at its own first weight, so no slope shows what rounding that does."""
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(8, 8))
+            self.register_buffer("centre", self.first.detach().clone())
+
+        def forward(self, x):
+            return x @ self.second + 30 * (self.first - self.centre) ** 2
+
+    torch.manual_seed(0)
+    found = rewrite.precision(Sharp(), (torch.randn(8, 8),))
+    assert found.weight_errors(2)["first"] == 0
+    assert found.allocate(3) == {"first": 3, "second": 3}
+
+
+def test_a_large_model_takes_its_slopes_in_float32(analysed, monkeypatch):
+    model, x, found = analysed
+    monkeypatch.setattr("rewrite.rounding.estimating._SMALL", 0)
+    stages = []
+    quick = rewrite.precision(model, (x,), progress=stages.append)
+    assert quick.error == pytest.approx(found.error) and "pass 6 of 6" in "".join(stages)
+    assert quick.first_order == pytest.approx(found.first_order, rel=0.2)
 
 
 def test_the_allocation_is_the_best_of_all():
