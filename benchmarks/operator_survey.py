@@ -1,4 +1,4 @@
-"""Capture each operator in torch's own test database, and compare the graph's results with torch's.
+"""Capture each operator in torch's own test database, and compare the graph's results and gradients with torch's.
 
     pip install expecttest && python benchmarks/operator_survey.py [NAME ...] [--samples N]
 
@@ -16,7 +16,7 @@ import warnings
 
 import torch
 import transformers
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rewrite import RewriteError, capture
@@ -48,12 +48,21 @@ def outcome(op, sample):
     if graph.effects or "empty" in op.name:
         return "understood"
     try:
-        found, expected = (f(*map(torch.clone, tensors)) for f in (lower(graph).module, function))
+        found, expected = (with_gradients(f, tensors, op.supports_autograd) for f in (lower(graph).module, function))
         torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-6)
     except Exception as error:
         print(f"{op.name}: {' '.join(str(error).split())[:200]}", file=sys.stderr)
         return "wrong"
     return "understood"
+
+
+def with_gradients(function, tensors, differentiable):
+    """The results, and then the gradients of the inputs that the sample asks for."""
+    leaves = [x.detach().clone().requires_grad_(x.requires_grad and differentiable) for x in tensors]
+    results = function(*map(torch.clone, leaves))
+    inputs = [x for x in leaves if x.requires_grad]
+    total = sum(y.sin().real.sum() for y in results if y.requires_grad) + sum(0 * x.sum() for x in inputs)
+    return [*results, *(torch.autograd.grad(total, inputs) if inputs else ())]
 
 
 def uses():
@@ -68,12 +77,14 @@ def main():
     parser.add_argument("--samples", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    # The database seeds each random operator inside its call, which capture refuses.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     found = {name: [] for name in OUTCOMES}
-    for op in op_db:
+    for op in database.op_db:
         dtype = next((t for t in (torch.float64, torch.float32, torch.int64) if op.supports_dtype(t, "cpu")), None)
         if dtype and (not options.names or op.name in options.names):
             # The first samples are often empty or have no axes.
-            samples = list(itertools.islice(op.sample_inputs("cpu", dtype), 50))
+            samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=dtype.is_floating_point), 50))
             samples.sort(key=lambda sample: -min(8, getattr(sample.input, "numel", int)()))
             if outcomes := [outcome(op, sample) for sample in samples[: options.samples]]:
                 found[max(outcomes, key=OUTCOMES.index)].append(op.name)

@@ -21,7 +21,7 @@ def may_round(wire: Wire) -> bool:
     """Whether this is a cast of integers that are not known to fit."""
     if not isinstance(wire.op, ops.Cast) or wire.dtype not in _DIGITS or not is_integer(wire.operands[0].dtype):
         return False
-    return _largest(wire.operands[0], _MAX_DEPTH) > 2 ** _DIGITS[wire.dtype]
+    return largest(wire.operands[0]) > 2 ** _DIGITS[wire.dtype]
 
 
 def exact_casts(wires: Iterable[Wire]) -> list[str]:
@@ -39,7 +39,7 @@ def exact_casts(wires: Iterable[Wire]) -> list[str]:
     return [f"integers that are cast to {dtype} are at most 2^{_DIGITS[dtype]} in size" for dtype in sorted(dtypes)]
 
 
-def _largest(x: Array, depth: int) -> float:
+def largest(x: Array, depth: int = _MAX_DEPTH) -> float:
     """A bound on the size of the entries."""
     op, operands = x.wire.op, x.wire.operands
     if x.dtype == "bool":
@@ -51,10 +51,10 @@ def _largest(x: Array, depth: int) -> float:
     if isinstance(op, ops.Table) and op.data is not None:
         return float(np.abs(op.data).max(initial=0))
     if isinstance(op, ops.TopK):
-        return interval(operands[0].shape[-1])[1]
+        return interval(operands[0].shape[-1])[1] - 1
     bound: float = 2 ** BITS[x.dtype]
     if depth and is_integer(x.dtype):
-        sizes = [_largest(operand, depth - 1) for operand in operands[op.selects or slice(None)]]
+        sizes = [largest(operand, depth - 1) for operand in operands[op.selects or slice(None)]]
         if op.selects or isinstance(op, ops.Cast):
             bound = min(bound, max(sizes))
         elif op == ops.Map("add"):

@@ -19,8 +19,9 @@ from rewrite.capturing.sizes import Sizes
 _SAME_GRADIENTS = frozenset(
     """addcmul addcdiv lerp smooth_l1_loss huber_loss soft_margin_loss logit xlogy glu pixel_shuffle pixel_unshuffle
     channel_shuffle rot90 trace linalg_cross _weight_norm_interface deg2rad rad2deg addr addmv count_nonzero nansum
-    isin take block_diag upsample_linear1d upsample_bilinear2d
-    upsample_trilinear3d""".split()
+    isin take block_diag upsample_linear1d upsample_bilinear2d upsample_trilinear3d grid_sampler_2d
+    affine_grid_generator vdot special_xlog1py special_entr renorm multi_margin_loss _unsafe_masked_index
+    _chunk_cat""".split()
 )
 """Operators with kernels of their own, whose Python decompositions have the same values and gradients."""
 

@@ -109,7 +109,7 @@ def _trace(
     if asked_at:
         notes.append(
             "the model computes the same whether or not it is being compiled or exported, which it asks at "
-            f"{os.path.basename(asked_at)}; its path for export is the one captured"
+            f"{asked_at}; its path for export is the one captured"
         )
     attempt = functools.partial(_Attempt, model, signature, tensors, specs, eager=not asked_at)
     with _isolated():
@@ -151,6 +151,8 @@ def _trace(
         unkept.append((f"the model's random numbers from {generator} are fixed at one draw", remedy))
     for source in done.watcher.experts.sources:
         notes.append(f"the steps that the loop at {source} skips, for experts with no tokens, would change nothing")
+    if line := done.watcher.reads_gradient_mode_at:
+        notes.append(f"the model computes the same whether or not gradients are needed, which it asks at {line}")
     if done.uses_flex:
         notes.append("a block mask hides nothing that its mask_mod shows, as when create_block_mask made it")
     for name in done.changed:
@@ -245,6 +247,7 @@ class _Attempt:
             watcher.as_if_eager() if self.eager else contextlib.nullcontext(),
             watcher.branches() if self.has_free_sizes else contextlib.nullcontext(),
             watcher.seeds(),
+            watcher.gradient_mode(),
             watcher.experts.unrolling(watcher.source),
             flex.written_out(functools.partial(setattr, self, "uses_flex", True)),
             self.kernels.reading(),

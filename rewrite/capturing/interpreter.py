@@ -21,10 +21,12 @@ from hypergraph.dtypes import is_float
 from hypergraph.errors import AxisError, RewriteError
 from hypergraph.exact import Exact, snap
 from hypergraph.graph import Origin
+from hypergraph.index import interval
 from hypergraph.ops import Type
 from hypergraph.wire import Array, Wire, free_in, walk
 from rewrite.capturing import private
 from rewrite.capturing.activations import returned_by
+from rewrite.capturing.casts import largest
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
 from rewrite.capturing.decomposing import decompose, shares_memory, with_casts
 from rewrite.capturing.gradients import is_source
@@ -268,10 +270,12 @@ class Interpreter:
         return value
 
     def _bind_count(self, step: Step, values: dict[str, Any]) -> None:
-        """Tell the sizes how many entries a mask selects, if that is one of the sizes of the call's result."""
+        """Tell the sizes how many entries a mask selects, or how many bins there are, if the result has that size."""
         extents = [n for x in tree_leaves(step.example) if isinstance(x, Tensor) for n in x.shape]
         free = {s for n in extents if not isinstance(n, int) for s in private.expression(n).free_symbols}
         new, name = free - self.sizes.symbols.keys(), operator_name(step.op)
+        if len(new) == 1 and name == "bincount" and largest(values["self"]) < interval(values["minlength"])[0]:
+            self.sizes.symbols[new.pop()] = values["minlength"]
         if len(new) != 1 or name not in _SELECTS:
             return
         slots = [x for x in tree_leaves(step.arguments[_SELECTS[name]]) if x is not None]

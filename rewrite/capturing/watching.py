@@ -61,6 +61,7 @@ class Watcher(TorchFunctionMode):
         self.experts = ExpertLoops()
         self.asked_at: str | None = None
         """The first line at which the model asked whether it is being compiled or exported."""
+        self.reads_gradient_mode_at: str | None = None
         self._thread, self._seed = threading.get_ident(), torch.initial_seed()
         self._in_operator = False
         self.marks_gradients = False
@@ -88,6 +89,8 @@ class Watcher(TorchFunctionMode):
             raise RewriteError(f"cannot capture the gradient hook at {source}. Write its effect with detach().")
         if func is Tensor.data_ptr and private.is_fake(args[0]) and self.asked_at:
             raise RuntimeError("a traced tensor has no memory, whose address native code could be given")
+        if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            self._note_gradient_mode(sys._getframe(1))
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
         place = self._place(sys._getframe(1))
@@ -177,6 +180,22 @@ class Watcher(TorchFunctionMode):
         finally:
             watching = False
 
+    def gradient_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """A trace has gradients on and inputs that need none, while a graph stands for calls of every kind."""
+        ask = torch.is_grad_enabled
+
+        def noted() -> bool:
+            self._note_gradient_mode(sys._getframe(1))
+            return ask()
+
+        return mock.patch.object(torch, "is_grad_enabled", noted)
+
+    def _note_gradient_mode(self, frame: FrameType) -> None:
+        # A form's own code asks, and is the same function either way.
+        is_form = frame.f_globals.get("__name__", "").startswith(("rewrite.lowering", "rewrite_generated"))
+        if self._is_the_models(frame) and not is_form:
+            self.reads_gradient_mode_at = self.reads_gradient_mode_at or _line(frame)
+
     def as_if_eager(self) -> contextlib.AbstractContextManager[None]:
         """Tell the model that it is not being compiled or exported, so that it takes the path on which it runs."""
         watcher = self
@@ -187,7 +206,7 @@ class Watcher(TorchFunctionMode):
             def __bool__(self) -> bool:
                 frame = sys._getframe(1)
                 if watcher._is_the_models(frame):
-                    watcher.asked_at = watcher.asked_at or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                    watcher.asked_at = watcher.asked_at or _line(frame)
                     return False
                 return threading.get_ident() == watcher._thread
 
@@ -207,6 +226,10 @@ class Watcher(TorchFunctionMode):
                 place["source"] = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
         return {"module": "", "source": "", "mode": "inference" if torch.is_inference_mode_enabled() else ""} | place
+
+
+def _line(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def _copied(x: Tensor) -> Tensor:

@@ -48,9 +48,10 @@ def _arange(call: Call, start: Any = 0, step: Any = 1) -> Array:
     return combine("add", combine("mul", call.array(b.arange(call.shape[0])), call.array(step)), call.array(start))
 
 
-@handles("linspace.default")
+@handles("linspace")
 def _linspace(call: Call, start: Any, stop: Any, count: Any) -> Array:
     require(is_float(call.dtype) and isinstance(count, int))
+    start, stop = (call.context.detach(x) if isinstance(x, Array) else x for x in (start, stop))
     span = combine("add", call.array(stop), b.neg(call.array(start)))
     step = combine("mul", span, b.constant(Fraction(1, max(count - 1, 1)), call.dtype))
     return combine("add", combine("mul", call.array(b.arange(count)), step), call.array(start))

@@ -186,6 +186,12 @@ def _truncated(x: Array) -> Array:
     return b.mul(_f("sign", x), _f("floor", _f("abs", x)))
 
 
+def _sinc(x: Array) -> Array:
+    is_zero = _f("eq", x, 0)
+    angle = b.mul(b.where(is_zero, 1, x), math.pi)
+    return b.where(is_zero, 1, b.div(_f("sin", angle), angle))
+
+
 def _hardsigmoid(x: Array) -> Array:
     return b.divide(_f("clamp_max", 6, _f("relu", b.add(x, 3))), 6)
 
@@ -195,6 +201,7 @@ _FORMULAS: dict[str, Callable[[Array], Array]] = {
     "ceil": lambda x: minus(_f("floor", minus(x))),
     "trunc": _truncated,
     "frac": lambda x: b.sub(x, _truncated(x)),
+    "sinc": _sinc,
     "log_sigmoid": lambda x: minus(_softplus(minus(x))),
     "mish": lambda x: b.mul(x, _f("tanh", _softplus(x))),
     "hardsigmoid": _hardsigmoid,
@@ -208,6 +215,29 @@ def _formula(call: Call, x: Array) -> Array:
         return x
     one_step = call.name == "sgn"
     return call.array(_FORMULAS[call.name](call.array(x) if one_step else widened(call.array(x))))
+
+
+@handles("round.decimals")
+def _round_to(call: Call, x: Array, *, decimals: int) -> Array:
+    require(is_float(x.dtype) and abs(decimals) <= 10)
+    x, unit = widened(x), 10 ** abs(decimals)
+    if decimals < 0:
+        return call.array(b.mul(_f("round", b.divide(x, unit)), unit))
+    return call.array(b.divide(_f("round", b.mul(x, unit)), unit))
+
+
+@handles("fmax fmin")
+def _extreme_of_numbers(call: Call, x: Array, y: Array) -> Array:
+    require(is_float(call.dtype))
+    x, y = call.array(x), call.array(y)
+    is_first = _f("le", y, x) if call.name == "fmax" else _f("le", x, y)
+    return b.where(_f("or", is_first, _f("isnan", y)), x, y)
+
+
+@handles("heaviside")
+def _heaviside(call: Call, x: Array, at_zero: Array) -> Array:
+    require(x.dtype != "bool")
+    return b.where(_f("eq", x, 0), call.context.detach(at_zero), call.array(_f("lt", 0, x)))
 
 
 @handles("gelu")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,14 @@ from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.definitions import along
 from hypergraph.dtypes import is_float, is_integer
-from hypergraph.index import Ix, exact_quotient, positions, product
+from hypergraph.index import Ix, exact_quotient, nonnegative, positions, product
 from hypergraph.wire import Array
 from rewrite.capturing.operators.registry import Call, handles, require, widened
 from rewrite.capturing.operators.views import from_front, replace_slice, slice_start
-from rewrite.capturing.positional import combine, convert, select, wrapped
+from rewrite.capturing.positional import combine, convert, negate, select, wrapped
+
+_MAX_EDGES = 256
+_MAX_PAIRS = 1 << 20
 
 
 def _gather(source: Array, indices: Sequence[Array]) -> Array:
@@ -162,6 +166,42 @@ def _histogram(call: Call, x: Array, bins: Any, low: Any, high: Any) -> Array:
     return b.scatter(b.constant(0, call.dtype, [bins]), place, call.array(b.pointwise("eq", x, inside)), 0, True)
 
 
+@handles("bincount")
+def _bincount(call: Call, x: Array, weights: Array | None, length: Ix) -> Array:
+    """Only of entries that are known to be below `length`, as those of `topk` are."""
+    require(call.shape == (length,))
+    counted = call.array(1 if weights is None else call.context.detach(weights)).expand(x.shape)
+    return b.scatter(b.constant(0, call.dtype, call.shape), convert(x, "int64"), counted, 0, True)
+
+
+@handles("searchsorted.Tensor", ignores="out_int32")
+def _search(call: Call, edges: Array, x: Array, *, right: bool, side: str | None = None) -> Array:
+    """The number of edges that each entry has passed. NaN has passed them all."""
+    require(edges.dtype == x.dtype != "bool" and nonnegative(_MAX_EDGES - edges.shape[-1]))
+    call.context.note("the boundaries of searchsorted and bucketize are sorted")
+    is_short = b.pointwise(
+        "lt" if right or side == "right" else "le", x.insert(-1), edges.insert(-2) if x.rank else edges
+    )
+    return call.array(b.reduce("sum", convert(negate(is_short), "int64"), [-1]))
+
+
+@handles("bucketize.Tensor", ignores="out_int32")
+def _bucketize(call: Call, x: Array, edges: Array, *, right: bool) -> Array:
+    return _search(call, edges, x, right=right)
+
+
+def _scatter_extreme(name: str, x: Array, index: Array, source: Array, k: int, include_self: bool) -> Array:
+    """Each place looks at every entry of the source, so this is only for small arrays."""
+    require(is_float(x.dtype) and index.shape[:k] + index.shape[k + 1 :] == x.shape[:k] + x.shape[k + 1 :])
+    require(nonnegative(_MAX_PAIRS - product(index.shape) * x.shape[k]))
+    x, index, source = (y.move(k, -1) for y in (x, convert(index, "int64"), _cropped(source, index.shape)))
+    hits = combine("eq", index.insert(-2), b.arange(x.shape[-1]).insert(1))
+    offered = b.where(hits, source.insert(-2), -math.inf if name == "max" else math.inf)
+    if include_self:
+        return b.reduce(name, b.concat([x.insert(-1), offered], -1), [-1]).move(-1, k)
+    return b.where(b.reduce("max", hits, [-1]), b.reduce(name, offered, [-1]), x).move(-1, k)
+
+
 def _scattered(call: Call, x: Array, index: Array, source: Array, k: int, add: bool) -> Array:
     if not add and b.value_of(source) is None:
         call.context.note("where a scatter writes twice to one place, the later value stays")
@@ -173,7 +213,9 @@ def _scattered(call: Call, x: Array, index: Array, source: Array, k: int, add: b
 def _scatter(
     call: Call, x: Array, dim: int, index: Array, source: Any, *, reduce: str | None = None, include_self: bool = True
 ) -> Array:
-    require(x.rank and x.rank == index.rank and reduce in (None, "add", "sum", "mean"))
+    require(x.rank and x.rank == index.rank and reduce in (None, "add", "sum", "mean", "amax", "amin"))
+    if reduce in ("amax", "amin"):
+        return _scatter_extreme(reduce[1:], x, index, source, dim % x.rank, include_self)
     if reduce == "mean" or not include_self:
         require(is_float(x.dtype))
         count = _scatter(call, b.constant(0, x.dtype, x.shape), dim, index, 1, reduce="sum")

@@ -83,6 +83,12 @@ def _sort(call: Call, x: Array, *, stable: bool = False, dim: int, descending: b
     return places if call.name == "argsort" else [b.take_along(x, places, dim), places]
 
 
+@handles("kthvalue", ignores="keepdim")
+def _kth(call: Call, x: Array, k: int, dim: int) -> list[Array]:
+    places = _ranked(x, k, dim, False, False, sorts=True).narrow(dim, k - 1, 1)
+    return [b.take_along(x, places, dim).reshape(call.shape), places.reshape(call.shape)]
+
+
 @handles("softmax _safe_softmax special_softmax log_softmax special_log_softmax")
 @handles("_softmax _log_softmax", ignores="half_to_float")
 def _softmax(call: Call, x: Array, dim: int) -> Array:

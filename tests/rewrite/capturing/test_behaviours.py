@@ -126,6 +126,12 @@ def test_a_path_that_only_export_takes_is_an_assumption():
     assert re.search(r"being compiled or exported, which it asks at test_behaviours.py:\d+", graph.assumptions[0])
 
 
+@pytest.mark.parametrize("ask", [lambda x: torch.is_grad_enabled(), lambda x: x.requires_grad])
+def test_a_branch_on_gradients_is_an_assumption(ask):
+    (line,) = capture(lambda x: x * 2 if ask(x) else x, (X,)).assumptions
+    assert "whether or not gradients are needed" in line
+
+
 CALLS = 0
 
 

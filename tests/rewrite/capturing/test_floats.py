@@ -71,4 +71,6 @@ def test_a_handler_cannot_overlook_an_argument():
     for function in (lambda call, x, dim: x, lambda call, x, *rest: x + rest[0]):
         with pytest.raises(TypeError, match="does not read"):
             Handler(function)
-    assert capture(lambda x: x.round(decimals=1), (WHOLE,)).opaque == ("aten.round.decimals",)
+    assert capture(lambda x: torch.searchsorted(x, x, sorter=x.argsort()), (WHOLE,)).opaque == (
+        "aten.searchsorted.Tensor",
+    )

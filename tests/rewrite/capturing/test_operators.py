@@ -279,6 +279,22 @@ SIGNALS = {
     "for_each": lambda x, y: (*torch._foreach_sub([x, y], [y, x], alpha=2), *torch._foreach_norm([x, y[0]], 1)),
     "for_each_in_place": lambda x, y: updated(x, y),
     "uneven_nearest": lambda image: [F.interpolate(image, (9, 4), mode=mode) for mode in ("nearest", "nearest-exact")],
+    "searches": lambda x, y: (
+        torch.searchsorted(x.sort().values, y, right=True),
+        torch.bucketize(x, torch.arange(3.0).double()),
+    ),
+    "bincount": lambda y: y[0, 0] * y.topk(2).indices.flatten().bincount(minlength=6),
+    "scatter_extremes": lambda x, y, i: [
+        y.scatter_reduce(2, i, x[..., :3] * 2, how, include_self=how == "amax") for how in ("amax", "amin")
+    ],
+    "rarer": lambda x, y: (
+        x.sinc(),
+        y.round(decimals=1),
+        x.fmax(y),
+        *y.kthvalue(2, 1),
+        x.detach().heaviside(y.detach()),
+    ),
+    "grid": lambda image, y: F.grid_sample(image, y.view(2, 4, 3, 2), align_corners=False),
     "tabulated": lambda x: x * torch.logspace(0, 1, 6, dtype=x.dtype) + torch.tril_indices(3, 3)[0],
 }
 GROUPS = (
