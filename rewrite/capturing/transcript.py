@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import linecache
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -29,6 +31,7 @@ from rewrite.capturing.slots import Slot
 Autocast: TypeAlias = Mapping[str, str | None]
 """For some types of device, the datatype that autocast gives, or None where it is turned off."""
 
+_ASSIGNMENT = re.compile(r"\s*(\w+) [-+*/]?= ")
 _STORED = ("parameter", "variable")
 
 
@@ -75,6 +78,14 @@ class TorchCall:
         return list(values_in([self.args, list(self.kwargs.values())]))
 
     @property
+    def is_reindexing(self) -> bool:
+        """Whether it only rearranges the entries of its first argument."""
+        source, result = self.args[0] if self.args else None, self.returned
+        if self.writes or not (isinstance(source, Value) and isinstance(result, Value)):
+            return False
+        return bool(source.array and result.array and source.array.wire is result.array.wire)
+
+    @property
     def results(self) -> list[Value]:
         return [*values_in(self.returned), *(write.after for write in self.writes)]
 
@@ -87,6 +98,8 @@ class Transcript:
     outputs: tuple[Value, ...] | None
     """None if making the calls again would not do all that the model does, as when it replaces a buffer."""
     placements: tuple[Placement, ...]
+    variables: Mapping[Origin, str]
+    """The names that the model's code gives to results."""
 
 
 def values_in(nested: Any) -> Iterator[Value]:
@@ -231,7 +244,7 @@ class Recorder:
         firsts = {x.variable: x.array for x in self._leaves}
         sources = {slot: firsts.get(x.variable) for slot, x in self._latest.items() if slot.role in _STORED}
         placed = placements(outputs, {slot: x.wire for slot, x in sources.items() if x}, view)
-        return Transcript(tuple(kept[::-1]), leaves, returned if is_complete else None, placed)
+        return Transcript(tuple(kept[::-1]), leaves, returned if is_complete else None, placed, _variables(kept))
 
 
 def followed(graph: Hypergraph, change: Callable[[Hypergraph], Hypergraph]) -> Hypergraph:
@@ -247,6 +260,20 @@ def followed(graph: Hypergraph, change: Callable[[Hypergraph], Hypergraph]) -> H
         (image,) = activations.pop(key, (None,))
         value.array = value.array if value in leaves else image
     return dataclasses.replace(changed, activations=activations)
+
+
+def _variables(last_first: Sequence[TorchCall]) -> dict[Origin, str]:
+    """Of the calls on a line that assigns to a variable, the last that computes anything takes its name."""
+    by_line: dict[tuple[str, str], Origin] = {}
+    for call in last_first:
+        if not call.is_reindexing:
+            by_line.setdefault((call.origin.module, call.origin.source), call.origin)
+    found = {}
+    for origin in by_line.values():
+        path, _, number = origin.source.rpartition(":")
+        if number.isdigit() and (target := _ASSIGNMENT.match(linecache.getline(path, int(number)))):
+            found[origin] = target[1]
+    return found
 
 
 def _is_fresh(op: OpOverload, call: TorchCall, returned: Sequence[Slot]) -> bool:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rewrite.lowering.code import Line, listed, needed, overwriting, releasing
+from rewrite.lowering.code import Line, inlining, listed, needed, overwriting, releasing
 from rewrite.lowering.writer import Writer
 
 _WORTH_DELETING, _WORTH_REUSING = 1 << 9, 1 << 16
 """The numbers of entries from which a dead value is deleted at once, and from which its memory is used again."""
 
 
-def finished(w: Writer, lines: Sequence[Line], level: int, outermost: bool = False) -> list[Line]:
-    """`lines` must end with whatever uses their results. The `outermost` block serves with and without autograd."""
+def finished(w: Writer, lines: Sequence[Line], level: int, reuse: bool = True, in_tiles: bool = False) -> list[Line]:
+    """`lines` must end with whatever uses their results. With `reuse`, they overwrite dead values if `in_place`."""
     lines = needed(lines, ())
     if w.compiled:
         lines = _compiled(w, lines, level)
-    elif not w.differentiable:
-        lines = needed(overwriting(lines, w.owned), ())
-    elif outermost:
-        lines = overwriting(lines, _larger(w, lines, _WORTH_REUSING), "in_place")
+    elif reuse:
+        victims = w.owned if in_tiles else _larger(w, lines, _WORTH_REUSING)
+        lines = inlining(overwriting(lines, victims, "in_place"))
     return releasing(lines, _larger(w, lines, _WORTH_DELETING))
 
 

@@ -7,6 +7,7 @@ import itertools
 import keyword
 import math
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,7 @@ from hypergraph.index import Atom, Floor, Ix, Symbol, nonnegative, terms_of
 
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*\b(?!=[^=])")
+_LONGEST = 96
 _BRACKETS = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
 
 
@@ -33,6 +35,8 @@ class Line:
     """Whether it has to run in its turn on every call, even if nothing uses its targets."""
     host: bool = False
     """Whether it has to stay outside torch.compile."""
+    is_view: bool = False
+    """Whether it only rearranges a variable, and so reads as well inside the line that uses it."""
     context: str = ""
     """The `with` items that it runs under."""
 
@@ -73,6 +77,11 @@ def quoted(text: str) -> str:
     """A string literal, in ASCII."""
     literal = ascii(text)
     return f'"{literal[1:-1]}"' if '"' not in text else literal
+
+
+def escaped(text: str) -> str:
+    """Any text as part of a comment, in ASCII and on one line."""
+    return ascii(text)[1:-1]
 
 
 def grouped(text: str) -> str:
@@ -125,10 +134,10 @@ def needed(lines: Sequence[Line], results: Iterable[str], effects: bool = True) 
     return kept[::-1]
 
 
-def overwriting(lines: Sequence[Line], victims: Container[str], condition: str = "") -> list[Line]:
+def overwriting(lines: Sequence[Line], victims: Container[str], condition: str) -> list[Line]:
     """The lines, each working in place where it can overwrite one of `victims` that was made here and is dead.
 
-    With a `condition`, the choice is made when the code runs.
+    They do so if `condition` holds when the code runs.
     """
     last = {name: k for k, line in enumerate(lines) for name in line.uses}
     owners: dict[str, set[str]] = {}
@@ -141,7 +150,7 @@ def overwriting(lines: Sequence[Line], victims: Container[str], condition: str =
                 until for owner in memory for name, until in needed_until.get(owner, {}).items() if name != victim
             )
             if victim in victims and memory <= owners.keys() and last[victim] == k and all(n < k for n in others):
-                line = replace(line, text=f"{text} if {condition} else {line.text}" if condition else text)
+                line = replace(line, text=f"{text} if {condition} else {line.text}", is_view=False)
                 break
         shared = set().union(*(owners.get(name, {name}) for name in line.shares))
         for name in line.targets:
@@ -150,6 +159,29 @@ def overwriting(lines: Sequence[Line], victims: Container[str], condition: str =
                 needed_until.setdefault(owner, {})[name] = last.get(name, -1)
         result.append(line)
     return result
+
+
+def inlining(lines: Sequence[Line]) -> list[Line]:
+    """The lines, with each view that is used once written where it is used, if that stays short."""
+    uses = Counter(name for line in lines for name in line.uses)
+    kept: dict[int, Line] = {}
+    waiting: dict[str, int] = {}
+    for k, line in enumerate(lines):
+        for name in () if line.body else names_in(line.text):
+            view = kept[waiting[name]] if name in waiting else None
+            if view and view.context == line.context and len(view.text) + len(line.text) - len(name) <= _LONGEST:
+                line = replace(line, text=_substituted(line.text, name, grouped(view.text)))
+                del kept[waiting.pop(name)]
+        if line.effect or not line.targets:
+            waiting.clear()  # A reshape may copy, so it has to come before a write.
+        elif line.is_view and uses[line.targets[0]] == 1:
+            waiting[line.targets[0]] = k
+        kept[k] = line
+    return list(kept.values())
+
+
+def _substituted(text: str, name: str, value: str) -> str:
+    return re.sub(f"{_STRING.pattern}|{_NAME.pattern}", lambda found: value if found[0] == name else found[0], text)
 
 
 def releasing(lines: Sequence[Line], large: set[str]) -> list[Line]:
@@ -174,6 +206,6 @@ def render(lines: Iterable[Line], depth: int = 0) -> list[str]:
         inner = depth + 1 if context else depth
         for line in group:
             text = f"{listed(line.targets)} = {line.text}" if line.targets else line.text
-            comment = f"  # {ascii(line.comment)[1:-1]}" if line.comment else ""
+            comment = f"  # {escaped(line.comment)}" if line.comment else ""
             rows += ["    " * inner + text + comment, *render(line.body, inner + 1)]
     return rows

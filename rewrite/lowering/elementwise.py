@@ -106,18 +106,18 @@ def pointwise(w: Writer, wire: Wire, name: str) -> Array:
         return _where(w, *wire.operands)
     xs = [w.read(x) for x in wire.operands]
     source = variable(xs[0])
-    if name == "copy" or (name == "detach" and not (w.differentiable and source)):
+    if name == "copy" or (name == "detach" and not source):
         return xs[0]
     if name == "detach":
         assert source is not None
         whole = xs[0].wire
         line = Line((), f"{source}.detach()", shares=(source,))
         return xs[0].over(w.assign(line, whole.shape, apart(range(len(whole.shape))), whole.dtype, owned=False))
-    if name == "exp" and w.depth and not w.differentiable and not w.compiled and _is_large_float32(xs[0]):
+    if name == "exp" and w.depth and not w.compiled and _is_large_float32(xs[0]):
         # On a CPU, `exp` can be several times slower than `exp2`, above all on the −∞ of a mask.
         return elementwise(w, f"({{0}} * {_LOG2_E}).exp2_()", xs, in_place={0: f"{{0}}.mul_({_LOG2_E}).exp2_()"})
     function = POINTWISE[name]
-    if name in _FIRST_AT_TIES and clamp_shares_ties() and w.differentiable and value_of(xs[1]) is None:
+    if name in _FIRST_AT_TIES and clamp_shares_ties() and value_of(xs[1]) is None:
         if value_of(xs[0]) is None:
             return elementwise(w, _FIRST_AT_TIES[name], xs)
         xs.reverse()

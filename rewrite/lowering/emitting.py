@@ -61,8 +61,10 @@ def checked(w: Writer, wire: Wire, label: str, text: str) -> str:
 
 def _weight(w: Writer, wire: Wire, key: str) -> Array:
     name = w.declare(key, 0)
-    text = checked(w, wire, key, f"weights[{quoted(key)}]")
-    w.stack[0].lines.append(Line((name,), text, shares=("weights",), host=True))
+    line = Line((name,), f"weights[{quoted(key)}]", shares=("weights",), host=True, is_view=True)
+    if wire.free:  # Those of fixed shape are checked together.
+        line.text = checked(w, wire, key, line.text)
+    w.stack[0].lines.append(line)
     return whole(name, wire.type)
 
 

@@ -1,7 +1,7 @@
 """Scans as Python loops.
 
-An outermost scan is written twice. One function fills preallocated outputs and works in place. The other is for
-autograd, and recomputes each tile in the backward pass.
+An outermost scan becomes a function. When no gradient is needed it fills preallocated outputs and works in place, and
+otherwise it recomputes each tile in the backward pass.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from hypergraph import build, ops
-from hypergraph.index import Ix, exact_quotient, nonnegative, symbols_of
+from hypergraph.index import exact_quotient, symbols_of
 from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.lowering.blocks import finished
@@ -48,7 +48,7 @@ Launcher: TypeAlias = Callable[[Writer, Wire, Sequence[Dims]], Kernel | None]
 def scan(w: Writer, wire: Wire, launcher: Launcher | None) -> Array:
     ports = [wire.sibling(port) for port in range(wire.ports)]
     if w.depth:
-        loop = _loop(w, wire, None)
+        loop = _loop(w, wire)
         w.stack[-1].lines += loop.lines
     else:
         loop = _outermost(w, wire, launcher)
@@ -64,33 +64,31 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
         if isinstance(before.op, ops.Contract):
             w.read(before.array)
     launcher = None if w.in_backward else launcher
-    with _function(w) as slow_lines:
+    with _function(w) as torch_lines:
         other = _for_gradients(w, wire) if launcher else None
-        slow = _loop(w, wire, None) if other is None else _instead(w, other)
-        slow_lines[:] = finished(w, [*slow_lines, *slow.lines, Line((), f"return {listed(slow.names)}")], 0)
-    w.differentiable = False
-    with _function(w) as fast_lines:
-        kernel = launcher(w, wire, slow.dims) if launcher else None
-        if kernel is None:
-            fast = _loop(w, wire, slow.dims)
-            fast_lines += [*fast.lines, Line((), f"return {listed(fast.names)}")]
-        fast_lines[:] = finished(w, [*fast_lines, *(kernel.lines if kernel else ())], 0)
-    w.differentiable = True
-    parameters = sorted(w.captured([*slow_lines, *fast_lines], 0))
+        loop = _loop(w, wire) if other is None else _instead(w, other)
+        ending = Line((), f"return {listed(loop.names)}")
+        torch_lines[:] = finished(w, [*torch_lines, *loop.lines, ending], 0, in_tiles=True)
+    with _function(w) as kernel_lines:
+        kernel = launcher(w, wire, loop.dims) if launcher else None
+        kernel_lines[:] = finished(w, [*kernel_lines, *kernel.lines], 0, reuse=False) if kernel else []
+    parameters = sorted(set(w.captured([*torch_lines, *kernel_lines], 0)) - {"in_place"})
     name = w.names.new("tiles")
-    if kernel and kernel.may_decline:
-        w.define(name, parameters, [*fast_lines, *slow_lines])
-        text = f"{name}({listed(parameters)})"
-    else:
+    if kernel and not kernel.may_decline:
         with_grad = w.names.new(f"{name}_with_grad")
-        w.define(name, parameters, fast_lines)
-        w.define(with_grad, parameters, slow_lines)
-        text = f"{'run_kernel' if kernel else 'run_loop'}({listed([name, with_grad, *parameters])})"
-    names = [w.declare("tiled", 0, wire.sibling(port).shape) for port in range(wire.ports)]
+        w.define(name, parameters, kernel_lines)
+        w.define(with_grad, parameters, [Line(("in_place",), "False"), *torch_lines])
+        text = f"run_kernel({listed([name, with_grad, *parameters])})"
+    else:
+        mode = Line(("in_place",), f"needs_no_record({listed(parameters)})")
+        w.define(name, parameters, [*kernel_lines, mode, *torch_lines])
+        text = f"{name}({listed(parameters)})"
+    hint = "tiled" if w.hint == wire.op.label else w.hint
+    names = [w.declare(hint, 0, wire.sibling(port).shape) for port in range(wire.ports)]
     carried = isinstance(wire.op, ops.Scan) and wire.op.carries
     shares = tuple(parameters) if carried else ()
     w.stack[0].lines.append(Line(tuple(names), text, comment, shares=shares, host=True))
-    return Loop([], names, slow.dims)
+    return Loop([], names, loop.dims)
 
 
 def _for_gradients(w: Writer, wire: Wire) -> Array | None:
@@ -132,7 +130,7 @@ def _is_even(op: ops.Scan) -> bool:
     return all(exact_quotient(high - low, op.step) is not None for high in op.highs for low in op.lows)
 
 
-def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
+def _loop(w: Writer, wire: Wire) -> Loop:
     op, level = wire.op, w.depth + 1
     assert isinstance(op, ops.Scan)
     needed, every_step = unguarded(wire) or (None, wire)
@@ -156,14 +154,14 @@ def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
     for slot, (x, name) in enumerate(zip(firsts, names, strict=True)):
         scope.values[build.carry(op, slot, x).wire] = held(name, x.shape, dims[slot], x.dtype)
 
-    recompute = w.differentiable and not w.checkpointed and _holds_a_tile(wire, op)
+    recompute = not w.checkpointed and _holds_a_tile(wire, op)
     w.checkpointed |= recompute
     w.stack.append(scope)
     w.compute(x.wire for x in results)
     values = [w.read(x) for x in results]
-    for slot, x in enumerate(values[op.carries :], op.carries):
+    for x in values[op.carries :]:
         order = layout([x], (k for k, n in enumerate(x.shape) if n != 1))
-        dims.append(wanted[slot] if wanted else apart(order if 0 in order else [0, *order]))
+        dims.append(apart(order if 0 in order else [0, *order]))
     parts = [view(w, x, d, full=True) + settle for x, d in zip(values, dims, strict=True)]
     if w.compiled:
         parts = [w.bind(text, "part") for text in parts]
@@ -178,20 +176,13 @@ def _loop(w: Writer, wire: Wire, wanted: Sequence[Dims] | None) -> Loop:
         port, at = wire.sibling(slot), [list(group) for group in dims[slot]].index([0])
         shape = extents(port.shape, dims[slot])
         names.append(w.declare("joined", level - 1, shape))
-        if w.differentiable:
-            pieces = w.declare("parts", level - 1, shape)
-            none = f"torch.empty({w.sizes((*shape[:at], 0, *shape[at + 1 :]))}, {w.made(port.dtype)})"
-            before.append(Line((pieces,), "[]" if nonnegative(port.shape[0] - 1) else f"[{none}]", host=True))
-            body.append(Line((), f"{pieces}.append({parts[slot]})"))
-            after.append(Line((names[-1],), f"torch.cat({pieces}, {at})", host=True))
-        else:
-            before.append(Line((names[-1],), f"torch.empty({w.sizes(shape)}, {w.made(port.dtype)})", host=True))
-            offset: Ix = op.start.ix - op.lows[0]
-            span = [":"] * at + [f"{w.spell(offset)}:{w.spell(offset + op.length)}"]
-            body.append(Line((), f"{names[-1]}[{listed(span)}] = {parts[slot]}"))
+        pieces = w.declare("parts", level - 1, shape)
+        before.append(Line((pieces,), f"Parts({w.sizes(shape)}, {at}, in_place, {w.made(port.dtype)})", host=True))
+        body.append(Line((), f"{pieces}.append({parts[slot]})"))
+        after.append(Line((names[-1],), f"{pieces}.joined()", host=True))
     if op.carries:
         body.append(Line((), f"{listed(names[: op.carries])} = {listed(parts[: op.carries])}"))
-    body = [*head, *finished(w, body, level)]
+    body = [*head, *finished(w, body, level, in_tiles=True)]
     w.stack.pop()
     w.levels |= dict.fromkeys(names, level - 1)
     limits = [_extreme("max", lows), _extreme("min", highs), op.step]
@@ -210,7 +201,7 @@ def _holds_a_tile(wire: Wire, op: ops.Scan) -> bool:
 
 
 def _checkpoint(w: Writer, body: list[Line], parts: list[str], level: int) -> tuple[list[Line], list[str]]:
-    lines = finished(w, [*body, Line((), f"return {listed(parts)}")], level)
+    lines = finished(w, [*body, Line((), f"return {listed(parts)}")], level, in_tiles=True)
     name, parameters = w.names.new("tile"), w.captured(lines, level)
     w.define(name, parameters, lines)
     results = [w.declare("part", level) for _ in parts]

@@ -49,12 +49,14 @@ def lower(
     keep: Sequence[str] = (),
     for_gradients: Mapping[Wire, Array] | None = None,
     own_calls: Literal["none", "unchanged", "all"] = "none",
+    account: Sequence[str] = (),
 ) -> Lowered:
     """Write a graph as code. `original` is the model that it came from, whose weights the module shares.
 
     The code returns the activations in `keep` after the outputs. `for_gradients` pairs kinds of scan with equal
     arrays for autograd to go through in their place. `own_calls` says which of the calls that a captured model made
     are made again: those whose edges are "unchanged", or "all" of them, for a graph that is just as it was captured.
+    `account` has the lines of a comment at the head of the file.
     """
     if backend not in BACKENDS:
         raise RewriteError(f"there is no backend called {backend!r}: choose from {', '.join(BACKENDS)}")
@@ -64,4 +66,4 @@ def lower(
     whole = dataclasses.replace(graph, outputs=(*graph.outputs, *kept), transcript=transcript)
     verbatim = own_calls == "all" and not keep and can_replay(graph)
     options = {"compiled": backend == "inductor", "freeze": freeze, "verbatim": verbatim}
-    return Lowered(graph, write(whole, launcher, for_gradients or {}, **options), original, keep)
+    return Lowered(graph, write(whole, launcher, for_gradients or {}, account, **options), original, keep)

@@ -60,6 +60,11 @@ class _Runner:
     def __init__(self, graph: Hypergraph, program: Program, model: object, keep: Sequence[str]) -> None:
         original = owner_of(model)
         self.program, self.signature, self.hooks = program, Signature.of(graph), Hooks(graph, keep, original)
+        layouts, signature = self.signature.arguments, self.signature
+        is_flat = signature.positional == len(layouts) and all(layout == ["tensor"] for layout in layouts)
+        self._arity = len(layouts) if is_flat else None
+        """How many arguments there are, if all are tensors. The generated code then checks all that there is to."""
+        self._returns_as_is = signature.result == ["tensor"] and not (keep or signature.afterwards)
         self.paths = {name: name.split(".") for name in program.weights}
         self.fixed: dict[str, str] = dict(graph.meta.get("fixed", {}))
         self.modes: list[tuple[list[str], bool]] = []
@@ -90,12 +95,17 @@ class _Runner:
                 warnings.warn(_OTHER_AUTOCAST, stacklevel=2)
             return self._original.run(module, args, kwargs)
         tracing = torch.compiler.is_compiling()
+        if self.program.is_verbatim and not (tracing or torch.is_grad_enabled()) and self._original.has_fast_path:
+            self.signature.flatten(args, kwargs)
+            return self._original.run(module, args, kwargs)
         for name in () if tracing else self.fixed:
             self._check_fixed(module, name)
         weights = {name: fetch(module, path) for name, path in self.paths.items()}
-        inputs = self.signature.flatten(args, kwargs)
+        inputs = args if len(args) == self._arity and not kwargs else self.signature.flatten(args, kwargs)
         options = {"folded": self._fold(weights)} if self.program.folds and not tracing else {}
         results = self._code.forward(weights, *inputs, **options)
+        if self._returns_as_is:
+            return results
         results = list(results) if isinstance(results, tuple) else [results]
         results = self.hooks.fire(module, results)
         self.signature.store(args, kwargs, inputs, results)

@@ -30,27 +30,43 @@ class Original:
 
     def __init__(self, model: Any) -> None:
         is_torch = callable(model) and not isinstance(model, torch.export.ExportedProgram) and not _is_term(model)
-        self._model = model if is_torch else None
+        self._model: Any = model if is_torch else None
+        owner = owner_of(model)
+        modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
+        self._paths = [name.split(".") for name in _tensor_names(owner)] if modules else []
+        self._fused = [m for m in modules if isinstance(m, nn.MultiheadAttention) and m.batch_first]
+        self._evaluating = [m for m in modules if not m.training]
 
     @property
     def can_run(self) -> bool:
         return self._model is not None
 
+    @property
+    def has_fast_path(self) -> bool:
+        """Whether, without gradients, torch may run attention layers by fused calls that it hides from a trace."""
+        return any(not m.training for m in self._fused) and not any(m.training for m in self._evaluating)
+
     def __deepcopy__(self, memo: object) -> Original:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_model": None}
+        return {"_model": None, "_fused": [], "_evaluating": []}
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the model with the weights that `module` has now."""
         owner, replaced = owner_of(self._model), {}
         if isinstance(owner, nn.Module):
-            held = [*owner.named_parameters(remove_duplicate=False), *owner.named_buffers(remove_duplicate=False)]
-            ours = ((name, value, fetch(module, name.split("."))) for name, value in held)
-            replaced = {f"owner.{name}": new for name, old, new in ours if new is not None and new is not old}
-        call = _Call(self._model)
-        return torch.func.functional_call(call, replaced, args, kwargs) if replaced else call(*args, **kwargs)
+            for path in self._paths:
+                if (own := fetch(module, path)) is not None and own is not fetch(owner, path):
+                    replaced[".".join(["owner", *path])] = own
+        if replaced:
+            return torch.func.functional_call(_Call(self._model), replaced, args, kwargs)
+        return self._model(*args, **kwargs)
+
+
+def _tensor_names(module: Any) -> list[str]:
+    held = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    return [name for name, _ in held]
 
 
 def _is_term(model: object) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,40 +13,16 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import linear_in, symbols_of
 from hypergraph.wire import Array, Wire
-from rewrite.lowering import runtime
 from rewrite.lowering.blocks import finished
-from rewrite.lowering.code import Line, Names, listed, names_in, needed, quoted, render, tupled
+from rewrite.lowering.code import Line, Names, listed, needed, quoted, render, tupled
 from rewrite.lowering.emitting import checked, emit
-from rewrite.lowering.kernels.c import runtime as c_runtime
+from rewrite.lowering.file import RESERVED, assembled
 from rewrite.lowering.loops import Launcher
 from rewrite.lowering.outputs import before_update, returning, stored_and_returned
 from rewrite.lowering.replaying import autocast_context, replay_all
 from rewrite.lowering.scopes import whole
 from rewrite.lowering.writer import Writer
 
-_HELPERS = {
-    name: value
-    for module in (runtime, c_runtime)
-    for name, value in vars(module).items()
-    if getattr(value, "__module__", "") == module.__name__
-}
-"""A helper may call only those before it."""
-_LIBRARIES = "base64 bisect contextlib ctypes functools hashlib math operator os shlex".split()
-_LIBRARIES += "subprocess sys tempfile warnings zlib".split()
-_IMPORTS = {
-    **{name: f"import {name}" for name in _LIBRARIES},
-    "Callable": "from collections.abc import Callable",
-    "Sequence": "from collections.abc import Sequence",
-    "Any": "from typing import Any\n",
-    "torch": "import torch",
-    "F": "import torch.nn.functional as F",
-    "recomputed": "import torch.utils.checkpoint",
-    "triton": "import triton\nimport triton.language as tl",
-}
-_RESERVED = [*_HELPERS, *_IMPORTS, "tl", "BFLOAT16", "Refusal", "WEIGHTS", "forward", "fold", "folded"]
-_RESERVED += ["weights", "device", "dtype", "in_place", "INTERPRETED", "C_HEADER"]
-_UPCAST_FOR = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "recip", "sin", "cos", "pow"}
-"""Models work around these in float32, and a float32 graph no longer shows where."""
 _TINY = {"float16": 2.0**-14, "bfloat16": 2.0**-126, "float32": 2.0**-126, "float64": 0.0}
 
 
@@ -67,28 +42,19 @@ def write(
     graph: Hypergraph,
     launcher: Launcher | None,
     for_gradients: Mapping[Wire, Array],
+    account: Sequence[str],
     *,
     compiled: bool,
     freeze: bool,
     verbatim: bool,
 ) -> Program:
     """With `verbatim`, the code is the graph's transcript. Otherwise that, if there is one, gives what it can."""
-    leaves = [*graph.inputs, *graph.weights.values()]
-    floats = {wire.dtype for wire in leaves if is_float(wire.dtype)}
+    floats = {wire.dtype for wire in (*graph.inputs, *graph.weights.values()) if is_float(wire.dtype)}
     floating = floats.pop() if len(floats) == 1 and floats <= _TINY.keys() else None
-    w = Writer(graph, Names(_RESERVED), floating, functools.partial(emit, launcher=launcher))
+    w = Writer(graph, Names(RESERVED), floating, functools.partial(emit, launcher=launcher))
     w.compiled, w.for_gradients = compiled, for_gradients
-    given = graph.meta.get("input_names", ())
-    labels = [str(given[k]) if k < len(given) else f"x{k}" for k in range(len(graph.inputs))]
-    parameters = [w.names.new(label) for label in labels]
-    texts = dict(zip(graph.inputs, parameters, strict=True))
-    texts |= {wire: f"weights[{quoted(name)}]" for name, wire in graph.weights.items()}
-    top = w.stack[0]
-    top.lines += _sizes(w, graph, texts)
-    for wire, label, name in zip(graph.inputs, labels, parameters, strict=True):
-        w.levels[name] = 0
-        top.lines.append(Line((), checked(w, wire, f"input {label}", name)))
-        top.values[wire] = whole(name, wire.type)
+    weights = {wire: f"weights[{quoted(name)}]" for name, wire in graph.weights.items()}
+    inputs = _take_inputs(w, weights)
     places: list[str] = []
     if verbatim:
         ending = [returning(replay_all(w, graph.transcript))]
@@ -98,25 +64,36 @@ def write(
             w.use_own_calls()
         w.compute([*(x.wire for x in graph.results), *graph.effects])
         ending = stored_and_returned(w, places, freeze)
-    lines = [*top.lines, *ending]
-    safe = _safe_dtypes(graph, floating, any("@triton.jit" in text for text in w.definitions))
-    fold, lines = _split(w, lines, [*parameters, *places]) if freeze and not verbatim else ([], lines)
-    functions = []
+    lines = [*w.stack[0].lines, *ending]
+    fold, lines = _split(w, lines, [*inputs.values(), *places]) if freeze and not verbatim else ([], lines)
+    tables = {t.op.digest: t for t in graph.wires if isinstance(t.op, ops.Table) and t.op.data is None}
+    read = graph.weights | tables
+
+    def function(head: str, texts: dict[Wire, str], body: list[Line], about: Sequence[Line] = ()) -> str:
+        body = [*about, *_opening(w, texts, body, has_weights=bool(read)), *_as_captured(graph, body, verbatim)]
+        return "\n".join(render([Line((), f"def {head}:", body=body)]))
+
+    parameters = ["weights", *inputs.values(), *(["*, folded=None"] if fold else [])]
+    functions = [function(f"forward({listed(parameters)})", inputs | weights, finished(w, lines, 0))]
     if fold:
-        own = {wire: text for wire, text in texts.items() if wire not in graph.inputs}
-        head = Line((), "def fold(weights):", body=[Line((), '"""The work that depends on the weights alone."""')])
-        head.body += _opening(own, floating, safe, fold) + _as_captured(graph, finished(w, fold, 0), verbatim)
-        functions.append("\n".join(render([head])))
-    head = Line((), f"def forward({listed(['weights', *parameters, *['*, folded=None'] * bool(fold)])}):")
-    body = finished(w, lines, 0, outermost=True)
-    head.body = _opening(texts, floating, safe, body) + _as_captured(graph, body, verbatim)
-    functions.append("\n".join(render([head])))
-    read = dict(graph.weights) | {
-        t.op.digest: t for t in graph.wires if isinstance(t.op, ops.Table) and t.op.data is None
-    }
-    appendix = "".join(f"\n\n{name} = {text}\n" for name, text in w.appendix.items())
-    source = _file(read, [*w.definitions, *functions]) + appendix
+        about = Line((), '"""The work that depends on the weights alone."""')
+        functions.append(function("fold(weights)", weights, finished(w, fold, 0, reuse=False), [about]))
+    source = assembled(account, [*functions, *w.definitions], read, w.appendix)
     return Program(source, tuple(w.notes), tuple(read), bool(fold), verbatim)
+
+
+def _take_inputs(w: Writer, weights: dict[Wire, str]) -> dict[Wire, str]:
+    """Read the free sizes and check the arguments. Returns the parameter for each input."""
+    graph, top = w.graph, w.stack[0]
+    given = graph.meta.get("input_names", ())
+    labels = {wire: str(given[k]) if k < len(given) else f"x{k}" for k, wire in enumerate(graph.inputs)}
+    inputs = {wire: w.names.new(label) for wire, label in labels.items()}
+    top.lines += _sizes(w, graph, inputs | weights)
+    for wire, name in inputs.items():
+        w.levels[name] = 0
+        top.lines.append(Line((), checked(w, wire, f"input {labels[wire]}", name)))
+        top.values[wire] = whole(name, wire.type)
+    return inputs
 
 
 def _sizes(w: Writer, graph: Hypergraph, texts: dict[Wire, str]) -> list[Line]:
@@ -135,11 +112,16 @@ def _sizes(w: Writer, graph: Hypergraph, texts: dict[Wire, str]) -> list[Line]:
     return lines
 
 
-def _opening(texts: dict[Wire, str], floating: str | None, safe: Sequence[str], body: Sequence[Line]) -> list[Line]:
-    lines = []
-    if floating is not None:
-        text = next((text for wire, text in texts.items() if wire.dtype == floating), "None")
-        lines.append(Line(("dtype",), f"dtype_of({listed([text, *(f'torch.{name}' for name in safe)])})"))
+def _opening(w: Writer, texts: dict[Wire, str], body: Sequence[Line], has_weights: bool) -> list[Line]:
+    """The lines that give a function the `dtype`, `device` and `in_place` that it uses, and check the weights."""
+    lines, converted = [], "{}"
+    if w.floating is not None:
+        text = next((text for wire, text in texts.items() if wire.dtype == w.floating), "None")
+        safe = (f"torch.{name}" for name in _safe_dtypes(w, w.floating))
+        lines.append(Line(("dtype",), f"dtype_of({listed([text, *safe])})"))
+        converted = f"{{torch.{w.floating}: dtype}}"
+    if has_weights:
+        lines.append(Line((), f"expect_weights(weights, {converted})"))
     # A tensor with no dimensions may be on the CPU beside others that are not.
     first = min(texts, key=lambda wire: not wire.shape, default=None)
     text = "torch.get_default_device()" if first is None else f'getattr({texts[first]}, "device", None)'
@@ -147,22 +129,28 @@ def _opening(texts: dict[Wire, str], floating: str | None, safe: Sequence[str], 
     return needed(lines, (name for line in body for name in line.uses))
 
 
-def _safe_dtypes(graph: Hypergraph, floating: str | None, kernels: bool) -> list[str]:
+def _safe_dtypes(w: Writer, floating: str) -> list[str]:
     """The datatype of the graph's floats, then those that it can be converted to and still be as the model would."""
-    found = [wire.op for wire in graph.wires]
-    loops = [op for op in found if isinstance(op, ops.Scan)]
-    if floating is None or graph.opaque or (kernels and loops):
-        return [floating] if floating else []
+    if w.graph.opaque or any(text.startswith("@triton.jit") for text in w.definitions):
+        return [floating]
+    found = [wire.op for wire in w.graph.wires]
     numbers = [abs(float(op.value)) for op in found if isinstance(op, ops.Constant) and is_float(op.type.dtype)]
-    fragile = any(op.carries for op in loops) or any(isinstance(op, ops.Table) for op in found)
-    fragile |= any(isinstance(op, ops.Map) and op.name in _UPCAST_FOR for op in found)
+    is_fragile = any(map(_is_fragile, found))
 
     def holds(name: str) -> bool:
         if name == "float64" or (name == "float32" and floating != "float64"):
             return True
-        return not fragile and all(x == 0 or not x < math.inf or _TINY[name] <= x <= -LOWEST[name] for x in numbers)
+        in_range = all(x == 0 or not x < math.inf or _TINY[name] <= x <= -LOWEST[name] for x in numbers)
+        return in_range and not is_fragile
 
     return [floating, *(name for name in _TINY if name != floating and holds(name))]
+
+
+def _is_fragile(op: ops.Op) -> bool:
+    """Whether a 16-bit model would work around this in float32. A float32 graph no longer shows where."""
+    if isinstance(op, ops.Map):
+        return op.function.partial or op.name in ("sin", "cos")
+    return isinstance(op, ops.Table) or (isinstance(op, ops.Scan) and op.carries > 0)
 
 
 def _as_captured(graph: Hypergraph, body: list[Line], verbatim: bool) -> list[Line]:
@@ -190,29 +178,6 @@ def _split(w: Writer, lines: list[Line], inputs: Sequence[str]) -> tuple[list[Li
     if not kept:
         return [], lines
     fold = [*needed(lines, kept, effects=False), Line((), f"return {tupled(kept)}")]
-    unpack = Line(tuple(kept), "(folded or fold(weights))" + "[0]" * (len(kept) == 1), shares=("weights",), host=True)
+    only = "[0]" if len(kept) == 1 else ""
+    unpack = Line(tuple(kept), f"(folded or fold(weights)){only}", shares=("weights",), host=True)
     return fold, [unpack, *rest]
-
-
-def _file(weights: dict[str, Wire], definitions: Sequence[str]) -> str:
-    wanted = {"Model", "torch", *(name for text in definitions for name in _names(text))}
-    helpers: list[str] = []
-    for name in reversed(_HELPERS):
-        if name in wanted:
-            helpers.insert(0, inspect.getsource(_HELPERS[name]).rstrip())
-            wanted.update(_names(helpers[0]))
-    rows = []
-    for name, wire in weights.items():
-        shape = tupled(wire.shape) if all(isinstance(n, int) for n in wire.shape) else None
-        rows.append(f"    {quoted(name)}: ({shape}, torch.{wire.dtype}),\n")
-    head = [
-        '"""Generated by hypergraph-rewrite. Call `forward(state_dict, *inputs)`, or use `Model`."""',
-        "\n".join(text for name, text in _IMPORTS.items() if name in wanted),
-        "Refusal = ValueError\n" + ("WEIGHTS = {\n" + "".join(rows) + "}" if rows else "WEIGHTS = {}"),
-    ]
-    # Tables are made on import, so the helpers come first.
-    return "\n\n\n".join(["\n\n".join(head), *helpers, *definitions]) + "\n"
-
-
-def _names(text: str) -> set[str]:
-    return {name for row in text.splitlines() for name in names_in(row)}

@@ -17,7 +17,7 @@ from rewrite.lowering.matching import Match
 from rewrite.lowering.scopes import whole
 from rewrite.lowering.spelling import spelled
 from rewrite.lowering.views import inverse, tensor
-from rewrite.lowering.writer import Writer
+from rewrite.lowering.writer import Writer, comment_on
 
 
 def autocast_context(state: Autocast) -> list[str]:
@@ -118,9 +118,10 @@ def _line(
 ) -> Line:
     operands = [text_of(x) for x in call.operands]
     line = Line((), spelled(w, call, text_of, name), context=listed(context), effect=bool(call.effects))
-    line.comment = " ".join(filter(None, (call.origin.module, call.origin.source.rpartition("/")[2])))
+    line.comment = comment_on(call.origin)
     line.host = any(x.array is None for x in (*call.operands, *call.results))
     if not (call.is_fresh or name):
+        line.is_view = call.is_reindexing
         line.shares = tuple(variable for text in operands for variable in names_in(text) if variable in w.levels)
     elif call.is_pointwise and _can_overwrite(w, call, operands):
         in_place = call.name if name else _sibling(call.name, lambda operator: f"{operator}_")
@@ -146,8 +147,7 @@ def _declare(w: Writer, hint: str, value: Value, shares: Sequence[str] = ()) -> 
 
 def _append(w: Writer, line: Line, call: TorchCall, returned: Any, fresh: bool = False) -> dict[Value, str]:
     """Give a line a variable for each of the values that it returns, nested as they are."""
-    module = call.origin.module.rpartition(".")[2]
-    hint = module if module.isidentifier() and call.is_fresh and not call.is_pointwise else call.origin.label
+    hint = w.name_for(call.origin)
     names = {value: _declare(w, hint, value, line.shares) for value in values_in(returned)}
     if fresh or call.is_fresh:
         w.owned.update(names.values())

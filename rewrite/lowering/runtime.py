@@ -26,6 +26,12 @@ def expect(name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any
     return x
 
 
+def expect_weights(weights: dict[str, Any], converted: dict[torch.dtype, torch.dtype]) -> None:
+    for name, (shape, made_for) in WEIGHTS.items():
+        if shape is not None:
+            expect(name, weights.get(name), shape, converted.get(made_for, made_for))
+
+
 def size_of(name: str, x: Any, dim: int, scale: int = 1, offset: int = 0, low: int = 0, high: int | None = None) -> Any:
     """The size `n` for which `x.shape[dim]` is `scale * n + offset`."""
     if not isinstance(x, torch.Tensor) or x.dim() <= dim:
@@ -134,15 +140,34 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor
 
 def recomputed(tile: Callable[..., Any], *args: Any) -> Any:
     """`tile(*args)`, which runs again in the backward pass so that nothing inside it is stored."""
-    if torch.compiler.is_exporting():
+    if not needs_grad(*args) or torch.compiler.is_exporting():
         return tile(*args)
     return torch.utils.checkpoint.checkpoint(tile, *args, use_reentrant=False, preserve_rng_state=False)
 
 
-def run_loop(fast: Callable[..., Any], with_grad: Callable[..., Any], *args: Any) -> Any:
+def needs_no_record(*args: Any) -> bool:
+    """Whether a loop over these may work in place."""
     if is_autocast(next((x.device for x in args if isinstance(x, torch.Tensor)), None)):
-        raise Refusal("a tiled loop cannot run under autocast. Convert the model to 16 bits, then optimise it.")
-    return (with_grad if needs_grad(*args) or torch.compiler.is_exporting() else fast)(*args)
+        raise Refusal("this tiled loop was not made for autocast. Optimise the model inside `with torch.autocast`.")
+    return not (needs_grad(*args) or torch.compiler.is_exporting())
+
+
+class Parts:
+    """What the steps of a loop give, end to end along `dim`. Autograd would copy a preallocated whole at each step."""
+
+    def __init__(self, shape: tuple[int, ...], dim: int, in_place: bool, **options: Any) -> None:
+        self.dim, self.filled, self.in_place = dim, 0, in_place
+        self.parts = [torch.empty(shape, **options)] if in_place or not shape[dim] else []
+
+    def append(self, part: torch.Tensor) -> None:
+        if self.in_place:
+            self.parts[0].narrow(self.dim, self.filled, part.shape[self.dim]).copy_(part)
+            self.filled += part.shape[self.dim]
+        else:
+            self.parts.append(part)
+
+    def joined(self) -> torch.Tensor:
+        return self.parts[0] if self.in_place else torch.cat(self.parts, self.dim)
 
 
 class Recompute(torch.autograd.Function):
@@ -206,20 +231,33 @@ def run_kernel(kernel: Callable[..., Any], with_grad: Callable[..., Any], *args:
         return kernel(*args)
 
 
+def blank_weight(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """What a weight holds until it is loaded: NaN, or the largest integer."""
+    is_integer = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+    return torch.full(shape, torch.iinfo(dtype).max if is_integer else torch.nan, dtype=dtype)
+
+
 class Model(torch.nn.Module):
-    """`forward` with weights of its own, under the original's `state_dict` names. They start as zeros."""
+    """`forward` with weights of its own, under the original's `state_dict` names. Pass them here, or load them."""
 
     def __init__(self, state_dict: dict[str, torch.Tensor] | None = None) -> None:
         super().__init__()
         for name, (shape, dtype) in WEIGHTS.items():
             if state_dict is None and shape is None:
                 raise Refusal(f"the shape of {name} is not fixed, so Model needs a state_dict")
-            value = torch.zeros(shape or (), dtype=dtype) if state_dict is None else state_dict[name].detach()
+            value = blank_weight(shape or (), dtype) if state_dict is None else state_dict[name].detach()
             *path, last = name.split(".")
             owner: Any = self
             for part in path:
                 owner = owner._modules.setdefault(part, torch.nn.Module())
             owner._parameters[last] = torch.nn.Parameter(value, value.is_floating_point())
+        self._may_be_blank = state_dict is None
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        return forward(dict(self.named_parameters(remove_duplicate=False)), *inputs)
+        weights = dict(self.named_parameters(remove_duplicate=False))
+        for name, x in weights.items() if self._may_be_blank else ():
+            can_tell = x.numel() and not x.is_meta and x.dtype != torch.bool
+            if can_tell and ((x != x) | (x == blank_weight((), x.dtype))).all():
+                raise Refusal(f"the weight {name} was never loaded. Use Model(state_dict), or call load_state_dict.")
+        self._may_be_blank = False
+        return forward(weights, *inputs)

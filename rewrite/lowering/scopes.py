@@ -38,7 +38,7 @@ class Scopes:
         self.floating = floating
         """The datatype that is spelt `dtype`, and so follows the arguments."""
         self.stack = [Scope()]
-        self.levels: dict[str, int] = {"device": 0, "dtype": 0}
+        self.levels: dict[str, int] = {"device": 0, "dtype": 0, "in_place": 0}
         self.counts: dict[str, float] = {}
         """The number of entries that each variable keeps alive."""
         self.owned: set[str] = set()
@@ -92,7 +92,7 @@ class Scopes:
         scope = self.stack[level]
         if text not in scope.bound:
             scope.bound[text] = self.declare(hint, level, shape, shares)
-            scope.lines.append(Line((scope.bound[text],), text, shares=tuple(shares)))
+            scope.lines.append(Line((scope.bound[text],), text, shares=tuple(shares), is_view=bool(shares)))
         return scope.bound[text]
 
     def assign(self, line: Line | str, shape: Shape, dims: Dims, dtype: str, owned: bool = True) -> Array:

@@ -158,7 +158,8 @@ class _Chain:
 
     def _name(self) -> None:
         shares = [self.source] if self.source else []
-        self.text = self.scopes.bind(self.text, f"{self.source or 'index'}_view", self.written, shares)
+        role = "tile" if self.scopes.level(self.text) else "view"
+        self.text = self.scopes.bind(self.text, f"{self.source or 'index'}_{role}", self.written, shares)
 
     def _write(self, suffix: str, shape: Sequence[Ix]) -> None:
         if self.scopes.level(suffix) > self.scopes.level(self.text):

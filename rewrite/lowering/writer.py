@@ -12,7 +12,7 @@ from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.dtypes import is_float
 from hypergraph.exact import Exact
-from hypergraph.graph import Hypergraph
+from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import positions, symbols_of
 from hypergraph.wire import Array, Wire, ordered, walk
 from rewrite.lowering.code import Line, Names, listed, render
@@ -34,8 +34,6 @@ class Writer(Scopes):
         self.appendix: dict[str, str] = {}
         """Long string literals, such as C source, by the names that the end of the file gives them."""
         self.notes: list[str] = []
-        self.differentiable = True
-        """Whether autograd may be recording the code that is being written."""
         self.checkpointed = False
         self.for_gradients: Mapping[Wire, Array] = {}
         self.in_backward = False
@@ -112,10 +110,15 @@ class Writer(Scopes):
         outer = self.hint, self.comment
         origin = self.graph.origins.get(wire)
         product = isinstance(wire.op, ops.Contract) and wire.operands[0].rank == wire.degree
-        self.hint = origin.label if origin else "product" if product else wire.op.label
-        self.comment = " ".join(filter(None, (origin.module, origin.source.rpartition("/")[2]))) if origin else ""
+        self.hint = self.name_for(origin) if origin else "product" if product else wire.op.label
+        self.comment = comment_on(origin) if origin else ""
         self.home(wire).values[wire] = self._emit(self, wire)
         self.hint, self.comment = outer
+
+    def name_for(self, origin: Origin) -> str:
+        """What the model calls a result: the variable that it assigns it to, or else its operator."""
+        variables = self.graph.transcript.variables if self.graph.transcript else {}
+        return str(variables.get(origin, origin.label))
 
     def read(self, x: Array) -> Array:
         """`x` as a reindexing of a variable, a constant or positions."""
@@ -159,6 +162,10 @@ class Writer(Scopes):
         made = {name for line in lines for name in line.assigns}
         names = dict.fromkeys(name for line in lines for name in line.uses if name not in made)
         return [name for name in names if self.levels.get(name, level + 1) <= level]
+
+
+def comment_on(origin: Origin) -> str:
+    return " ".join(filter(None, (origin.module, origin.source.rpartition("/")[2])))
 
 
 def output_orders(graph: Hypergraph) -> list[Sequence[int]]:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hypergraph import ops
+from hypergraph.graph import Hypergraph
+from rewrite.capturing import Signature
+from rewrite.capturing.python_state import PythonState
+from rewrite.lowering.original import Original
 from rewrite.optimising.cost import duration
 from rewrite.optimising.form import Form
 from rewrite.optimising.measuring import obstacle, seconds_per_call
 from rewrite.optimising.optimiser import Optimiser, Priced
 
-_ERROR = 2.0
-"""A predicted gain of less than this factor may be a loss."""
+_ERROR, _GROSS_ERROR = 2.0, 5.0
+"""A predicted gain of less than the first factor may be a loss, and now and then one of less than the second is."""
 _HOPE = 0.85
 """A form whose predicted gain is below this is not given the chance to be faster."""
-_SHORTEST, _LONGEST = 3e-4, 2.0
-"""The predicted seconds of an original that can be timed: a shorter call is noise, and a longer one takes too long."""
+_SHORTEST, _QUICK, _LONGEST = 3e-4, 0.2, 2.0
+"""Predicted seconds of the original. A shorter call is noise, a quick one is cheap to time, and a longer one is not."""
 _TO_OVERRULE_GAIN, _TO_OVERRULE_LOSS = 0.98, 1.08
 """The measured gains from which the prediction gives way. Between them it stands, so that noise changes nothing."""
 _ROUNDS, _SECONDS = 9, 1.5
-"""Timing stops after this many rounds, or after the first two once it has taken this long."""
+"""Timing stops after this many rounds, or once it has taken this long."""
 
 
 def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None:
@@ -30,17 +35,39 @@ def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None
     if original is None or optimiser.kernels:
         return next(optimiser.finished(candidates), None)
     place, can_time = candidates.index(original), _can_time(optimiser, original)
-    ahead, behind = candidates[:place], candidates[place + 1 :]
-    hopeful = [*ahead, *(c for c in behind if can_time and _may_be_underrated(c, optimiser))]
+    ahead, behind = list(candidates[:place]), candidates[place + 1 :]
+    if _has_rolled_loops(optimiser.graph):
+        # A loop is better kept than its thousands of calls.
+        ahead += [c for c in behind if c.cost.seconds * _HOPE <= original.cost.seconds]
+    hopeful = [*ahead, *(c for c in behind if can_time and c not in ahead and _may_be_underrated(c, optimiser))]
+    reason = "no form is predicted to be faster than the model's own calls"
     for candidate in hopeful:
-        for form in optimiser.finished([candidate]):
-            is_sure = original.cost.seconds > _ERROR * form.cost.seconds and not optimiser.is_guess(form.graph)
-            if is_sure or not can_time:
-                return form
-            (plain,) = optimiser.finished([original])
-            return _faster(optimiser, form, plain, _TO_OVERRULE_GAIN if candidate in ahead else _TO_OVERRULE_LOSS)
-    (plain,) = optimiser.finished([original])
-    return _noted(plain, "nothing was gained: no form is predicted to be faster than the model's own calls")
+        if (form := next(optimiser.finished([candidate]), None)) is None:
+            continue
+        if not can_time or _is_sure(optimiser, candidate):
+            return form
+        times = _timed(optimiser, original, form)
+        if times is None:
+            return _noted(form, "not timed against the original, as that fails on the example")
+        before, after = map(duration, times)
+        if times[0] >= times[1] * (_TO_OVERRULE_GAIN if candidate in ahead else _TO_OVERRULE_LOSS):
+            return _noted(form, f"measured {after}, against {before} for the original")
+        reason = f"the original took {before}, and the best form {after}"
+        break
+    return _noted(next(optimiser.finished([original])), f"nothing was gained: {reason}")
+
+
+def _is_sure(optimiser: Optimiser, candidate: Priced) -> bool:
+    before, graph = optimiser.original_cost.seconds, candidate.proof.right
+    if len(candidate.unfused.opaque) < len(optimiser.graph.opaque) and optimiser.options.rules:
+        return True  # The user's rule removes a call, which is what it was given for.
+    error = _GROSS_ERROR if before < _QUICK else _ERROR
+    return before > error * candidate.cost.seconds and not optimiser.is_guess(graph)
+
+
+def _has_rolled_loops(graph: Hypergraph) -> bool:
+    has_loops = any(isinstance(w.op, ops.Scan) for w in graph.wires)
+    return has_loops and graph.transcript is not None and len(graph.transcript.calls) > len(graph.wires)
 
 
 def _may_be_underrated(candidate: Priced, optimiser: Optimiser) -> bool:
@@ -60,24 +87,36 @@ def _can_time(optimiser: Optimiser, original: Priced) -> bool:
     return is_quick and runs_as_written and original.cost.peak_bytes < 2 << 30 and obstacle(optimiser) is None
 
 
-def _faster(optimiser: Optimiser, form: Form, plain: Form, least_gain: float) -> Form:
+def _timed(optimiser: Optimiser, original: Priced, form: Form) -> list[float] | None:
+    """The least time of a call to the original and to the form. They take turns, so that noise slows both alike."""
     optimiser.progress("timing the form against the original")
-    runs = [optimiser.trial.runner(f.source) for f in (plain, form)]
+    state = PythonState(optimiser.source)
+    runs = [_baseline(optimiser, original), optimiser.trial.runner(form.source)]
+    times, start = [math.inf, math.inf], time.perf_counter()
     try:
-        runs[0]()
+        for turn in range(_ROUNDS):
+            for k, run in enumerate(runs):
+                times[k] = min(times[k], seconds_per_call(run, optimiser.costs.target.gpu))
+            # The first round warms the caches and builds the kernels.
+            is_clear = turn > 0 and max(times) > _ERROR * min(times)
+            if is_clear or (turn > 1 and time.perf_counter() - start > _SECONDS):
+                break
     except (RuntimeError, IndexError):
-        return _noted(form, "not timed against the original, as that fails on the example")
-    runs[1]()
-    times, start = [float("inf")] * 2, time.perf_counter()
-    for turn in range(_ROUNDS):
-        if turn >= 2 and (time.perf_counter() - start > _SECONDS or max(times) > _ERROR * min(times)):
-            break
-        gpu = optimiser.costs.target.gpu
-        times = [min(best, seconds_per_call(run, gpu)) for best, run in zip(times, runs, strict=True)]
-    before, after = map(duration, times)
-    if times[0] >= least_gain * times[1]:
-        return _noted(form, f"measured {after}, against {before} for the model's own calls")
-    return _noted(plain, f"nothing was gained: the model's own calls took {before}, and the best form {after}")
+        if times[0] < math.inf:
+            raise
+        return None
+    finally:
+        state.restore()
+    return times
+
+
+def _baseline(optimiser: Optimiser, original: Priced) -> Callable[[], object]:
+    """A call of the model itself where its own calls would not do: they miss a fast path, or take long to write."""
+    graph, model = optimiser.graph, Original(optimiser.source)
+    leaves_no_trace = not (graph.updates or Signature.of(graph).afterwards or optimiser.keep)
+    if model.can_run and leaves_no_trace and (model.has_fast_path or _has_rolled_loops(graph)):
+        return optimiser.trial.quiet(lambda: optimiser.source(*optimiser.args, **optimiser.kwargs))
+    return optimiser.trial.runner(next(optimiser.finished([original])).source)
 
 
 def _noted(form: Form, note: str) -> Form:

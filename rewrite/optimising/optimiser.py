@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -95,6 +97,7 @@ class Optimiser:
         self.progress("capturing")
         self.graph = graph = capture(source, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
         require_drop_in(graph)
+        self.args, self.kwargs = tuple(args), dict(kwargs or {})
         self.deadline = Deadline(options.timeout)
         self.keep = kept_names(graph, options.keep)
         self.inputs = Signature.of(graph).flatten(args, kwargs) if args or kwargs else None
@@ -210,7 +213,8 @@ class Optimiser:
             options = {"original": source, "freeze": costs.freeze, "target": costs.target, "keep": keep}
             chosen = graph if backend == written else candidate.unfused
             calls: Any = "all" if chosen is self.graph and self._is_verbatim else "unchanged"
-            return lower(chosen, backend=backend, for_gradients=candidate.for_gradients, own_calls=calls, **options)
+            options |= {"for_gradients": candidate.for_gradients, "account": _account(candidate, costs.target)}
+            return lower(chosen, backend=backend, own_calls=calls, **options)
 
         def code(backend: str) -> str:
             return lowered(backend).source
@@ -236,3 +240,15 @@ class Optimiser:
         )
         errors = partial(self.trial.errors, candidate.unfused, run, code if changed else None)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written), errors)
+
+
+def _account(candidate: Priced, target: Target) -> list[str]:
+    """How a form was derived, for the head of its file."""
+    laws = Counter(step.law for step in candidate.proof.steps)
+    rows = textwrap.wrap(f"Form: {candidate.label.replace('×', 'x')}. Target: {target.name}.", 116)
+    if laws:
+        rows.append("It is proved equal to the model, over the reals, by these laws:")
+    rows += [f"  {law}" if count == 1 else f"  {law} ({count} times)" for law, count in laws.items()]
+    return rows + [f"It rests on the axiom: {axiom.name}" for axiom in candidate.proof.axioms]
+
+

@@ -250,10 +250,12 @@ class Trial:
         code = load(source)
         with torch.no_grad():
             options = {"folded": code.fold(weights)} if hasattr(code, "fold") else {}
+        return self.quiet(lambda: code.forward(weights, *inputs, **options))
 
+    def quiet(self, function: Callable[[], object]) -> Callable[[], object]:
         def run() -> object:
             with self._quietly():
-                return code.forward(weights, *inputs, **options)
+                return function()
 
         return run
 
