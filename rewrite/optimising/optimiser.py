@@ -245,7 +245,7 @@ class Optimiser:
 def _account(candidate: Priced, target: Target) -> list[str]:
     """How a form was derived, for the head of its file."""
     laws = Counter(step.law for step in candidate.proof.steps)
-    rows = textwrap.wrap(f"Form: {candidate.label.replace('×', 'x')}. Target: {target.name}.", 116)
+    rows = textwrap.wrap(f"Form: {str(candidate.label).replace('×', 'x')}. Target: {target.name}.", 116)
     if laws:
         rows.append("It is proved equal to the model, over the reals, by these laws:")
     rows += [f"  {law}" if count == 1 else f"  {law} ({count} times)" for law, count in laws.items()]

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Origin
 from rewrite.capturing import capture
 from rewrite.lowering import lower
+from rewrite.lowering.module import load
 
 
 def lowered(model, *args, dynamic_shapes=None, **options):
@@ -217,5 +219,27 @@ def test_the_source_runs_alone(tmp_path):
 
 
 def test_an_unknown_backend_is_refused():
-    with pytest.raises(RewriteError, match="torch, inductor, triton"):
+    with pytest.raises(RewriteError, match="choose from torch"):
         lower(cases.recurrence(2, 2), backend="tvm")
+
+
+def test_the_file_starts_with_the_model_in_its_own_names():
+    def model(x, w):
+        hidden = (x @ w.T).relu()
+        return hidden.softmax(-1)
+
+    source = lower(capture(model, (torch.ones(2, 3), torch.ones(4, 3))), own_calls="all", account=["a\nb"]).source
+    assert re.findall(r"^(?:def|class) (\w+)", source, re.MULTILINE) == [
+        *("forward", "expect", "dtype_of", "blank_weight", "Model")
+    ]
+    assert "# a\\nb\n" in source and "matmul = x @ w.T" in source and "hidden = torch.relu(matmul)" in source
+
+
+def test_a_generated_model_does_not_run_on_weights_that_were_never_loaded():
+    model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    generated = load(lower(capture(model, (x,))).source).Model()
+    generated.load_state_dict({"weight": model.weight}, strict=False)
+    with pytest.raises(RewriteError, match="bias was never loaded"):
+        generated(x)
+    generated.load_state_dict(model.state_dict())
+    torch.testing.assert_close(generated(x), model(x))
