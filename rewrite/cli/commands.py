@@ -100,7 +100,7 @@ def forms(model: str, request: Request, output: str | None, page: str | None, as
 @click.argument("model")
 @model_options
 @target_option
-@click.option("--backend", type=click.Choice(["torch", "inductor", "triton"]), help="What the source runs on.")
+@click.option("--backend", type=click.Choice(["torch", "c", "inductor", "triton"]), help="What the source runs on.")
 @freeze_option
 @keep_option
 @rules_option

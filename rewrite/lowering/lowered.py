@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -48,6 +48,7 @@ def lower(
     target: Device | None = None,
     keep: Sequence[str] = (),
     for_gradients: Mapping[Wire, Array] | None = None,
+    as_kernel: Callable[[Wire], bool] = lambda _: True,
     own_calls: Literal["none", "unchanged", "all"] = "none",
     account: Sequence[str] = (),
 ) -> Lowered:
@@ -57,10 +58,11 @@ def lower(
     arrays for autograd to go through in their place. `own_calls` says which of the calls that a captured model made
     are made again: those whose edges are "unchanged", or "all" of them, for a graph that is just as it was captured.
     `account` has the lines of a comment at the head of the file.
+    `as_kernel` says which scans are worth a C kernel.
     """
     if backend not in BACKENDS:
         raise RewriteError(f"there is no backend called {backend!r}: choose from {', '.join(BACKENDS)}")
-    launcher = launcher_for(backend, target)
+    launcher = launcher_for(backend, target, as_kernel)
     kept = [x for name in keep for x in graph.activations[name]]
     transcript = None if own_calls == "none" else graph.transcript
     whole = dataclasses.replace(graph, outputs=(*graph.outputs, *kept), transcript=transcript)

@@ -16,7 +16,7 @@ from hypergraph.errors import RewriteError
 from rewrite.optimising import store
 
 MIB = 1 << 20
-_VERSION = 1
+_VERSION = 3
 _USUAL = {
     "float32": 60e9,
     "float64": 30e9,
@@ -56,7 +56,8 @@ def _measured() -> dict[str, float]:
     cores, found = torch.get_num_threads(), {}
     for name in ("float32", "float64", "bfloat16", "float16"):
         found[name] = _products(getattr(torch, name))
-    near, far, main = (torch.ones(size // 4, dtype=torch.float32) for size in (MIB * cores // 4, 6 * MIB, 64 * MIB))
+    near, far, main = (torch.ones(size // 4, dtype=torch.float32) for size in (MIB * cores // 4, 20 * MIB, 64 * MIB))
+    # A model's intermediates follow each other through the shared cache, so "far" is measured on more than fits there.
     for name, x in (("near", near), ("far", far)):
         found[name] = 2 * x.nbytes / _fastest(partial(torch.neg, x, out=torch.empty_like(x)))
     # This includes the page faults of a fresh allocation, which is what a large intermediate is.

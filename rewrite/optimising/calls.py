@@ -14,11 +14,14 @@ from hypergraph.wire import Wire
 from rewrite.capturing.transcript import TorchCall, Transcript
 from rewrite.lowering.matching import Match, Matcher, repeats
 from rewrite.optimising.cost import Cost, CostModel, OwnCall, schedule
+from rewrite.optimising.library import cpu_flops
 
 _STREAMING = re.compile("cdist|pool|upsample")
 """Operators whose kernels store nothing between their operands and their result, however large that would be."""
 _RECURRENT = {"lstm": 0.05, "gru": 0.6, "rnn_tanh": 0.6, "rnn_relu": 0.6}
 """The share of a Python loop's overhead that is left when torch runs the loop. An LSTM has one fused kernel."""
+_POOLING = 60
+"""How many times longer than their arithmetic torch's pools take on a CPU."""
 _SELECTING = ("index", "masked_select", "where", "nonzero", "nonzero_numpy", "argwhere")
 _SELECTED = 0.25
 """The share of its entries that a mask is taken to select."""
@@ -85,6 +88,11 @@ class OwnCalls:
 
         kernels = list(filter(is_kernel, edges))
         flops = sum(costs.arithmetic(w)[0] for w in edges if w not in kernels)
+        if not costs.target.gpu:
+            flops += sum(
+                (cpu_flops(w) or 0) * costs.count(w.shape) for w in edges if not kernels and w.op.label != "where"
+            )
+            flops *= _POOLING if "pool" in name and "adaptive" not in name else 1
         if not kernels:
             return self._one_pass(flops, sum(map(costs.read, match.operands.values())) + costs.size(result))
         # The rest, such as a bias, is done on the way.

@@ -1,40 +1,74 @@
-"""Chains of norms and pointwise edges, each as a loop over tiles that becomes one kernel."""
+"""Chains of pointwise edges, norms, pools and reductions, each as one kernel.
+
+A chain becomes a scan of a single step, whose counter is added to all that it reads. That marks its edges as the
+kernel's, and unrolling proves it equal to them. The tile program then shares the work out, as memory is laid out.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.build import materialise
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
+from hypergraph.index import Floor, Ix, atoms_of, positions
+from hypergraph.passes.transform import substituted
 from hypergraph.wire import Array, Wire, children, replace, walk
-from rewrite.egraph.saturation import refusal_of, steps_of
+from rewrite.egraph.saturation import refusal_of
 from rewrite.lowering import kernel_obstacle
+from rewrite.lowering.kernels.edges import is_reproducible, rounds
+from rewrite.lowering.kernels.reading import is_permutation
 from rewrite.optimising.candidates import Candidate, instances
-from rewrite.optimising.cost import CostModel, is_view, schedule
-from rewrite.optimising.tiling.loops import Plan, as_scan, tile
-from rewrite.optimising.tiling.pulling import Derivation, Puller
-from rewrite.optimising.tiling.regions import Region
-from rules.proof import Step
-from rules.signs import SignAnalysis
+from rewrite.optimising.cost import CostModel, OwnCall, is_view, schedule
+from rules.laws.folds import unrolled
+from rules.proof import Lemma, Step
 
-_BLOCK, _LONGEST_ROW = 2048, 8192
-"""The entries that one program works on, and the most that it may reduce."""
-_BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax")
+_LONGEST_ROW_ON_A_GPU, _LONGEST_ROW = 1 << 13, 1 << 18
+"""The most entries that a chain may reduce to one."""
+_SMALLEST = 1 << 13
+"""The entries below which a C kernel saves too little to be worth building."""
+_BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax", "logsumexp")
+_ONE_STEP = ops.Scan("chain", (0,), (1,), 1, 0)
 
 
 def can_chain(wire: Wire, costs: CostModel) -> bool:
-    if not wire.operands or not wire.op.broadcasts or is_view(wire) or wire.dtype == "float64":
+    if not wire.operands or not wire.op.broadcasts or (wire.dtype == "float64" and not costs.native):
         return False
     if (costs.freeze and costs.is_fixed(wire)) or not any(is_float(w.dtype) for w in (wire, *wire.inputs)):
         return False
+    if wire.is_pointwise or isinstance(wire.op, ops.Concat):
+        return True
     row = wire.operands[0].shape[wire.degree :]
     reduces = isinstance(wire.op, ops.Contract | ops.Reduce) and costs.matmul_sides(wire) is None
-    short = all(isinstance(n, int) for n in row) and costs.count(row) <= _LONGEST_ROW
-    return wire.is_pointwise or (short and (reduces or wire.op.label in _BY_ROWS))
+    longest = _LONGEST_ROW if costs.native else _LONGEST_ROW_ON_A_GPU
+    return (reduces or wire.op.label in _BY_ROWS) and costs.count(row) <= longest
+
+
+def is_large(wire: Wire, costs: CostModel) -> bool:
+    return costs.count(wire.operands[0].shape) >= _SMALLEST
+
+
+class _Chain(NamedTuple):
+    root: Wire
+    members: frozenset[Wire]
+
+    @property
+    def inputs(self) -> list[Wire]:
+        return [w for w in walk([self.root], lambda w: w not in self.members) if w not in self.members]
+
+
+class _Fused(NamedTuple):
+    """A chain as a kernel, over blank leaves that stand for the wires in `real`."""
+
+    kernel: Wire
+    scan: Wire
+    plain: Array
+    steps: tuple[Step, ...]
+    real: Mapping[Wire, Wire]
 
 
 @dataclass
@@ -44,78 +78,125 @@ class Chains:
     costs: CostModel
     always: bool
     deadline: Deadline
-    _known: dict[Wire, Candidate | None] = field(default_factory=dict)
+    _known: dict[Wire, _Fused | None] = field(default_factory=dict)
 
     def fused(self, roots: Sequence[Wire]) -> tuple[Candidate | None, dict[Wire, Array]]:
         """The roots with their chains as scans, if they have any, and the plain edges of each kind of scan."""
-        kernels: dict[Wire, tuple[Wire, dict[Wire, Wire]]] = {}
-        plain: dict[Wire, Array] = {}
-        steps: list[Step] = []
-        for root, members in self._chains(roots):
-            outside = [w for w in walk([root], lambda w: w not in members) if w not in members and w.shape]  # noqa: B023
-            given = [w for w in outside if not isinstance(w.op, ops.Position)]
-            blanks = {w: Wire(ops.Input(w.type, f"_{k}")) for k, w in enumerate(given)}
-            image = replace([root], blanks)
-            if image[root] not in self._known and not self.deadline.passed:
-                self._known[image[root]] = self._tiled(image[root], frozenset(image[w] for w in members))
-            if (tiled := self._known.get(image[root])) is not None:
-                real = {blank: w for w, blank in blanks.items()}
-                kernels[root] = tiled.roots[0], real
-                plain |= as_scan(tiled.roots[0], image[root])
-                steps += instances(tiled.steps, real)
+        order, calls = schedule(roots, set()), self.costs.own_calls(roots, {})
+        kernels: dict[Wire, _Fused] = {}
+        for chain in _chains(order, set(roots), self._chainable(order, calls.values())):
+            # A reshaped or overlapping read computes its source again, so it may be better to store that.
+            inside = [w for w in order if w in chain.members]
+            reshaped = {x.wire for w in inside for x in w.operands if x.wire in inside and not is_permutation(x)}
+            ways = [[chain], _chains(inside, {chain.root, *reshaped}, chain.members)][: 2 if reshaped else 1]
+            kernels |= max((self._best(way, calls) for way in ways), key=lambda pair: pair[0])[1]
         if not kernels:
             return None, {}
-        image = {}
+        image: dict[Wire, Wire] = {}
         for wire in walk(roots):
-            if wire in kernels:
-                scan, real = kernels[wire]
-                image[wire] = replace([scan], {blank: image[w] for blank, w in real.items()})[scan]
+            if (fused := kernels.get(wire)) is not None:
+                image[wire] = replace([fused.kernel], {blank: image[w] for blank, w in fused.real.items()})[
+                    fused.kernel
+                ]
             else:
                 image[wire] = wire.with_inputs(image[w] for w in wire.inputs)
-        return Candidate(tuple(image[w] for w in roots), tuple(steps)), plain
+        steps = tuple(step for fused in kernels.values() for step in instances(fused.steps, fused.real))
+        return Candidate(tuple(image[w] for w in roots), steps), {x.scan: x.plain for x in kernels.values()}
 
-    def _chains(self, roots: Sequence[Wire]) -> Iterator[tuple[Wire, set[Wire]]]:
-        """Each last edge, with the edges that nothing else reads."""
-        order = schedule(roots, set())
-        readers: dict[Wire, set[Wire | None]] = defaultdict(set, {root: {None} for root in roots})
-        for wire in order:
-            for source in children(wire):
-                readers[source].add(wire)
-        last: dict[Wire | None, Wire] = {}
-        members: dict[Wire, set[Wire]] = defaultdict(set)
-        for wire in (w for w in reversed(order) if can_chain(w, self.costs)):
-            ends = {last.get(reader) for reader in readers[wire]}
-            last[wire] = (ends.pop() if len(ends) == 1 else None) or wire
-            members[last[wire]].add(wire)
-        return ((root, wires) for root, wires in members.items() if len(wires) > 1 or root.op.label in _BY_ROWS[:2])
+    def _chainable(self, order: Sequence[Wire], calls: Iterable[OwnCall]) -> set[Wire]:
+        found = {wire for wire in order if can_chain(wire, self.costs)}
+        # A library's product or convolution adds its own bias on the way.
+        found -= {edge for call in calls if not found.issuperset(call.edges) for edge in call.edges}
+        # What is rounded to whole numbers has to have torch's very bits.
+        rounded: set[Wire] = set()
+        for wire in reversed(order):
+            if rounds(wire) or (wire in rounded and can_chain(wire, self.costs)):
+                rounded.update(wire.inputs)
+        return found - {wire for wire in rounded if not is_reproducible(wire)}
 
-    def _tiled(self, root: Wire, members: frozenset[Wire]) -> Candidate | None:
+    def _best(self, chains: Iterable[_Chain], calls: Mapping[Wire, OwnCall]) -> tuple[float, dict[Wire, _Fused]]:
+        """The seconds that fusing some of these chains saves, and their kernels."""
+        costs, saved, kernels = self.costs, 0.0, {}
+        for chain in filter(self._is_worth_pricing, chains):
+            if (fused := self._kernel(chain)) is None:
+                continue
+            own = {wire: call for wire, call in calls.items() if chain.members.issuperset(call.edges)}
+            gain = costs.total([chain.root], chain.inputs, own).seconds - costs.seconds(fused.scan)
+            gain -= 0 if costs.native else costs.target.host_seconds
+            if gain > 0 or self.always:
+                saved, kernels[chain.root] = saved + max(gain, 1e-9), fused
+        return saved, kernels
+
+    def _is_worth_pricing(self, chain: _Chain) -> bool:
+        costs, edges = self.costs, [w for w in chain.members if not is_view(w)]
+        if len(edges) < 2 and not any(w.op.label in _BY_ROWS[:2] for w in edges):
+            return False
+        return self.always or not costs.native or any(is_large(w, costs) for w in edges)
+
+    def _kernel(self, chain: _Chain) -> _Fused | None:
+        """Chains that differ only in what they read are derived once."""
+        given = [w for w in chain.inputs if w.shape and not isinstance(w.op, ops.Position)]
+        given += [w for w in chain.inputs if not w.shape and not isinstance(w.op, ops.Constant)]
+        blanks = {w: Wire(ops.Input(w.type, f"_{k}")) for k, w in enumerate(given)}
+        root = replace([chain.root], blanks)[chain.root]
+        if root not in self._known and not self.deadline.passed:
+            self._known[root] = self._derived(root, [blank for blank in blanks.values() if blank.shape])
+        fused = self._known.get(root)
+        return fused and fused._replace(real={blank: w for w, blank in blanks.items()})
+
+    def _derived(self, root: Wire, leaves: Sequence[Wire]) -> _Fused | None:
+        shifted = {w: Array(w, (w.array.index[0] + _ONE_STEP.start.ix, *w.array.index[1:]), w.shape) for w in leaves}
+        plain = root.array.reshape(_refined(root)).insert(0)
+        (scan,) = b.scan(_ONE_STEP, [], [], substituted([plain], shifted))
         costs = self.costs
-        axes = [k for k in range(root.degree) if root.shape[k] != 1 and _follows(root, k, members)]
-        block = max(costs.count(w.operands[0].shape) for w in members) // costs.count(root.shape[k] for k in axes) or 1
-        tiles: list[tuple[int, int]] = []
-        for k in reversed(axes):
-            step, extent = 1 << max(0, (_BLOCK // block).bit_length() - 1), root.shape[k]
-            step = min(step, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else step
-            block *= step
-            if not isinstance(extent, int) or step < extent or (k == axes[0] and not tiles):
-                tiles.insert(0, (k, step))
-        if not tiles or block > 2 * _LONGEST_ROW:
+        if not leaves or not (
+            costs.is_native(scan.wire) if costs.native else not kernel_obstacle(scan.wire, costs.target)
+        ):
             return None
-        region = Region(root, members, root, frozenset())
-        (tiled,), derivation = tile([root], region, Plan(tuple(tiles), None, name="chain"), costs, SignAnalysis())
-        scans = [w for w in schedule([tiled], set()) if isinstance(w.op, ops.Scan)]
-        if len(scans) != 1 or kernel_obstacle(scans[0], costs.target):
-            return None
-        pays = costs.total([tiled]).seconds + costs.target.host_seconds < costs.total([root]).seconds
-        if not (self.always or pays) or refusal_of(derivation.steps, [(root, tiled)]):
-            return None
-        return Candidate((tiled,), tuple(steps_of(*derivation.steps)))
+        unrolling = unrolled(scan.wire)
+        ((_, written),) = unrolling.equal
+        kernel, same = (b.materialise(x.reshape(root.shape)) for x in (scan, written.array))
+        # Unrolling makes the edges again, and may simplify some.
+        cuts = frozenset(walk([root])) & frozenset(walk([same]))
+        steps = (*unrolling.steps, Lemma("symmetry: axis order", root, same, cuts))
+        return None if refusal_of(steps, [(root, kernel)]) else _Fused(kernel, scan.wire, plain, steps, {})
 
 
-def _follows(root: Wire, k: int, members: frozenset[Wire]) -> bool:
-    """Whether a tile along an axis needs only a tile of each reduction in a chain."""
-    probe = ops.Scan("probe", (0,), (root.shape[k],), 2, 0)
-    puller = Puller(Derivation(set(members)), {probe.start})
-    part = puller.resolved(materialise(puller.tile(root.array.narrow(k, probe.start.ix, probe.length))))
-    return all(w.is_pointwise for w in walk([part]) if w in members)
+def _chains(order: Sequence[Wire], stored: Set[Wire], chainable: Set[Wire]) -> list[_Chain]:
+    """Each last edge, with the edges before it that nothing else reads."""
+    readers: dict[Wire, set[Wire]] = defaultdict(set)
+    for wire in order:
+        for source in children(wire):
+            readers[source].add(wire)
+    last: dict[Wire, Wire] = {}
+    members: dict[Wire, set[Wire]] = defaultdict(set)
+    for wire in (w for w in reversed(order) if w in chainable):
+        ends = {last.get(reader) for reader in readers[wire]}
+        end = ends.pop() if len(ends) == 1 and wire not in stored else None
+        last[wire] = end or wire
+        members[last[wire]].add(wire)
+    return [_Chain(root, frozenset(wires)) for root, wires in members.items()]
+
+
+def _refined(root: Wire) -> list[Ix]:
+    """The root's shape, with each axis split where the chain divides it, as a group norm does the channels."""
+    divisors: dict[Ix, set[int]] = defaultdict(set)
+    pending, seen = [root.array], set()
+    while pending and len(seen) < 256:
+        x = pending.pop()
+        if x in seen:
+            continue
+        seen.add(x)
+        for atom in (atom for part in x.index for atom in atoms_of(part)):
+            if isinstance(atom, Floor) and isinstance(atom.bottom, int):
+                divisors[atom.top].add(atom.bottom)
+        if x.wire.operands and x.wire.is_pointwise:
+            pending += map(x.over, x.wire.operands)
+    shape: list[Ix] = []
+    for position, length in zip(positions(root.shape), root.shape, strict=True):
+        for divisor in sorted(divisors.get(position, ()), reverse=True):
+            if isinstance(length, int) and length % divisor == 0:
+                shape.append(length // divisor)
+                length = divisor
+        shape.append(length)
+    return shape

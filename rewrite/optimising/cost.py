@@ -19,8 +19,9 @@ from hypergraph.passes.axes import axes_of, used
 from hypergraph.passes.guards import unguarded
 from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
+from rewrite.lowering.kernels.c.launching import estimate
 from rewrite.lowering.runtime import cover
-from rewrite.optimising.library import is_written_out, scratch_bytes
+from rewrite.optimising.library import cpu_flops, is_written_out, scratch_bytes
 from rewrite.optimising.sparsity import expected_positions
 from rewrite.optimising.targets import Target
 
@@ -103,7 +104,10 @@ class CostModel:
     """Whether the body of each innermost loop runs under `torch.compile`."""
     own_calls: Callable[[Sequence[Wire], Mapping[Wire, Origin]], Mapping[Wire, OwnCall]] = lambda *_: {}
     """Finds the calls of the model that stand under some roots."""
+    native: bool = False
+    """Whether an outermost scan runs as a C kernel, where it can and that is faster."""
     _costs: dict[Wire, Cost] = field(default_factory=dict)
+    _native: set[Wire] = field(default_factory=set)
     _fixed: dict[Wire, bool] = field(default_factory=dict)
 
     def value(self, x: Ix) -> int:
@@ -146,8 +150,33 @@ class CostModel:
         if wire not in self._costs:
             ahead = self.freeze and self.is_fixed(wire)
             cost = Cost() if ahead else self._scan(wire) if isinstance(wire.op, ops.Scan) else self._call(wire)
+            kernel = None if ahead else self._in_c(wire, cost)
+            if kernel and (kernel.seconds < cost.seconds or wire.op.label == "chain"):
+                cost = kernel
+                self._native.add(wire)
             self._costs[wire] = cost
         return self._costs[wire]
+
+    def is_native(self, scan: Wire) -> bool:
+        """Whether a scan is priced as a C kernel."""
+        self.edge(scan)
+        return scan in self._native
+
+    def _in_c(self, wire: Wire, as_loop: Cost) -> Cost | None:
+        if not self.native or not isinstance(wire.op, ops.Scan) or wire.in_loop:
+            return None
+        target, found = self.target, estimate(wire, self.sizes)
+        if isinstance(found, str):
+            return None
+        rounds = math.ceil(found.programs / target.units)
+        seconds = found.flops / target.matmul_flops.get("float32", target.vector_flops)
+        seconds *= min(1, as_loop.flops / found.skippable_flops) if found.skippable_flops else 1
+        seconds *= rounds * target.units / max(found.programs, 1)
+        arrays = [self.size(w) for w in {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}]
+        transfer = sum(arrays) / target.bandwidth(max(*arrays, sum(arrays) / 2))
+        busy = max(seconds, transfer) + 0.25 * min(seconds, transfer)
+        held = found.scratch_bytes * min(target.units, found.programs)
+        return Cost(as_loop.flops, sum(arrays), held, busy + target.launch_seconds + target.host_seconds, 1)
 
     def graph(self, graph: Hypergraph) -> Cost:
         roots = self.roots(graph)
@@ -260,6 +289,8 @@ class CostModel:
             calls = len(wire.operands) - 1
         moved = sum(reads) + self.size(wire) + 2 * scratch
         flops, seconds = self.arithmetic(wire)
+        if not self.target.gpu and (each := cpu_flops(wire)):
+            seconds = each * self.count(wire.operands[0].shape) / self.target.vector_flops
         largest = max([self.size(wire), scratch, *reads])
         transfer = moved / self.target.bandwidth(max(largest, moved / 2))
         # A CPU overlaps the two only in part.

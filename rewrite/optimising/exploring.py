@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 from hypergraph import ops
 from hypergraph.build import materialise
 from hypergraph.definitions import DEFINITIONS
-from hypergraph.wire import Array, Wire, walk
+from hypergraph.wire import Array, Wire, children, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Search, Use, refusal_of
 from rewrite.optimising.candidates import Candidate
-from rewrite.optimising.chains import can_chain
+from rewrite.optimising.chains import can_chain, is_large
 from rewrite.optimising.cost import CostModel, is_view, schedule
 from rewrite.optimising.folds import faster_folds, recurrences_in
+from rewrite.optimising.library import is_written_out
 from rewrite.optimising.tactics import TACTICS
+from rewrite.optimising.tiling.loops import as_scan
 from rewrite.optimising.tiling.plans import Planner
 from rewrite.optimising.tiling.regions import Region, regions
 from rewrite.optimising.tiling.two_way import two_way_loops
@@ -32,6 +34,8 @@ _NOVELTY = 1.03
 """An edge that the original lacks is priced this much higher, so that noise in the model changes nothing."""
 _DOUBT = 1.25
 """Unless kernels were asked for, one must be predicted to beat the tuned library calls by this factor."""
+_IN_A_CHAIN = 0.35
+"""About the share of its time that an edge still takes once it is fused with its neighbours, after the search."""
 _NEVER = 1e6
 _OPAQUE_SECONDS = 100.0
 DISTRUSTED = 2
@@ -172,6 +176,8 @@ class Explorer:
         slow = self.costs.fused and (self.kernels or wire.dtype == "float32")
         if self.costs.fused and not self.kernels and _is_loop(wire):
             return _DOUBT * self.costs.seconds(wire) + self.costs.target.host_seconds
+        if self.costs.native and can_chain(wire, self.costs) and is_large(wire, self.costs):
+            return _IN_A_CHAIN * self.costs.seconds(wire)
         return _NEVER if slow and wire.op.label == "attention" else self.costs.seconds(wire)
 
     def _streamed(self, wire: Wire, given: bool) -> float:
@@ -220,7 +226,9 @@ class Explorer:
                 parts = [(w, materialise(region.root.array.select(-1, k))) for k, w in enumerate(region.parts)]
                 search.include([Use("Yoneda sliding: select part", *pair) for pair in parts], parts)
                 self.log.blocked |= dict.fromkeys(outcome.blocked)
-                self.log.for_gradients |= planner.for_gradients(outcome) if self.costs.fused else {}
+                if costs.fused or costs.native:
+                    library = self._library_call(search, region.root, outcome.wire) if costs.native else {}
+                    self.log.for_gradients |= library or planner.for_gradients(outcome)
                 tiled[region] = must and not _is_ruinous(outcome.wire, planner)
         classes = search.engine.classes()
         covered = {classes[w] for region in tiled for w in region.wires}
@@ -239,6 +247,25 @@ class Explorer:
                 search.include(loop.steps, loop.equal)
                 scans |= set(filter(_is_loop, schedule([new for _, new in loop.equal], set(walk(roots)))))
         return scans
+
+    def _library_call(self, search: Search, root: Wire, kernel: Wire) -> dict[Wire, Array]:
+        """The scan of a kernel with the library's attention on the same arrays, whose backward pass is fused too."""
+        classes = search.engine.classes()
+        calls = (w for w in classes if w.op.label == "attention" and not is_written_out(w, self.costs))
+        if not as_scan(kernel, root) or next(calls, None) is None:
+            return {}
+        (scan,) = as_scan(kernel, root)
+        given = {classes[w]: w for w in children(scan) if w in classes}
+
+        def price(w: Wire) -> float:
+            return 0 if given.get(classes[w]) is w else _NEVER if _is_loop(w) else self.costs.seconds(w) + 1e-9
+
+        call = Extractor(search.engine.terms, classes, price, self.costs.value).best([root])[root]
+        made = schedule([call], set(given.values()))
+        is_closed = all(w.operands or isinstance(w.op, ops.Constant | ops.Position) for w in made)
+        if not is_closed or not any(w.op.label == "attention" for w in made):
+            return {}
+        return {} if refusal_of(search.explain([(root, call)]), [(root, call)]) else as_scan(kernel, call)
 
     def _other_prices(self, original: set[Wire], time_of: Price) -> list[Price]:
         costs = self.costs
@@ -272,7 +299,8 @@ def _largest(region: Region, costs: CostModel) -> list[Wire]:
 
 def _is_chain(region: Region, costs: CostModel) -> bool:
     """Whether a region, such as a norm, is left to become a kernel with the chain that it lies in."""
-    return costs.fused and not _is_streamed(region, costs) and all(can_chain(w, costs) for w in region.wires)
+    has_chains = costs.fused or costs.native
+    return has_chains and not _is_streamed(region, costs) and all(can_chain(w, costs) for w in region.wires)
 
 
 def _is_streamed(region: Region, costs: CostModel) -> bool:

@@ -22,11 +22,13 @@ from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature, capture, require_drop_in, state_of
 from rewrite.egraph.budget import Budget
 from rewrite.lowering import BACKENDS, Lowered, lower
+from rewrite.lowering.kernels.c.launching import compiler_problem
 from rewrite.optimising import cache as disk
 from rewrite.optimising import segments
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cache import SearchResult
 from rewrite.optimising.calls import OwnCalls
+from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
 from rewrite.optimising.cost import Cost, CostModel
@@ -105,11 +107,11 @@ class Optimiser:
         device = next((d for d in self.devices if d.type == "cuda"), None)
         # A Triton kernel is tiled for a GPU, even where it is only interpreted.
         target = resolve(options.target or ("a100" if options.backend == "triton" and not device else None), device)
-        self.backend = options.backend or ("triton" if target.gpu and importlib.util.find_spec("triton") else "torch")
+        self.backend = self._backend(target)
         sizes = sizes_in((wire.shape, x.shape) for wire, x in zip(graph.inputs, self.inputs or (), strict=False))
         fused, compiled = self.backend == "triton", self.backend == "inductor"
-        self.costs = CostModel(target, sizes, fused, options.freeze, self.keep, compiled)
-        self.kernels = options.backend == "triton"
+        self.costs = CostModel(target, sizes, fused, options.freeze, self.keep, compiled, native=self.backend == "c")
+        self.kernels = options.backend == self.backend and self.backend in ("c", "triton")
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
         self.trial = Trial(graph, self.costs, self.inputs, state_of(source), self.deadline)
         self._book = rulebook(options.rules, self.deadline)
@@ -123,6 +125,17 @@ class Optimiser:
         self.original_cost = self.costs.graph(graph)
         if self._calls and self._is_verbatim:
             self.original_cost += self._calls.wasted_copies()
+
+    def _backend(self, target: Target) -> str:
+        asked = self.options.backend
+        if asked is None and target.gpu:
+            return "triton" if importlib.util.find_spec("triton") else "torch"
+        if asked is None and any(device.type not in ("cpu", "meta") for device in self.devices):
+            return "torch"
+        if asked in (None, "c") and (problem := compiler_problem()):
+            self.notes.append(f"there are no C kernels, and tiles run as torch loops, as {problem}")
+            return "torch"
+        return asked or "c"
 
     def is_guess(self, graph: Hypergraph) -> bool:
         """Whether the gain that is predicted for a graph rests on a price that may be far off."""
@@ -176,8 +189,12 @@ class Optimiser:
         """The candidates that the checker accepts, each with its chains fused if there are to be kernels."""
         certifier, found = self._certifier, []
         try:
-            for candidate in result.candidates:
-                chains, plain = self._chains.fused(candidate.roots) if self.costs.fused else (None, {})
+            # Fusing the chains of the model as it stands may be better than anything that the search rearranged.
+            unchanged = [Candidate(tuple(certifier.roots), ())] if self.costs.native and not self.kernels else []
+            for candidate in {c.roots: c for c in (*result.candidates, *unchanged)}.values():
+                chains, plain = self._chains.fused(candidate.roots) if self.backend in ("c", "triton") else (None, {})
+                if not chains and candidate not in result.candidates:
+                    continue
                 proofs = certifier.proofs([candidate, chains] if chains else [candidate])
                 if not proofs:
                     continue
@@ -212,6 +229,7 @@ class Optimiser:
         def lowered(backend: str) -> Lowered:
             options = {"original": source, "freeze": costs.freeze, "target": costs.target, "keep": keep}
             chosen = graph if backend == written else candidate.unfused
+            options["as_kernel"] = lambda scan: self.kernels or costs.is_native(scan)
             calls: Any = "all" if chosen is self.graph and self._is_verbatim else "unchanged"
             options |= {"for_gradients": candidate.for_gradients, "account": _account(candidate, costs.target)}
             return lower(chosen, backend=backend, own_calls=calls, **options)

@@ -44,7 +44,7 @@ def optimize(
 ) -> Form:
     """The form of a model that is predicted to be fastest, with its proof.
 
-    `target` is "cpu", "a100", "h100" or a `Target`, and `backend` is "torch", "inductor" or "triton".
+    `target` is "cpu", "a100", "h100" or a `Target`, and `backend` is "torch", "c", "inductor" or "triton".
     `freeze` allows work on the weights ahead of time. `keep` names submodules whose results must survive, so
     that their forward hooks fire. `measure` times the best few forms and tile sizes, and keeps the fastest.
     `memory_limit` bounds the predicted peak, in bytes. After `timeout` seconds, not counting capture, the

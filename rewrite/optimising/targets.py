@@ -54,7 +54,7 @@ def _cpu() -> Target:
     cores, measured = torch.get_num_threads(), rates()
     matmul = {name: rate for name, rate in measured.items() if "float" in name}
     memory = ((MIB * cores, measured["near"]), (24 * MIB, measured["far"]), (math.inf, measured["main"]))
-    return Target("cpu", matmul, measured["vector"], memory, MIB, 4e-6, cores, gpu=False)
+    return Target("cpu", matmul, measured["vector"], memory, MIB, 4e-6, cores, gpu=False, host_seconds=8e-6)
 
 
 def _gpu(name: str, half: float, single: float, l2: tuple[int, float], hbm: float, shared: int, units: int) -> Target:

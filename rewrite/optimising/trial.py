@@ -167,7 +167,7 @@ class Trial:
     def _host(self) -> CostModel:
         """The costs where the trial runs, which need not be the target."""
         target = resolve(None, self._given[0].device if self._given else None)
-        return CostModel(target, self.costs.sizes, own_calls=self.costs.own_calls)
+        return CostModel(target, self.costs.sizes, own_calls=self.costs.own_calls, native=self.costs.native)
 
     def _rows(self, x: Array) -> tuple[int | None, slice]:
         """Evenly spaced positions along the longest axis but the last, the final one included."""

@@ -21,9 +21,7 @@ _FREE_SIZE = 1024
 _ENOUGH_PROGRAMS = 32
 _LEAST_WORK = 1 << 10
 """The entries of a program, below which it is not split just to have more programs."""
-_LEAST_RUN = 64
-"""The entries along the axis that is contiguous in memory, below which it is not split."""
-_PRODUCT_ROWS = 8
+_PRODUCT_ROWS = 64
 """A matrix product keeps this many rows together, to share the loads of its other operand."""
 
 
@@ -118,7 +116,7 @@ def _coalesced(program: TileProgram, outer: Family, inner: Family) -> bool:
 
 
 def _parallel(program: TileProgram) -> list[Family]:
-    """The families along which no entry depends on another, from the slowest in the first result to the fastest."""
+    """The families along which no entry depends on another, from the slowest in memory to the fastest."""
     work = program.work()
     stores = [statement for statement in work if isinstance(statement, Store)]
     domains = [(statement.axes, tiles.domain(statement)) for statement in work]
@@ -128,32 +126,44 @@ def _parallel(program: TileProgram) -> list[Family]:
         is_fixed = all(s.kind == "size" for s in symbols_of(extent(min(family))))
         return is_kept and is_fixed and all(not family.isdisjoint(store.axes) for store in stores)
 
-    return sorted(filter(is_parallel, families(program)), key=lambda family: -_stride(stores[0], family))
+    return sorted(filter(is_parallel, families(program)), key=lambda family: -_stride(program, family))
 
 
-def _stride(store: Store, family: Family) -> int:
-    """About how far a store moves in memory for one step along an axis."""
-    (axis,) = family.intersection(store.axes)
-    stride = 0
-    for part in store.place.index:
+def _stride(program: TileProgram, family: Family) -> int:
+    """About how far a step along an axis moves in the largest array that the program reads or writes along it."""
+    accesses = [statement.place for statement in program.work() if isinstance(statement, Store)]
+    nodes = (node for statement in program.work() for node in statement.value.nodes())
+    accesses += [node for node in nodes if isinstance(node, Read) and not isinstance(node.source, Tile)]
+    along = [access for access in accesses if not family.isdisjoint(access.symbols)]
+    largest = max(along, key=lambda access: entries(s for s in access.symbols if s.kind == "axis"))
+    step, stride = dict.fromkeys(family, 1), 0
+    for part in largest.index:
         origin = {s: 0 for s in symbols_of(part) if s.kind != "size"}
-        stride = stride * _FREE_SIZE + typical(substitute(part, origin | {axis: 1}) - substitute(part, origin))
-    return stride
+        stride = stride * _FREE_SIZE + typical(substitute(part, origin | step) - substitute(part, origin))
+    return abs(stride)
 
 
-def share_out(program: TileProgram, room: int) -> None:
-    """Add axes to the grid until a program works on about `room` entries at a time, and there are enough programs."""
+def share_out(program: TileProgram, room: int, least_run: int) -> None:
+    """Add axes to the grid until a program works on about `room` entries at a time, and there are enough programs.
+
+    A program keeps at least `least_run` entries of the axis that is contiguous in memory.
+    """
     for name in [min(family).name for family in _parallel(program)]:
         family = next(family for family in families(program) if min(family).name == name)
-        if (step := _step(program, family, room)) is not None:
+        if (step := _step(program, family, room, least_run)) is not None:
             _split(program, family, step)
 
 
-def _step(program: TileProgram, family: Family, room: int) -> int | None:
+def _step(program: TileProgram, family: Family, room: int, least_run: int) -> int | None:
     """How much of an axis one program should have, or None for all of it."""
     work = [statement for statement in program.work() if not family.isdisjoint(statement.axes)]
     length = typical(extent(min(family)))
-    largest = max(entries(statement.axes) for statement in work)
+    largest = max(entries(_held_at_once(statement)) for statement in work)
+    others = (
+        statement for statement in program.work() if statement not in work and tiles.reduction_in(statement.value)
+    )
+    if isinstance(extent(min(family)), int) and any(4 * entries(tiles.domain(other)) > largest for other in others):
+        return None  # Each program would repeat too much.
     step = room * length // largest
     has_loops = any(tiles.loops_in(program.body))
     if (missing := _ENOUGH_PROGRAMS // max(1, typical(program.programs))) > 1:
@@ -163,11 +173,17 @@ def _step(program: TileProgram, family: Family, room: int) -> int | None:
     products = [x for x in reductions if isinstance(x, tiles.Product)]
     if any(family.isdisjoint(side.symbols) for product in products for side in product.operands):
         step = max(step, _PRODUCT_ROWS)
-    if any(isinstance(statement, Store) and _stride(statement, family) == 1 for statement in work):
-        step = max(step, _LEAST_RUN)
+    if _stride(program, family) == 1:
+        step = max(step, least_run)
     if step >= length and isinstance(extent(min(family)), int):
         return None
     return 1 << max(step, 1).bit_length() - 1
+
+
+def _held_at_once(statement: tiles.Work) -> Axes:
+    """A product takes its summed axes a step at a time."""
+    is_product = isinstance(tiles.reduction_in(statement.value), tiles.Product)
+    return statement.axes if is_product else tiles.domain(statement)
 
 
 def _split(program: TileProgram, family: Family, step: int) -> None:

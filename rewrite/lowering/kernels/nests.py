@@ -9,6 +9,7 @@ from typing import TypeAlias
 from hypergraph import build, ops
 from hypergraph.dtypes import is_float
 from hypergraph.index import Ix, Symbol, exact_quotient, product, substitute, symbol, symbols_of
+from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire, free_in, ordered, walk
 from rewrite.lowering.kernels import edges, passes, tiles
 from rewrite.lowering.kernels.blocks import Block, Blocks, Language, working
@@ -116,12 +117,17 @@ class _Nest(Blocks):
 
     def _loop(self, wire: Wire, stores: Stores) -> None:
         op, level = _scan(wire), len(self.stack) - 1
-        firsts, followings = wire.operands[: op.carries], wire.operands[op.carries : 2 * op.carries]
+        needed, every_step = unguarded(wire) or (None, wire)
+        firsts, followings = wire.operands[: op.carries], every_step.operands[op.carries : 2 * op.carries]
         points = [self.point(x.shape) for x in firsts]
         carries = [self._copy(x, point, "carry") for x, point in zip(firsts, points, strict=True)]
         body = Block()
         loop = tiles.Loop(self._enter(op, body), body.statements)
         self.stack.append(body)
+        if needed is not None:
+            is_wanted = build.reduce("max", needed.narrow(0, op.start.ix, op.length), [0])
+            self._prepare(is_wanted)
+            body.statements.append(tiles.Skip(self.read(is_wanted, ())))
         for slot, (x, carry, point) in enumerate(zip(firsts, carries, points, strict=True)):
             self.hold(build.carry(op, slot, x).wire, tiles.whole(carry), point, level + 1)
         self._store([_step(x, place) for x, place in stores])

@@ -73,6 +73,8 @@ def _slide(x: Array) -> Array:
 
 def _spelt_out(wire: Wire, inner: Set[Symbol]) -> Array | None:
     """The wire in terms of operators that a kernel has."""
+    if wire.op.label in ("convolution", "dispatch"):
+        raise Obstacle(f"its {wire.op.label} is left to the library")
     if isinstance(wire.op, ops.Defined):
         return unfold(wire)
     if isinstance(wire.op, ops.Concat):

@@ -195,6 +195,14 @@ class Require:
     value: Expression
 
 
+@dataclass(eq=False)
+class Skip:
+    """The rest of this step of the loop is left out, unless the value holds."""
+
+    value: Expression
+    axes: Axes = ()
+
+
 @dataclass(frozen=True)
 class Range:
     """`for start in range(max(lows), min(highs), step)`. `length` is None if every step is full."""
@@ -229,7 +237,7 @@ class Loop:
     """Each accumulator with its next value, until `passes.update_in_place` has made those assignments."""
 
 
-Work: TypeAlias = Assign | Store | Require
+Work: TypeAlias = Assign | Store | Require | Skip
 Statement: TypeAlias = Work | Loop
 
 

@@ -25,6 +25,8 @@ from rewrite.optimising.tiling.split_k import SplitK, split_k
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
+_LANE_ROWS = 64
+"""A C kernel lays its rows along the lanes, and this many fill a block of sums."""
 Choice = Sequence[int | None]
 
 
@@ -80,13 +82,14 @@ class Planner:
 
     def for_gradients(self, kernel: Tiled) -> dict[Wire, Array]:
         """The scan of a kernel, with an equal loop over far fewer tiles. Empty if there is none."""
-        loops = dataclasses.replace(self, costs=CostModel(self.costs.target, self.costs.sizes))
-        root, size = self.region.root, self.costs.size(self.region.peak)
+        loops = self._as_loops()
+        root, size, target = self.region.root, self.costs.size(self.region.peak), self.costs.target
         row, _ = self._row(root, self.axes)
         if row is None or not as_scan(kernel.wire, root):
             return {}
         rows = min(1024, max(32, 1 << (self.costs.value(root.shape[row]) // 8).bit_length() >> 1))
-        tiled = loops._derive(loops._loops(online=True).plan((rows, 8192, min(size // 8, 1 << 28))), None)
+        choice = (rows, 8192, min(size // 8, 1 << 28)) if target.gpu else (min(rows, 128), 2048, target.fast_bytes * 2)
+        tiled = loops._derive(loops._loops(online=True).plan(choice), None)
         return {} if loops._obstacle(tiled.wire) or self._refusal(tiled) else as_scan(kernel.wire, tiled.wire)
 
     @cached_property
@@ -101,6 +104,8 @@ class Planner:
     def ranked(self, online: bool) -> list[tuple[float, Tiled]]:
         """The tiled forms that were priced and can run, cheapest first."""
         root = self.region.root
+        if self.costs.native:
+            return self._for_c(online)
         if not self.costs.fused:
             return self._search(self._loops(online), None)
         wide = [k for k, n in enumerate(root.shape) if k not in self.axes and not (isinstance(n, int) and n <= WIDEST)]
@@ -117,6 +122,29 @@ class Planner:
 
     def _refusal(self, tiled: Tiled) -> str | None:
         return refusal_of(tiled.steps, [(self.region.root, tiled.wire)])
+
+    def _for_c(self, online: bool) -> list[tuple[float, Tiled]]:
+        """A few plans that suit a C kernel. Loops of torch calls are searched only if those cannot use every core."""
+        root, costs = self.region.root, self.costs
+        row, batch = self._row(root, self.axes)
+
+        def plan(choice: Choice) -> Plan:
+            rows = [] if row is None else [(row, min(choice[0] or 1, self._bound(root, row)))]
+            return Plan((*((k, 1) for k in batch), *rows), choice[1], online)
+
+        if any(wire.op.label == "convolution" for wire in self.region.wires):
+            # The library keeps it, and its result goes to a chain unless it is too large to store.
+            is_large = costs.size(self.region.peak) > costs.target.memory[-2:][0][0] or self.room is not None
+            return self._as_loops()._search(self._loops(online), None) if is_large else []
+        found = self._search(_Space([(_LANE_ROWS,), (64, 128)], (0, 1), plan), None)
+        made = walk([found[0][1].wire], self.outside.__contains__) if found else ()
+        nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop and w not in self.outside]
+        if not nests or not all(costs.is_native(w) and not w.op.carries for w in nests):  # type: ignore[attr-defined]
+            found += self._as_loops()._search(self._loops(online), None)
+        return sorted(found, key=lambda pair: pair[0])
+
+    def _as_loops(self) -> Planner:
+        return dataclasses.replace(self, costs=CostModel(self.costs.target, self.costs.sizes))
 
     def _splits(self, online: bool) -> Iterator[SplitK]:
         """The region with its long reductions shared out, if it has too few tiles for the device."""

@@ -35,6 +35,9 @@ _ON_REALS = {
     **{name: _helper(f"{name}_reals", cost) for name, cost in (("tanh", 19), ("erf", 23), ("log1p", 28))},
     # These call the C library for each lane.
     **{"sin": _helper("sin_reals", 400), "cos": _helper("cos_reals", 400), "pow": _helper("pow_reals", 600, 2)},
+    "elu": Spelling("where_reals({0} > 0, {0}, expm1_below_zero({0}))", 14),
+    "sigmoid": Spelling("1 / (1 + exp_reals(-{0}))", 18),
+    "silu": Spelling("{0} / (1 + exp_reals(-{0}))", 19),
     "isnan": Spelling("{0} != {0}"),
     "where": _helper("where_reals", 1, 3),
     "relu": Spelling("where_reals({0} < 0, all_reals(0), {0})"),

@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from hypergraph import ops
 from hypergraph.index import Ix, Shape, Symbol
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, children, replace
 from rewrite.lowering.code import Line, listed, tupled
-from rewrite.lowering.kernels import grid, passes
+from rewrite.lowering.kernels import grid, passes, tiles
 from rewrite.lowering.kernels.blocks import Language
 from rewrite.lowering.kernels.c import functions, printer, runtime
 from rewrite.lowering.kernels.c.layout import Layout, is_double, lay_out
 from rewrite.lowering.kernels.nests import program_of
+from rewrite.lowering.kernels.reading import is_immediate
 from rewrite.lowering.kernels.tiles import Obstacle, TileProgram
 from rewrite.lowering.loops import Kernel
 from rewrite.lowering.scopes import Dims, extents, held, variable, whole
@@ -23,6 +25,7 @@ from rewrite.lowering.writer import Writer
 
 _ROOM = 4096
 """The entries of a tile that leaves room for a few more in the first level of a core's cache."""
+_LEAST_RUN = 64
 _MOST_BYTES = 16 << 20
 """Of one thread's tiles."""
 
@@ -32,6 +35,8 @@ class Estimate(NamedTuple):
     """What a core could do of a large float32 matrix product in the time that the kernel takes on it."""
     programs: int
     scratch_bytes: int
+    skippable_flops: float
+    """If it skips steps, the arithmetic of its products in all of them, which `flops` includes. Otherwise zero."""
 
 
 def compiler_problem() -> str | None:
@@ -59,7 +64,7 @@ def _flat(x: Array) -> Shape:
 def _planned(scan: Wire, place: Callable[[Wire], Array], sizes: Mapping[Symbol, int]) -> tuple[TileProgram, Layout]:
     program = program_of(scan, Language(functions.FUNCTIONS, lambda wire: _flat(place(wire))))
     grid.coalesce(program)
-    grid.share_out(program, _ROOM)
+    grid.share_out(program, _ROOM, _LEAST_RUN)
     passes.hoist(program)
     layout = lay_out(program, sizes)
     if (size := printer.scratch_bytes(program, layout)) > _MOST_BYTES:
@@ -67,14 +72,23 @@ def _planned(scan: Wire, place: Callable[[Wire], Array], sizes: Mapping[Symbol, 
     return program, layout
 
 
-@lru_cache(1 << 10)
-def estimate(scan: Wire, sizes: tuple[tuple[Symbol, int], ...] = ()) -> Estimate | str:
+def estimate(scan: Wire, sizes: Mapping[Symbol, int]) -> Estimate | str:
     """What an outermost scan would cost as a kernel on contiguous arrays, or why it cannot be one."""
+    # The layers of a model differ only in what they read.
+    arrays = [wire for wire in children(scan) if not is_immediate(wire.array) and wire.op != ops.Cast("float32")]
+    blanks = {wire: Wire(ops.Input(wire.type, f"_{k}")) for k, wire in enumerate(arrays)}
+    return _estimate(replace([scan], blanks)[scan].sibling(0), tuple(sorted(sizes.items())))
+
+
+@lru_cache(1 << 10)
+def _estimate(scan: Wire, sizes: tuple[tuple[Symbol, int], ...]) -> Estimate | str:
     try:
         program, layout = _planned(scan, lambda wire: wire.array, dict(sizes))
     except Obstacle as obstacle:
         return str(obstacle)
-    return Estimate(32 * layout.cost, grid.typical(program.programs), printer.scratch_bytes(program, layout))
+    skips = any(isinstance(statement, tiles.Skip) for statement in program.work())
+    held, skippable = printer.scratch_bytes(program, layout), 2 * layout.multiply_adds if skips else 0
+    return Estimate(32 * layout.cost, grid.typical(program.programs), held, skippable)
 
 
 def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:

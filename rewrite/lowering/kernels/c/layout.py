@@ -65,6 +65,8 @@ class Layout:
     """The axis of each tile that is contiguous."""
     lanes: dict[Work, Symbol | None]
     cost: float
+    multiply_adds: float
+    """In the program's products, if no step is skipped."""
 
 
 def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
@@ -74,7 +76,8 @@ def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
     chosen = min(map(planner.improved, seeds), key=planner.total)
     planner.drop_copies(chosen)
     chosen = planner.improved({tile: chosen[tile] for tile in program.tiles()})
-    return Layout(chosen, {s: planner.best(s, chosen)[1] for s in program.work()}, planner.total(chosen))
+    lanes = {statement: planner.best(statement, chosen)[1] for statement in program.work()}
+    return Layout(chosen, lanes, planner.total(chosen), planner.multiply_adds())
 
 
 def _seed(tile: Tile, family: grid.Family) -> Symbol | None:
@@ -119,6 +122,10 @@ class _Planner:
 
     def total(self, chosen: Mapping[Tile, Symbol | None]) -> float:
         return sum(self.best(statement, chosen)[0] for statement in self.touched)
+
+    def multiply_adds(self) -> float:
+        products = (s for s in self.touched if isinstance(tiles.reduction_in(s.value), tiles.Product))
+        return sum(self.runs[s] * math.prod(self._value(extent(a)) for a in tiles.domain(s)) for s in products)
 
     def improved(self, chosen: dict[Tile, Symbol | None]) -> dict[Tile, Symbol | None]:
         """Change one tile at a time, for as long as that helps."""
@@ -209,4 +216,8 @@ def _access_cost(read: Read, lane: Symbol | None, chosen: Mapping[Tile, Symbol |
         return 2 * _LANE_BY_LANE
     conversion = 0 if read.dtype in ("float32", "float64") else 3
     divisions = sum(isinstance(atom, Floor) for atom in atoms_of(read.index[0])) / 2 + 3 * len(line.floors)
-    return conversion + divisions + (0.5 if line.step == 0 else 1 if line.step == 1 else _LANE_BY_LANE)
+    return (
+        conversion
+        + divisions
+        + (0.5 if line.step == 0 else 1 if line.step == 1 else 3 if line.step == 2 else _LANE_BY_LANE)
+    )

@@ -153,6 +153,8 @@ class _Printer:
         value = vectors.value(statement.value)
         if isinstance(statement, tiles.Require):
             vectors.lines.append(f"if (!all_hold({value}, {vectors.live})) fault |= 1;")
+        elif isinstance(statement, tiles.Skip):
+            vectors.lines.append(f"if (!{value}[0]) continue;")
         else:
             vectors.store(tiles.whole(statement.tile) if isinstance(statement, Assign) else statement.place, value)
         self.add(*vectors.lines)

@@ -63,7 +63,19 @@ INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a &
 #define LOAD_MASKED(x, p, n) ;
 #define STORE_MASKED(p, x, n) ;
 #endif
-#define ACCESS(name, type, kind, decode, encode)                            \
+// The even entries of two vectors, the second of which may start one entry early.
+#ifdef __clang__
+#define EVERY_OTHER(a, b, early, whole) ({                                                        \
+    __typeof__(b) low = a, high = b, even = b;                                                   \
+    UNROLL EACH_LANE even[l] = 2 * l < LANES ? low[2 * l % LANES] : high[2 * l % LANES + early]; \
+    even; })
+#else
+#define EVERY_OTHER(a, b, early, whole) ({                          \
+    whole picks VECTOR(whole) = {0};                               \
+    UNROLL EACH_LANE picks[l] = 2 * l + (2 * l < LANES ? 0 : early); \
+    __builtin_shuffle(a, b, picks); })
+#endif
+#define ACCESS(name, type, whole, kind, decode, encode)                     \
     typedef type name##_t;                                                  \
     typedef type raw_##name VECTOR(type);                                   \
     INLINE kind from_##name(raw_##name x) { return decode; }                \
@@ -72,8 +84,18 @@ INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a &
         raw_##name x = {0};                                                 \
         if (step == 0) x = *p - x;                                          \
         else if (n == LANES && step == 1) x = *(const raw_##name *)p;       \
+        else if (n == LANES && step == 2) {                                 \
+            raw_##name y = *(const raw_##name *)(p + LANES - 1);            \
+            x = EVERY_OTHER(*(const raw_##name *)p, y, 1, whole);           \
+        }                                                                   \
         else if (n == LANES) { UNROLL EACH_LANE x[l] = p[l * step]; }       \
         else if (MASKED(type) && step == 1) LOAD_MASKED(x, p, n)            \
+        else if (MASKED(type) && step == 2) {                               \
+            raw_##name y = x;                                               \
+            LOAD_MASKED(x, p, most(0, least(2 * n - 1, LANES)))             \
+            LOAD_MASKED(y, (p + LANES), most(0, 2 * n - 1 - LANES))         \
+            x = EVERY_OTHER(x, y, 0, whole);                                \
+        }                                                                   \
         else for (int l = 0; l < n; l++) x[l] = p[l * step];                \
         return from_##name(x);                                              \
     }                                                                       \
@@ -107,25 +129,25 @@ INLINE words float16_bits(floats x) {
     return ((words)x >> 16 & 0x8000) | where_words((words)(size >= 0x47800000), beyond, finite);
 }
 
-ACCESS(float32, float, reals, CONVERT(x, reals), CONVERT(x, raw_float32))
+ACCESS(float32, float, int32_t, reals, CONVERT(x, reals), CONVERT(x, raw_float32))
 
-ACCESS(float64, double, reals, CONVERT(x, reals), CONVERT(x, raw_float64))
+ACCESS(float64, double, int64_t, reals, CONVERT(x, reals), CONVERT(x, raw_float64))
 
-ACCESS(bfloat16, uint16_t, reals, CONVERT((floats)(CONVERT(x, words) << 16), reals), CONVERT(bfloat16_bits(CONVERT(x, floats)), raw_bfloat16))
+ACCESS(bfloat16, uint16_t, uint16_t, reals, CONVERT((floats)(CONVERT(x, words) << 16), reals), CONVERT(bfloat16_bits(CONVERT(x, floats)), raw_bfloat16))
 
-ACCESS(float16, uint16_t, reals, CONVERT(float16_value(CONVERT(x, words)), reals), CONVERT(float16_bits(CONVERT(x, floats)), raw_float16))
+ACCESS(float16, uint16_t, uint16_t, reals, CONVERT(float16_value(CONVERT(x, words)), reals), CONVERT(float16_bits(CONVERT(x, floats)), raw_float16))
 
-ACCESS(boolean, int8_t, flags, CONVERT(x != 0, flags), CONVERT(x & 1, raw_boolean))
+ACCESS(boolean, int8_t, int8_t, flags, CONVERT(x != 0, flags), CONVERT(x & 1, raw_boolean))
 
-ACCESS(signed64, int64_t, integers, x, x)
+ACCESS(signed64, int64_t, int64_t, integers, x, x)
 
-ACCESS(signed32, int32_t, integers, CONVERT(x, integers), CONVERT(x, raw_signed32))
+ACCESS(signed32, int32_t, int32_t, integers, CONVERT(x, integers), CONVERT(x, raw_signed32))
 
-ACCESS(signed16, int16_t, integers, CONVERT(x, integers), CONVERT(x, raw_signed16))
+ACCESS(signed16, int16_t, int16_t, integers, CONVERT(x, integers), CONVERT(x, raw_signed16))
 
-ACCESS(signed8, int8_t, integers, CONVERT(x, integers), CONVERT(x, raw_signed8))
+ACCESS(signed8, int8_t, int8_t, integers, CONVERT(x, integers), CONVERT(x, raw_signed8))
 
-ACCESS(unsigned8, uint8_t, integers, CONVERT(x, integers), CONVERT(x, raw_unsigned8))
+ACCESS(unsigned8, uint8_t, uint8_t, integers, CONVERT(x, integers), CONVERT(x, raw_unsigned8))
 
 INLINE flags where_flags(flags m, flags a, flags b) { return (a & m) | (b & ~m); }
 

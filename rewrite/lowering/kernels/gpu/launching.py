@@ -20,8 +20,8 @@ from rewrite.lowering.views import tensor
 from rewrite.lowering.writer import Writer
 
 _LANGUAGE = Language(FUNCTIONS, lambda wire: positions(wire.shape))
-_STATE_ENTRIES = 4096
-"""Of a recurrence's state, in one program."""
+_ROOM, _LEAST_RUN = 2048, 8
+"""The entries of a chain or of a recurrence's state in one program, and the fewest of them that are contiguous."""
 _COMMON_BYTES = 99 << 10
 """The shared memory that a block can have on any NVIDIA GPU since Ampere."""
 _EXTREME = """@triton.jit
@@ -73,7 +73,7 @@ def kernel_obstacle(scan: Wire, target: Device | None = None) -> str | None:
 def _printer(scan: Wire) -> Printer:
     program = program_of(scan, _LANGUAGE)
     if not program.grid:
-        grid.share_out(program, _STATE_ENTRIES)
+        grid.share_out(program, _ROOM, _LEAST_RUN)
     return Printer(program)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from hypergraph.index import Ix, product
 from rewrite.lowering.code import Line, grouped, listed, names_in, needed, tupled
@@ -38,34 +39,37 @@ class Printer(Registers):
         if steps.length is not None:
             self.lines.append(Line((self.program.name(steps.length),), self._extreme("minimum", steps.lengths)))
 
-    def _nested(self, head: str, block: Iterable[tiles.Statement], steps: Range | None = None) -> None:
+    @contextlib.contextmanager
+    def _under(self, head: str) -> Iterator[None]:
         lines, self.lines, self.bound = self.lines, [], {}
-        if steps is not None:
-            self._length(steps)
-            self._statements(block, in_loop=True)
-        else:
-            for statement in block:
-                assert isinstance(statement, Assign)
-                self._assign(statement)
+        yield
         self.lines, self.bound = [*lines, Line((), head, body=self.lines)], {}
 
-    def _statements(self, block: Iterable[tiles.Statement], in_loop: bool) -> None:
-        for statement in block:
+    def _statements(self, block: Sequence[tiles.Statement], in_loop: bool) -> None:
+        for k, statement in enumerate(block):
             if isinstance(statement, Loop):
-                steps = statement.range
-                limits = listed(
-                    [self._extreme("maximum", steps.lows), self._extreme("minimum", steps.highs), steps.step]
-                )
-                self._nested(f"for {self.program.name(steps.start)} in range({limits}):", statement.body, steps)
+                self._loop(statement)
+            elif isinstance(statement, tiles.Skip):
+                with self._under(f"if {self._whole(statement)}:"):
+                    self._statements(block[k + 1 :], in_loop)
+                return
             elif not isinstance(statement, Assign):
                 self._effect(statement)
             elif statement.unless:
                 test = statement.unless.text(lambda x: f"{self.spell(x)} >= 0", ("and", "or"))
-                self._nested(f"if not ({test}):", [statement])
+                with self._under(f"if not ({test}):"):
+                    self._assign(statement)
             else:
                 self._assign(statement)
                 if statement.tile in self.fixed and tiles.is_load(statement.value):
                     self.loaded[statement.tile.name] = in_loop
+
+    def _loop(self, loop: Loop) -> None:
+        steps = loop.range
+        limits = listed([self._extreme("maximum", steps.lows), self._extreme("minimum", steps.highs), steps.step])
+        with self._under(f"for {self.program.name(steps.start)} in range({limits}):"):
+            self._length(steps)
+            self._statements(loop.body, in_loop=True)
 
     def _whole(self, statement: tiles.Work) -> str:
         x, axes = statement.value, statement.axes
