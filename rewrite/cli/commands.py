@@ -142,6 +142,7 @@ def optimize(
 @click.option("--weights", metavar="FILE.py:NAME", help="A function from the left state_dict to the right one.")
 @click.option("--assume", multiple=True, metavar="FACT", help="A sign to take for granted, as 'scale >= 0'.")
 @click.option("--backward", is_flag=True, help="Compare the gradients too.")
+@click.option("--writes/--no-writes", default=True, help="Whether to compare what the models store, such as caches.")
 @rules_option
 @timeout_option
 @output_option("Write the proof here, or a script that reproduces the difference.")
@@ -164,7 +165,11 @@ def prove(
         (first, second), example = open_models([left, right], request)
         conversion = find(weights) if weights else None
         from rewrite import proving
+        from rewrite.proving.facts import facts_of
 
+        if request.inputs and (example.args or example.kwargs) and options["assume"]:
+            graphs = graph_of(first, example), graph_of(second, example)
+            example = example.respecting(facts_of(options["assume"], graphs))
         verdict = proving.prove(
             first, second, example.args, **example.options, weights=conversion, **options, progress=progress
         )
@@ -199,8 +204,11 @@ def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) 
             graphs = [graph_of(model, example) for model in opened]
             loaded = proof_file.load(proof)
             if graphs:
-                from rewrite.proving.checking import require_about  # It brings in torch.
+                from rewrite.proving.checking import compares_writes, require_about  # These bring in torch.
+                from rewrite.proving.writes import without_writes
 
+                if not compares_writes(loaded):
+                    graphs = list(map(without_writes, graphs, opened))
                 require_about(loaded, *graphs)
             assumptions = (conventions.sizes_covered(loaded.left, loaded.right), *checker.check(loaded))
     except ProofError as error:

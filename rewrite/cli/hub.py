@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from rewrite.cli.inputs import Input
 from rewrite.cli.python_code import users_code
 
 _DEFAULT_LENGTH = 128
+_NOT_PER_LAYER = ("architectures", "_id", "_ids", "_tokens")
 
 
 def open_pretrained(name: str, sizes: Mapping[str, int], weights: bool) -> tuple[Any, list[Input], set[str]]:
@@ -29,10 +31,12 @@ def open_pretrained(name: str, sizes: Mapping[str, int], weights: bool) -> tuple
     name = name.removesuffix(f":{attention}")
     with users_code(f"loading hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        changes = {key: value for key, value in sizes.items() if type(getattr(config, key, None)) is int}
-        config.update({**changes, "use_cache": False})
+        used = {name for name, size in sizes.items() if _resize(config, name, size)}
+        parts = config, config.get_text_config()
+        for part in parts:
+            part.use_cache = False
         options: dict[str, Any] = {"attn_implementation": attention}
-        if any("experts" in key for key in config.to_dict()):
+        if any("experts" in key for part in parts for key in part.to_dict()):
             # The other implementations branch on the router's choices.
             options["experts_implementation"] = "batched_mm"
         cls: Any = getattr(transformers, (config.architectures or [""])[0], None)
@@ -43,13 +47,30 @@ def open_pretrained(name: str, sizes: Mapping[str, int], weights: bool) -> tuple
         else:
             with torch.device("meta"):
                 model = cls._from_config(config, **options)
-    return model.eval(), _usual_inputs(model), set(changes)
+    return model.eval(), _usual_inputs(model), used
+
+
+def _resize(config: Any, name: str, size: int) -> bool:
+    """Change an entry of a configuration, of its `text_config`, or of the part that a dotted name leads to."""
+    path, _, key = name.rpartition(".")
+    parts = [getattr(config, path, None)] if path else [config, config.get_text_config()]
+    holders = [part for part in parts if type(getattr(part, key, None)) is int]
+    for part in holders:
+        layers = getattr(part, "num_hidden_layers", None)
+        setattr(part, key, size)
+        if layers and part.num_hidden_layers != layers:
+            # A list with an entry for each layer, such as their types, is cut short or repeated.
+            for entry, value in part.to_dict().items():
+                if isinstance(value, list) and len(value) == layers and not entry.endswith(_NOT_PER_LAYER):
+                    setattr(part, entry, list(itertools.islice(itertools.cycle(value), part.num_hidden_layers)))
+    return bool(holders)
 
 
 def _usual_inputs(model: Any) -> list[Input]:
     config, dtype = model.config, str(model.dtype).removeprefix("torch.")
     if model.main_input_name == "input_ids":
-        shape = (1, min(_DEFAULT_LENGTH, getattr(config, "max_position_embeddings", _DEFAULT_LENGTH)))
+        longest = getattr(config.get_text_config(), "max_position_embeddings", _DEFAULT_LENGTH)
+        shape = (1, min(_DEFAULT_LENGTH, longest))
         keywords = [None, "decoder_input_ids"] if config.is_encoder_decoder else [None]
         return [Input(keyword, "int64", shape) for keyword in keywords]
     if model.main_input_name == "pixel_values" and not config.is_encoder_decoder:

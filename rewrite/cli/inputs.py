@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hypergraph import ops
 from hypergraph.errors import RewriteError
+from rules.proof import Fact
 
 DTYPES = {
     **{f"f{n}": f"float{n}" for n in (16, 32, 64)},
@@ -56,6 +58,18 @@ class Example:
     @property
     def options(self) -> dict[str, Any]:
         return {"kwargs": self.kwargs, "dynamic_shapes": self.dynamic_shapes}
+
+    def respecting(self, facts: Iterable[Fact]) -> Example:
+        """The example with its random values given the signs that `--assume` states. A proof may use no other."""
+        tensors = [*self.args, *self.kwargs.values()]
+        for fact in facts:
+            if isinstance(fact.wire.op, ops.Input):
+                number = int(fact.wire.op.name)
+                size = tensors[number].masked_fill(tensors[number] == 0, 1)
+                size = size.abs() if size.is_floating_point() else size
+                tensors[number] = -size if fact.sign in ("negative", "nonpositive") else size
+        args, rest = tensors[: len(self.args)], tensors[len(self.args) :]
+        return Example(tuple(args), dict(zip(self.kwargs, rest, strict=True)), self.dynamic_shapes)
 
 
 def example_of(inputs: Sequence[Input], device: str) -> Example:

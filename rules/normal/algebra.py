@@ -207,12 +207,19 @@ def _in_factor(f: Factor, exponent: Number, values: Values) -> Poly:
     if f.name == "load":
         return single(factor("load", tag=f.tag, index=index), exponent)
     if f.name == "apply":
-        old = [s for x in f.binds for s in ix.symbols_of(x) if s.kind == "local"]
-        new = fresh(f.symbols | free_symbols(inner.values()), [(s.lows, s.highs) for s in old])
-        inner |= {a: b.ix for a, b in zip(old, new, strict=True)}
-        moved = application(f.tag, index, new, [substitute(p, inner) for p in f.args])
+        moved = application(f.tag, index, *arguments(f, free_symbols(inner.values()), inner))
         return rankings.cancelled(moved) if exponent == 1 else single(moved, exponent)
     return functions.remake(f, index, [substitute(p, inner) for p in f.args], exponent)
+
+
+def arguments(
+    f: Factor, avoid: Iterable[Symbol], values: Mapping[Symbol, Ix] | None = None
+) -> tuple[list[Symbol], list[Poly]]:
+    """The arguments of an application after a substitution, with new free variables in the place of its bound ones."""
+    old = [s for x in f.binds for s in ix.symbols_of(x) if s.kind == "local"]
+    new = fresh(f.symbols.union(avoid), [(s.lows, s.highs) for s in old])
+    renaming = {**(values or {}), **{a: b.ix for a, b in zip(old, new, strict=True)}}
+    return new, [substitute(p, renaming) for p in f.args]
 
 
 def application(tag: object, index: Sequence[Ix], variables: Sequence[Symbol], args: Sequence[Poly]) -> Factor:

@@ -19,7 +19,7 @@ from hypergraph.wire import Array, Wire
 from rules.normal import algebra as al
 from rules.normal import binding, products, rankings
 from rules.normal import functions as fn
-from rules.normal.guards import tidy
+from rules.normal.guards import span, tidy
 from rules.normal.order import core
 from rules.normal.pointwise import POWERS, compare, divide, function_value, is_spelled_out
 from rules.normal.terms import (
@@ -275,8 +275,8 @@ class Normaliser:
             return al.complement(fn.is_zero(value))
 
         def rounded(p: Poly) -> Poly:
-            whole = None if is_float(dtype) or "complex" in dtype else al.to_index(p)
-            fits = whole is not None and interval(whole)[0] >= 0 and interval(whole)[1] < 2 ** (BITS[dtype] - 1)
+            low, high = (-math.inf, math.inf) if is_float(dtype) or "complex" in dtype else _whole_range(p)
+            fits = low >= 0 and high < 2 ** (BITS[dtype] - 1)
             return p if fits else fn.unknown("cast", p, tag=dtype)
 
         return al.by_cases(rounded, value)
@@ -398,6 +398,16 @@ def _rectified(wire: Wire) -> bool:
     """Whether a wire is its first operand wherever that is not negative."""
     floored = wire.op in (ops.Map("clamp_min"), ops.Map("maximum")) and [*map(value_of, wire.operands[1:])] == [0]
     return floored or wire.op in (ops.Map("relu"), ops.Map("abs"))
+
+
+def _whole_range(p: Poly) -> tuple[float, float]:
+    """Bounds on a value if it is an index or a count, and otherwise none."""
+    if (index := al.to_index(p)) is not None:
+        return interval(index)
+    if any(t.powers or c != int(c) or c < 0 for t, c in p.terms):
+        return -math.inf, math.inf
+    spans = ((c, [span(t.guard, v) for v in t.bound]) for t, c in p.terms)
+    return 0, sum(c * math.prod(high - low + 1 for low, high in ends) for c, ends in spans)
 
 
 def _is_inside(point: Shape, shape: Shape) -> bool:

@@ -145,6 +145,23 @@ def test_containers_and_encodings_load_alike(loaded):
     assert all(loaded(form) == loaded(document) for form in forms)
 
 
+def test_a_legend_gives_free_axes_their_sizes(loaded):
+    d = Document()
+    rows, columns, free = d.axis("x"), d.axis("m"), d.axis("b")
+    shape = weave(rows, columns, free)
+    legend = [
+        {"text": "tokens", "size": 5, "uids": [rows["__ref__"]]},
+        {"text": "m", "size": 3},
+        {"text": "b", "size": None},
+    ]
+    message = {"data": json.dumps(d.of(whole("SoftMax", shape, shape))), "auxiliary": {"legend": legend}}
+    term = loaded(message)
+    assert str(term.graph().inputs[0].shape) == "(5, 3, b)"
+    assert term.sized(x=7, b=2).graph().inputs[0].shape == (7, 3, 2)
+    with pytest.raises(rewrite.RewriteError, match="positive size"):
+        loaded(message | {"auxiliary": {"legend": [{"text": "m", "size": "3"}]}})
+
+
 def test_a_window_of_dialect_a_derives_its_length(loaded):
     d = Document()
     x, y, w = d.axis("x"), d.axis("y"), d.axis("w", 2)

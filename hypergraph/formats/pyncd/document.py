@@ -23,6 +23,8 @@ class Document:
     """The ordinary form of a compressed document, of a display message, or of a bundle of both forms."""
 
     def __init__(self, value: Any) -> None:
+        self.legend = _legend(value)
+        """The rows of a display message's legend that give an axis a size."""
         if "data" not in value:
             value = value.get("compressed") or value.get("legacy")
         if isinstance(value, dict) and "uid_repository" not in value and isinstance(value.get("data"), str):
@@ -112,11 +114,29 @@ class Record:
         if isinstance(value, dict):
             inner = Record(self.document, value)
             return "_".join(filter(None, [inner.text("body"), inner.text("subscript")]))
-        words = re.sub(r"\\(text|math|operatorname)[a-z]*", "", value[:200]) if isinstance(value, str) else ""
-        return "_".join(re.findall(r"[^\W_]+", words))
+        return plain_name(value)
 
     def unknown(self, role: str) -> FormatError:
         return FormatError(f"the kind {self.kind!r} is not {role} that this reader knows")
+
+
+def plain_name(latex: object) -> str:
+    words = re.sub(r"\\(text|math|operatorname)[a-z]*", "", latex[:200]) if isinstance(latex, str) else ""
+    return "_".join(re.findall(r"[^\W_]+", words))
+
+
+def _legend(message: dict[str, Any]) -> list[dict[str, Any]]:
+    auxiliary = message.get("auxiliary")
+    rows = auxiliary.get("legend") if isinstance(auxiliary, dict) else None
+    sized = (
+        [row for row in rows if isinstance(row, dict) and row.get("size") is not None] if isinstance(rows, list) else []
+    )
+    for row in sized:
+        if type(row["size"]) is not int or row["size"] < 1 or not isinstance(row.get("uids") or [], list):
+            raise FormatError(
+                f"the legend's row for {str(row.get('text'))[:40]!r} needs a positive size and a list of uids"
+            )
+    return sized
 
 
 def _described(value: Any) -> str:

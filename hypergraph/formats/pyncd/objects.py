@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hypergraph import index
 from hypergraph.errors import FormatError
-from hypergraph.formats.pyncd.document import Record
+from hypergraph.formats.pyncd.document import Record, plain_name
 from hypergraph.formats.pyncd.formulas import FIELDS, Formula
 from hypergraph.index import Ix, Symbol, nonnegative, substitute, symbols_of, terms_of
 from hypergraph.terms.axes import Axis
@@ -40,6 +40,8 @@ class Objects:
         self.derived = derived
         """The lengths of sliding windows' results, which a file leaves unrelated to the other sizes."""
         self.sparse: set[Axis] = set()
+        self.listed: dict[str, int] = {}
+        """The sizes that a legend gives to axes which the term leaves free."""
         self._axes: dict[int, Axis] = {}
         self._symbols: dict[int, index.Index] = {}
         self._slots: dict[int, str] = {}
@@ -68,6 +70,9 @@ class Objects:
             if isinstance(size, int) and size < 1:
                 raise FormatError(f"axis {name!r} has the size {size}")
             self._axes[record.identity] = Axis(name, size)
+            for symbol in symbols_of(size):
+                if size == symbol.ix and (listed := _listed_size(record)):
+                    self.listed.setdefault(symbol.name, listed)
             self.sparse |= {self._axes[record.identity]} if record.kind == "SparseAxis" else set()
         return self._axes[record.identity]
 
@@ -218,3 +223,13 @@ def _small(x: Ix) -> Ix:
     if len(terms) > 64 or any(len(m) > 16 or abs(c) >> 62 for m, c in terms) or len(index.key_of(x)) > 10_000:
         raise FormatError("a size is too large")
     return x
+
+
+def _listed_size(axis: Record) -> int | None:
+    """An axis's size in the legend. A row names its axes by their uids, and in older files by their name alone."""
+    name = axis.record("uid").text("_name")
+    legend = axis.document.legend
+    rows = [row for row in legend if axis.identity in (row.get("uids") or ())]
+    rows = rows or [row for row in legend if not row.get("uids") and plain_name(row.get("text")) == name]
+    sizes: set[int] = {row["size"] for row in rows}
+    return sizes.pop() if len(sizes) == 1 else None

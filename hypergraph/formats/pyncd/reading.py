@@ -65,7 +65,9 @@ def read(value: dict[str, Any], options: Mapping[str, object]) -> Term:
     inputs = Parallel(
         tuple(_view(w, dataclasses.replace(w, reindexing=positions(shape_of(w.axes)))) for w in found.dom)
     )
-    return Configured(Composed((inputs, found.term)), notes=tuple(dict.fromkeys(reader.notes)))
+    term = Composed((inputs, found.term))
+    sizes = tuple((name, size) for name, size in reader.objects.listed.items() if name in term.settings)
+    return Configured(term, sizes, notes=tuple(dict.fromkeys(reader.notes)))
 
 
 def _view(result: Weave, source: Weave, requires: Sequence[Ix] = ()) -> Term:

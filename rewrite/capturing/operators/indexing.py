@@ -162,7 +162,9 @@ def _histogram(call: Call, x: Array, bins: Any, low: Any, high: Any) -> Array:
     require(low < high)
     x = convert(x, "int64").reshape([product(x.shape)])
     inside = b.pointwise("maximum", b.pointwise("minimum", x, high), low)
-    place = b.pointwise("minimum", b.pointwise("floordiv", b.mul(b.add(inside, -low), bins), high - low), bins - 1)
+    place = b.add(inside, -low)
+    if bins != high - low + 1:  # Otherwise each whole number has a bin to itself.
+        place = b.pointwise("minimum", b.pointwise("floordiv", b.mul(place, bins), high - low), bins - 1)
     return b.scatter(b.constant(0, call.dtype, [bins]), place, call.array(b.pointwise("eq", x, inside)), 0, True)
 
 

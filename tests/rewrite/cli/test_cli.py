@@ -119,6 +119,29 @@ def test_a_transformers_folder():
     assert facts("prove", "hf:tiny", "hf:tiny:sdpa")["status"] == "equal"
 
 
+def test_a_nested_configuration_with_a_type_for_each_layer():
+    import transformers
+
+    text = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 6, "head_dim": 4}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 6, "sliding_window": 3}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 28}, mm_tokens_per_image=4
+    )
+    config.save_pretrained("nested")
+    shown = facts("show", "hf:nested", "--size", "num_hidden_layers=1")
+    assert shown["inputs"] == ["int64[1, 6]"]
+    assert {name.split("layers.")[1][0] for name in shown["weights"] if "layers." in name} == {"0"}
+
+
+def test_an_assumed_sign_holds_of_the_example_and_writes_can_be_left_out():
+    with open("signs.py", "w") as file:
+        file.write("def rectified(x):\n    return x.relu_()\ndef same(x):\n    return x + 0\n")
+    sides = "signs.py:rectified", "signs.py:same", "--input", "f32[8]"
+    assert facts("prove", *sides, "--assume", "x >= 0", "--no-writes", "-o", "signs.json")["status"] == "equal"
+    assert facts("check", "signs.json", *sides)["status"] == "accepted"
+
+
 def test_convert_and_exported_programs():
     block = runpy.run_path("model.py")["Block"]()
     torch.export.save(torch.export.export(block, (torch.randn(2, 5, 8),)), "block.pt2")

@@ -150,7 +150,7 @@ def test_a_size_of_one_is_left_out_where_it_differs(model):
     assert n.least == 2
 
 
-def test_state_that_export_would_lose_is_refused():
+def test_state_that_export_would_lose_is_kept_or_refused():
     class Decays(nn.Linear):
         def forward(self, x):
             self.weight.data = self.weight.data / 2
@@ -160,7 +160,6 @@ def test_state_that_export_would_lose_is_refused():
         torch.manual_seed(0)
         return x + torch.rand(4)
 
-    with pytest.raises(RewriteError, match=r"\.data\.copy_"):
-        rewrite.capture(Decays(4, 4), (X,))
+    assert [target.op.label for target, _ in rewrite.capture(Decays(4, 4), (X,)).updates] == ["weight"]
     with pytest.raises(RewriteError, match="random seed"):
         rewrite.capture(seeded, (X,))

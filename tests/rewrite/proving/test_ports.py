@@ -34,7 +34,7 @@ def scattered_back(x, keys):
 
 
 def groups_by_counting(x, shift=0):
-    ends = F.one_hot(x.argmax(-1), 3).sum(0).cumsum(0)
+    ends = torch.histc(x.argmax(-1).sort().values.float(), 3, 0, 2).cumsum(0, dtype=torch.int32)
     return (torch.arange(4)[:, None] + shift >= ends).sum(1)
 
 
@@ -144,3 +144,12 @@ def test_a_row_that_the_example_masks_fully_is_not_assumed_away():
     sides = written_out, lambda x, hidden: x.masked_fill(hidden, LOWEST).softmax(-1)
     verdict = rewrite.prove(*sides, (X, X.amin(-1, keepdim=True) - STEPS[:, None] < X))
     assert verdict and "no row is fully masked" not in verdict.assumptions
+
+
+def test_unknown_shows_the_lines_and_what_to_try():
+    def shifted(x):
+        return torch.lgamma(x.exp() + 1) - x
+
+    verdict = rewrite.prove(lambda x: torch.lgamma(x.exp()), shifted, (X,), timeout=0.5)
+    assert verdict.status == "unknown" and "return torch.lgamma(x.exp() + 1) - x" in str(verdict)
+    assert "lgamma" in verdict.advice[0] and "rules=" in verdict.advice[0]

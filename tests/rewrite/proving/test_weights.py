@@ -1,5 +1,7 @@
 """Two layouts of one checkpoint."""
 
+import copy
+
 import pytest
 import torch
 from evidence import separates
@@ -111,3 +113,77 @@ def test_unmatched_weights_are_free_and_named():
 def test_a_bad_conversion_is_explained(convert, message):
     with pytest.raises(rewrite.RewriteError, match=message):
         rewrite.prove(Separate(), Fused(), ARGS, weights=convert)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.down, self.up = nn.Linear(4, 4), nn.Linear(4, 1, bias=False), nn.Linear(1, 4, bias=False)
+        self.register_buffer("scale", torch.tensor(2.0))
+
+    def forward(self, x):
+        return self.base(x) + self.scale * self.up(self.down(x))
+
+    def merge(self, twice=False):
+        update = self.scale * self.up.weight.data @ self.down.weight.data
+        self.base.weight.data = self.base.weight.data + update
+        if twice:
+            self.base.weight.data[1:] += update[1:]
+        assert self.base.weight.isfinite().all()
+        return self.base
+
+
+@pytest.mark.parametrize("source", ["a copy", "a new module", "the model itself"])
+def test_a_merge_that_loads_a_module_is_checked_as_it_is_written(source):
+    left = Adapted()
+    before = copy.deepcopy(left.state_dict())
+
+    def convert(state, twice=False):
+        module = {"a copy": lambda: copy.deepcopy(left), "a new module": Adapted}.get(source, lambda: left)()
+        module.load_state_dict(state)
+        return copy.deepcopy(module.merge(twice)).state_dict()
+
+    verdict = rewrite.prove(left, nn.Linear(4, 4), ARGS, weights=convert)
+    assert verdict and any("tests the values" in line for line in verdict.assumptions)
+    assert rewrite.prove(left, nn.Linear(4, 4), ARGS, weights=lambda state: convert(state, True)).status == "different"
+    torch.testing.assert_close(left.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("escape", [lambda x: x * x.max().item(), lambda x: torch.from_numpy(x.numpy())])
+def test_a_conversion_that_leaves_torch_is_refused(escape):
+    with pytest.raises(rewrite.RewriteError, match="out of"):
+        rewrite.prove(Separate(), Fused(), ARGS, weights=lambda state: {k: escape(x) for k, x in fuse(state).items()})
+
+
+def test_a_square_weight_that_is_stored_transposed_is_inferred():
+    class Transposed(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    left, right = nn.Linear(4, 4), Transposed(4, 4)
+    right.load_state_dict({"weight": left.weight.T, "bias": left.bias})
+    verdict = rewrite.prove(left, right, ARGS)
+    assert verdict and verdict.weights == {"weight": "weight[j,i]"}
+
+
+def test_models_that_agree_as_they_stand_are_told_so():
+    left = Adapted()
+    assert "present weights" in str(rewrite.prove(left, copy.deepcopy(left).merge(), ARGS))
+    assert "present weights" not in str(rewrite.prove(left, nn.Linear(4, 4), ARGS))
+
+
+def test_a_cache_on_one_side():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(5, 3, 4), persistent=False)
+
+        def forward(self, x):
+            self.seen[:2] = x
+            return self.seen.sum(0)
+
+    sides = (lambda x: x.sum(0)), Cached(), ARGS
+    assert "writes=False" in rewrite.prove(*sides).advice[0]
+    verdict = rewrite.prove(*sides, writes=False)
+    assert "seen is outside the state_dict, and starts at its present value" in rewrite.check(verdict.proof, *sides)
+    assert not sides[1].seen.any()
