@@ -53,7 +53,7 @@ def open_pretrained(name: str, sizes: Mapping[str, int], weights: bool) -> tuple
 def _resize(config: Any, name: str, size: int) -> bool:
     """Change an entry of a configuration, of its `text_config`, or of the part that a dotted name leads to."""
     path, _, key = name.rpartition(".")
-    parts = [getattr(config, path, None)] if path else [config, config.get_text_config()]
+    parts: list[Any] = [getattr(config, path, None)] if path else [config, config.get_text_config()]
     holders = [part for part in parts if type(getattr(part, key, None)) is int]
     for part in holders:
         layers = getattr(part, "num_hidden_layers", None)

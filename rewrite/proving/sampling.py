@@ -114,7 +114,7 @@ class Sampler:
         for share in (0.1, 0.5):
             for leaf, sentinels in self.sentinels.items():
                 for sentinel in sentinels if leaf in point.values and leaf not in self.pinned else ():
-                    chance = generator.random(point.values[leaf].shape)
+                    chance = np.asarray(generator.random(point.values[leaf].shape))
                     chosen = chance <= max(share, chance.min(initial=1))
                     value = np.where(chosen, sentinel, point.values[leaf]).astype(point.values[leaf].dtype)
                     yield point.with_values({leaf: self.respecting(leaf, value)})

@@ -156,9 +156,15 @@ class Witness:
         given = (problem.sides[0].graph, problem.sides[1].graph)
         inputs = [widened(x) for x in problem.call.tensors(given[0])]
         state, right_state = ({name: widened(x.cpu()) for name, x in state.items()} for state in self.states)
+        args, kwargs = Signature.of(given[0]).call(inputs)
         example = Counterexample(
-            *Signature.of(given[0]).call(inputs),
-            *(state, right_state, where, given, testimony.differences),
+            args,
+            kwargs,
+            state,
+            right_state,
+            where,
+            given,
+            testimony.differences,
             finding=testimony.finding,
             replayed=True,
         )

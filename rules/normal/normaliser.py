@@ -289,7 +289,7 @@ class Normaliser:
         strict = defined and (is_spelled_out(name) or name in POWERS or name == "log")
         args = [self.read(x, point, strict) for x in operands]
         function = ops.POINTWISE[name]
-        if is_spelled_out(name) and function.domain == ANY:
+        if is_spelled_out(name) and not (function.partial and function.definition):
             return function_value(name, *args)
         if function.definition is not None:
             # As wires, the parts that may be undefined get the benefit of what is known of their operands.

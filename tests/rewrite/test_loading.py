@@ -149,16 +149,17 @@ def test_a_legend_gives_free_axes_their_sizes(loaded):
     d = Document()
     rows, columns, free = d.axis("x"), d.axis("m"), d.axis("b")
     shape = weave(rows, columns, free)
+    term = broadcasted("SoftMax", [shape], [shape], [rearrangement([], [])])
     legend = [
         {"text": "tokens", "size": 5, "uids": [rows["__ref__"]]},
         {"text": "m", "size": 3},
         {"text": "b", "size": None},
     ]
-    message = {"data": json.dumps(d.of(whole("SoftMax", shape, shape))), "auxiliary": {"legend": legend}}
+    message = {"data": json.dumps(d.of(term)), "auxiliary": {"legend": legend}}
     term = loaded(message)
     assert str(term.graph().inputs[0].shape) == "(5, 3, b)"
     assert term.sized(x=7, b=2).graph().inputs[0].shape == (7, 3, 2)
-    with pytest.raises(rewrite.RewriteError, match="positive size"):
+    with pytest.raises(FormatError, match="positive size"):
         loaded(message | {"auxiliary": {"legend": [{"text": "m", "size": "3"}]}})
 
 

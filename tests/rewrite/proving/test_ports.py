@@ -80,6 +80,7 @@ EQUAL = {
     "left padding": padded(LOWEST),
     "a rescaled norm": (lambda x: F.rms_norm(x, (3,), eps=1e-5), rescaled, X),
     "the logarithm of a square": (lambda x: (x**2).log(), lambda x: 2 * x.abs().log(), X),
+    "log1p": (torch.log1p, lambda x: (1 + x).log(), X),
     "the root of a square": (lambda x: (x * x) ** 0.75, lambda x: x.abs() ** 1.5, X),
     "a clamped label": (
         lambda z, labels: F.cross_entropy(z, labels, reduction="none"),
