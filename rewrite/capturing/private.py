@@ -104,6 +104,27 @@ def plain_triton() -> contextlib.AbstractContextManager[None]:
     return manager
 
 
+class _Dispatched(Exception):
+    pass
+
+
+def first_dispatch(call: Callable[[], Any]) -> tuple[Any, Any, dict[str, Any]] | None:
+    """The first operator that a call reaches, with its arguments. It is not run. None if the call is not accepted."""
+
+    class Stop(_find("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            raise _Dispatched(op, args, kwargs or {})
+
+    try:
+        with Stop():
+            call()
+    except _Dispatched as stopped:
+        return stopped.args
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    return None
+
+
 # Tensors
 
 version = _attribute("_version")

@@ -23,7 +23,7 @@ from hypergraph.index import Index, Symbol
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import private
 from rewrite.capturing.operators.complex import Complex, joined
-from rewrite.capturing.operators.registry import operator_name
+from rewrite.capturing.operators.registry import bind, operator_name
 from rewrite.capturing.placing import Placement, View, placements
 from rewrite.capturing.private import OpOverload
 from rewrite.capturing.slots import Slot
@@ -149,10 +149,10 @@ class Recorder:
             self._in_call = False
         effects = self._effects[done:]
         returned = list(_slots_in(result))
-        if not effects and all(self._is_literal(slot) for slot in returned):
+        written = self._written(target, args, kwargs, before) if isinstance(target, OpOverload) else []
+        if not effects and not written and all(self._is_literal(slot) for slot in returned):
             return result
 
-        written = [slot for slot in slots if self._was_written(slot, before[slot], target, returned)]
         given = {slot: self._as_seen(slot, x, slot in written, tracks_gradients) for slot, x in before.items()}
         call = TorchCall(
             str(target) if isinstance(target, OpOverload) else f"{target.__module__.lstrip('_')}.{name}",
@@ -205,15 +205,14 @@ class Recorder:
             self._latest[slot] = Value(known.variable, array)
         return self._latest[slot]
 
-    def _was_written(self, slot: Slot, before: Any, target: Any, returned: Sequence[Slot]) -> bool:
-        if not isinstance(before, Value) or not isinstance(target, OpOverload):
-            return False
-        if private.schema(target).is_mutable and slot in returned:
-            return True
-        # A constant also changes when it is classified. An operand may change only because it views a written one.
-        is_classified = slot.seen is not None and slot.seen == slot.value
-        in_place = private.schema(target).is_mutable and bool(returned)
-        return not in_place and not is_classified and self._array(slot) != before.array
+    def _written(self, op: OpOverload, args: Any, kwargs: Any, before: Mapping[Slot, Any]) -> list[Slot]:
+        declared = [a.name for a in private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
+        if declared:
+            arguments = bind(op, args, kwargs)
+            return list(dict.fromkeys(_slots_in([arguments[name] for name in declared])))
+        # A batch norm writes to its statistics without saying so. A constant also changes when it is classified.
+        tensors = (slot for slot, x in before.items() if isinstance(x, Value))
+        return [slot for slot in tensors if slot.seen != slot.value and self._array(slot) != before[slot].array]
 
     def _as_seen(self, slot: Slot, value: Any, written: bool, tracks_gradients: bool) -> Any:
         """An operand as the edges of its call read it: classified if it is a constant, and cut off from gradients."""

@@ -202,7 +202,7 @@ def _holds_a_tile(wire: Wire, op: ops.Scan) -> bool:
 
 def _checkpoint(w: Writer, body: list[Line], parts: list[str], level: int) -> tuple[list[Line], list[str]]:
     lines = finished(w, [*body, Line((), f"return {listed(parts)}")], level, in_tiles=True)
-    name, parameters = w.names.new("tile"), w.captured(lines, level)
+    name, parameters = w.names.new("one_tile"), w.captured(lines, level)
     w.define(name, parameters, lines)
     results = [w.declare("part", level) for _ in parts]
     return [Line(tuple(results), f"recomputed({listed([name, *parameters])})", host=True)], results

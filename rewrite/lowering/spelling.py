@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 
 from hypergraph.errors import RewriteError
 from hypergraph.index import Index
+from rewrite.capturing import private
 from rewrite.capturing.transcript import TorchCall, Value
 from rewrite.lowering.code import float_text, grouped, listed, quoted
 from rewrite.lowering.scopes import Scopes
@@ -31,6 +31,10 @@ _METHODS = {
     "aten.sym_size.int": "size",
     "aten.sym_numel.default": "numel",
     "aten.split.Tensor": "split",
+    # These return early where there is nothing to do.
+    "aten.contiguous.default": "contiguous",
+    "aten.to.dtype": "to",
+    "aten.to.device": "to",
 }
 _WRAPPERS = {"aten.silu.default": "F.silu", "aten.pad.default": "F.pad", "aten.einsum.default": "torch.einsum"}
 """Functions written in Python whose positional arguments are their operator's."""
@@ -119,7 +123,7 @@ def _kind(x: Any) -> Any:
 @functools.cache
 def _function(name: str, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...], is_fresh: bool) -> str:
     """The text to call. A method starts with a dot."""
-    if name in _METHODS:
+    if name in _METHODS and not any(isinstance(x, torch.memory_format) for x in args):
         return f".{_METHODS[name]}"
     if name in _WRAPPERS and not kwargs:
         return _WRAPPERS[name]
@@ -128,7 +132,7 @@ def _function(name: str, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], .
         return name
     if parts[0] == "aten":
         for text, function in _public(parts[1], is_fresh).items():
-            if _parses(function, args, dict(kwargs)):
+            if _is_same_call(function, name, args, dict(kwargs)):
                 return text
     text = "torch.ops"
     for part in parts:
@@ -152,23 +156,23 @@ def _public(operator: str, is_fresh: bool) -> dict[str, Any]:
     return {} if operator.startswith("_") else found
 
 
-class _Parsed(TorchFunctionMode):
-    """Stops a call once torch has accepted its arguments."""
+def _is_same_call(function: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a function hands these arguments to the operator unchanged. Some have other defaults, or none."""
+    _, operator, overload = name.split(".")
+    with torch.inference_mode():  # Then a composite operator is not taken apart.
+        tensor = torch.empty(2, device="meta")
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self
+        def example(kind: Any) -> Any:
+            if isinstance(kind, tuple):
+                return list(map(example, kind))
+            return tensor if kind is _TENSOR else kind
 
+        def dispatched(called: Any) -> str | None:
+            given = {key: example(x) for key, x in kwargs.items()}
+            if (found := private.first_dispatch(lambda: called(*map(example, args), **given))) is None:
+                return None
+            op, positional, named = found
+            return repr((op, positional, sorted((key, x) for key, x in named.items() if x != _DEFAULTS.get(key))))
 
-def _parses(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    tensor = torch.empty(2, device="meta")
-
-    def example(kind: Any) -> Any:
-        if isinstance(kind, tuple):
-            return list(map(example, kind))
-        return tensor if kind is _TENSOR else kind
-
-    try:
-        with _Parsed() as stopped:
-            return function(*map(example, args), **{key: example(x) for key, x in kwargs.items()}) is stopped
-    except (TypeError, RuntimeError):
-        return False
+        wanted = dispatched(getattr(getattr(torch.ops.aten, operator), overload))
+        return wanted is not None and dispatched(function) == wanted

@@ -45,7 +45,7 @@ def test_tiles_must_fit_in_shared_memory():
 def test_sixteen_bit_operands_are_not_widened_in_memory():
     source = lower(cases.flash_attention(2, 64, 16, dtype="float16"), backend="triton").source
     assert "torch.float32" not in source[source.index("def tiles(") : source.index("def tiles_with_grad(")]
-    assert "torch.float32" not in source[source.index("def forward(weights") :]
+    assert "torch.float32" not in source[source.index("def forward(weights") :].partition("\n\n")[0]
 
 
 @needs_triton

@@ -20,6 +20,7 @@ X = torch.tensor([[21.0, -0.0, 8.0, 3.0], [math.nan, 1.0, 1.0, -2.0], [0.0, 0.0,
 def written_in_place(x):
     y = x * 2
     y[:, 0] = x[:, 1].ceil()
+    torch._foreach_mul_([y], 3)
     return y.add_(1).hardshrink()
 
 
@@ -47,6 +48,7 @@ def experts(x):
 CALLS = {
     "rounding": lambda x: ((x / 7).ceil(), x.abs().log2().floor(), x.trunc(), x.fmod(3)),
     "saturated loss": lambda x: F.binary_cross_entropy(x.nan_to_num().sigmoid(), torch.ones_like(x).detach() * x[2]),
+    "defaults": lambda x: (F.binary_cross_entropy_with_logits(x, x.T), F.kl_div(x, x.T.abs(), reduction="sum")),
     "ranks": lambda x: (*x.topk(2, largest=False), x.sort().values, x.max(-1).values, x.cummin(-1).values),
     "norms": lambda x: (F.normalize(x), x.std(-1), F.cosine_similarity(x, x.flip(0)), F.group_norm(x, 2)),
     "activations": lambda x: (F.mish(x), F.hardswish(x), F.logsigmoid(x), F.softplus(x, 2), x.sinh(), x**5),
