@@ -172,9 +172,13 @@ class _Runs:
         return tick
 
 
-def _leaves(graph: Hypergraph, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> dict[Wire, Tensor]:
+def _require_weights(graph: Hypergraph, state: Mapping[str, Tensor]) -> None:
     if missing := sorted(graph.weights.keys() - state.keys()):
         raise RewriteError(f"the weight {missing[0]} has no value. Pass a module that holds values, or give state=.")
+
+
+def _leaves(graph: Hypergraph, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> dict[Wire, Tensor]:
+    _require_weights(graph, state)
     leaves = dict(zip(graph.inputs, inputs, strict=True)) | {w: state[name] for name, w in graph.weights.items()}
     if any(x.is_meta for x in leaves.values()):
         raise RewriteError("errors depend on values, and a tensor on the meta device has none. Load real weights.")
@@ -183,6 +187,7 @@ def _leaves(graph: Hypergraph, inputs: Sequence[Tensor], state: Mapping[str, Ten
 
 def results_of_code(graph: Hypergraph, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> list[Tensor]:
     """The outputs of a graph as the torch backend computes them, always with the same draws."""
+    _require_weights(graph, state)
     with plain_torch(), seeded(0) if graph.effects else contextlib.nullcontext():
         found = load(lower(graph).source).forward(state, *inputs)
     return list(found) if isinstance(found, tuple) else [found]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from rewrite.rounding.estimating import estimate, results_of_code
 from rewrite.rounding.widening import real_entries, relative_error, widened
@@ -42,6 +43,8 @@ class Trace:
             found = estimate(graph, self.inputs, self.state, with_weights=False, deadline=deadline)
         except OutOfTime:
             return "the time ran out before the cause was found, which rewrite.precision names"
+        except RewriteError as error:
+            return f"the cause was not found, as {error}"
         if found.overflows:
             return str(found.overflows[0])
         if not found.sources:
@@ -63,7 +66,9 @@ def warning(left: Trace, right: Trace, number: int, deadline: Deadline) -> str |
     a, b = (_masks_as_infinities(x, lowest) for x in results)
     if min(relative_error(a, b), relative_error(b, a)) <= ordinary and torch.equal(a.isfinite(), b.isfinite()):
         return None
-    truth = _masks_as_infinities(left.truths[number], lowest)
+    # A kernel's graph may read memory that nothing wrote, which has no value.
+    reference = left if left.graph.weights.keys() <= left.state.keys() else right
+    truth = _masks_as_infinities(reference.truths[number], lowest)
     (least, better), (most, worse) = sorted(
         ((relative_error(a, truth), left), (relative_error(b, truth), right)), key=lambda pair: pair[0]
     )
