@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from hypergraph.errors import RewriteError
+
 _enforced: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
@@ -43,6 +45,11 @@ class Deadline:
             yield
         finally:
             _enforced.reset(token)
+
+
+def require_timeout(timeout: object) -> None:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise RewriteError(f"timeout must be a positive number of seconds, not {timeout!r}")
 
 
 def is_overdue() -> bool:

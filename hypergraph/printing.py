@@ -94,6 +94,16 @@ def inequality(index: Ix) -> str:
     return f"{left} ≥ {right}"
 
 
+def range_of(op: ops.Scan) -> str:
+    """The steps of a loop, as Python writes them."""
+    low, high = (
+        str(ends[0]) if len(ends) == 1 else f"{choose}({', '.join(map(str, ends))})"
+        for choose, ends in (("max", op.lows), ("min", op.highs))
+    )
+    limits = [low, high, str(op.step)] if op.step > 1 else [high] if low == "0" else [low, high]
+    return f"{op.name} in range({', '.join(limits)})"
+
+
 def formula(x: Array, namer: Namer = lambda _: None, width: int = 100) -> str:
     """The entry of `x` at `subscript(x.shape)`, with as much detail as fits. What is left out shows as "…"."""
     best = ""

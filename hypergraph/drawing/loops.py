@@ -10,7 +10,6 @@ from hypergraph.drawing.axes import size_text
 from hypergraph.drawing.nodes import Node
 from hypergraph.drawing.subject import carry_name
 from hypergraph.drawing.svg import clean
-from hypergraph.index import Shape
 from hypergraph.wire import Array, Wire
 
 
@@ -22,15 +21,6 @@ def step_result(wire: Wire) -> Array:
     """What one step of a scan gives to this result."""
     assert isinstance(wire.op, ops.Scan)
     return wire.operands[wire.op.carries + wire.port]
-
-
-def heading(op: ops.Scan) -> str:
-    def limit(choose: str, values: Shape) -> str:
-        return str(values[0]) if len(values) == 1 else f"{choose}({', '.join(map(str, values))})"
-
-    low, high = limit("max", op.lows), limit("min", op.highs)
-    limits = [low, high, str(op.step)] if op.step > 1 else [high] if low == "0" else [low, high]
-    return f"for {op.name} in range({', '.join(limits)}):"
 
 
 def fast_memory(scan: Wire, nodes: Sequence[Node]) -> str:

@@ -12,7 +12,7 @@ from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.drawing.axes import follow, note, numbers, offset, size_text
 from hypergraph.drawing.formulas import MARKS, Formula, is_unseen, number, regions, side_input
-from hypergraph.drawing.loops import carries_nothing, fast_memory, heading, step_result
+from hypergraph.drawing.loops import carries_nothing, fast_memory, step_result
 from hypergraph.drawing.modules import Box, relative, shortened
 from hypergraph.drawing.nodes import Bundle, Node, Port, Route, Tag, into
 from hypergraph.drawing.subject import Subject, carry_name, is_pointwise
@@ -20,6 +20,7 @@ from hypergraph.drawing.svg import clean
 from hypergraph.dtypes import is_float
 from hypergraph.graph import Origin, is_random
 from hypergraph.index import Ix, Shape, product, symbols_of
+from hypergraph.printing import range_of
 from hypergraph.wire import Array, Wire
 
 Cuts: TypeAlias = tuple[tuple[int, ops.Scan, Ix], ...]
@@ -267,7 +268,7 @@ class Scene:
                 )
                 port = port._replace(routes=tuple(routes))
             inner.nodes.append(Node("plain", "", [port], [self._new(wire)], end="last"))
-        label = "  ".join(map(heading, inner.own))
+        label = "  ".join(f"for {range_of(op)}:" for op in inner.own)
         node = Node("frame", clean(label, 120), detail=fast_memory(scans[-1], inner.nodes), inner=inner.nodes)
         starts = ((carry_name(scan, k), value_of(x)) for k, x in enumerate(operands[: op.carries]))
         node.tip = "\n".join(f"{name} starts from {number(value)}" for name, value in starts if value is not None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import os
 import secrets
 from pathlib import Path
@@ -39,6 +40,15 @@ def parse_json(content: str | bytes, where: str) -> Any:
         raise FormatError(f"{where} is not JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
     except ValueError as error:
         raise FormatError(f"{where} cannot be read: {error}") from None
+
+
+def jsonable(value: Any) -> Any:
+    """JSON has no infinities, NaNs or complex numbers, so those become text."""
+    if isinstance(value, list):
+        return [*map(jsonable, value)]
+    return (
+        str(value) if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)) else value
+    )
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

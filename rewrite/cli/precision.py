@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hypergraph import RewriteError
+from hypergraph.formats.files import jsonable
 from rewrite.cli.draw import check_report, report_option, write_report
 from rewrite.cli.models import Request, open_models
 from rewrite.cli.options import json_option, model_options, output_option
@@ -64,18 +65,17 @@ def _quantised(
     found: Precision, bits: str | None, mean_bits: float | None, widths: str | None, group: int | None
 ) -> tuple[list[str], dict[str, Any]]:
     from rewrite.rounding.quantising import INTEGERS
-    from rewrite.rounding.results import plain
 
     lines, facts = [], dict[str, Any]()
     if bits:
         error = found.quantised(bits, group=group)
         lines.append(f"estimated error with every weight at {bits}: {error:.2g}")
-        facts["quantised"] = {"bits": bits, "error": plain(error)}
+        facts["quantised"] = {"bits": bits, "error": jsonable(error)}
     if mean_bits is not None:
         choices = [width.strip() for width in widths.split(",")] if widths else INTEGERS
         chosen = found.allocate(mean_bits, group=group, widths=choices)
         error = found.quantised(chosen, group=group)
         lines.append(f"estimated error with the best widths at a mean of {mean_bits:g} bits: {error:.2g}")
         lines += [f"  {width:>2}  {name}" for name, width in chosen.items()]
-        facts["allocation"] = {"bits": chosen, "error": plain(error)}
+        facts["allocation"] = {"bits": chosen, "error": jsonable(error)}
     return lines, facts

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from hypergraph import Hypergraph, Term
-from hypergraph.deadline import Deadline
+from hypergraph.deadline import Deadline, require_timeout
 from hypergraph.isomorphism import isomorphism
 from rewrite.capturing.lock import holding_lock
 from rewrite.comparing.cuts import Block, open_blocks
 from rewrite.comparing.findings import Finding, Ruling, indented, resting_on
 from rewrite.comparing.finite_sets import listed_inputs, points_of
 from rewrite.comparing.graphs import dims
-from rewrite.comparing.options import cut_marks, either, for_both, require_timeout, require_tolerance
+from rewrite.comparing.options import cut_marks, either, for_both, require_tolerance
 from rewrite.comparing.states import NoSizes, States
 from rewrite.comparing.syntax import same_syntax
 from rewrite.comparing.translations import Shadow, shadows

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hypergraph import build as b
-from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.deadline import Deadline, OutOfTime, require_timeout
 from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph, is_effect
@@ -25,7 +25,7 @@ from rewrite.comparing.actions import KINDS, Move
 from rewrite.comparing.cuts import captured
 from rewrite.comparing.findings import Ruling
 from rewrite.comparing.graphs import fed, from_two_up
-from rewrite.comparing.options import Axes, marked_axes, require_timeout
+from rewrite.comparing.options import Axes, marked_axes
 from rewrite.comparing.sliding import Marked, slide, with_draws_as_inputs
 from rewrite.proving import Verdict, prove
 from rewrite.proving.points import Run, Undefined, effort

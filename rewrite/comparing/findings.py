@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
+from hypergraph.formats.files import jsonable
 from rewrite.capturing.signature import take_apart
 from rewrite.proving import Verdict
 
@@ -75,7 +76,7 @@ class Witness:
 
     def to_json(self) -> dict[str, Any]:
         calls = {name: [*map(listed, self._tensors(k))] for k, name in enumerate(("first", "second"))}
-        return {**calls, "same": self.same, "apart": self.apart, "distance": plain(self.distance)}
+        return {**calls, "same": self.same, "apart": self.apart, "distance": jsonable(self.distance)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,11 +125,4 @@ def shown(tensor: Tensor) -> str:
 
 
 def listed(tensor: Any) -> Any:
-    return plain(tensor.tolist()) if isinstance(tensor, Tensor) and tensor.numel() <= _STORED else None
-
-
-def plain(value: Any) -> Any:
-    """JSON has no infinities and no complex numbers."""
-    if isinstance(value, list):
-        return [*map(plain, value)]
-    return str(value) if isinstance(value, complex) or (isinstance(value, float) and value - value != 0) else value
+    return jsonable(tensor.tolist()) if isinstance(tensor, Tensor) and tensor.numel() <= _STORED else None

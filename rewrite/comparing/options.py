@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -14,11 +13,6 @@ from hypergraph.index import Ix, Shape
 
 Axes: TypeAlias = int | Sequence[int | None] | None
 """One axis for all the tensors that have it, or one for each tensor, with None for a tensor that has none."""
-
-
-def require_timeout(timeout: Any) -> None:
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= math.inf:
-        raise RewriteError(f"timeout must be a positive number of seconds, not {timeout!r}")
 
 
 def require_tolerance(tolerance: Any) -> None:

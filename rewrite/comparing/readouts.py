@@ -14,16 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.deadline import Deadline, OutOfTime, require_timeout
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
+from hypergraph.formats.files import jsonable
 from rewrite.capturing.lock import holding_lock
 from rewrite.comparing.cuts import open_blocks
 from rewrite.comparing.deciding import Decider
-from rewrite.comparing.findings import Finding, Status, Witness, listed, plain, shown
+from rewrite.comparing.findings import Finding, Status, Witness, listed, shown
 from rewrite.comparing.finite_sets import FiniteSet, listed_inputs, points_of
 from rewrite.comparing.graphs import dims
-from rewrite.comparing.options import cut_marks, either, require_timeout, require_tolerance
+from rewrite.comparing.options import cut_marks, either, require_tolerance
 from rewrite.comparing.states import Pair, Part, States
 from rewrite.proving.sides import Call
 
@@ -89,7 +90,7 @@ class Access(Finding):
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in ("mark", "marks", "error", "lost", "restriction")}
-        barrier = {"delta": plain(self.barrier.delta), "exact": self.barrier.exact}
+        barrier = {"delta": jsonable(self.barrier.delta), "exact": self.barrier.exact}
         arrays = {"matrix": listed(self.matrix), "offset": listed(self.offset)}
         return super().to_json() | fields | arrays | {"barrier": barrier}
 

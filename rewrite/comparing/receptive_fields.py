@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.deadline import Deadline, OutOfTime, require_timeout
 from hypergraph.errors import RewriteError
 from hypergraph.evaluate import Values
 from rewrite.capturing.lock import holding_lock
@@ -21,7 +21,7 @@ from rewrite.comparing.deducing import Deducer
 from rewrite.comparing.dependence import dependence
 from rewrite.comparing.findings import Finding, Witness, indented, resting_on
 from rewrite.comparing.graphs import dims
-from rewrite.comparing.options import either, marks_of, require_timeout
+from rewrite.comparing.options import either, marks_of
 from rewrite.comparing.spans import TooLarge
 from rewrite.comparing.states import Pair, Part, States, gaps
 from rewrite.proving.sides import Call

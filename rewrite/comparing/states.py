@@ -18,9 +18,9 @@ from hypergraph import ops
 from hypergraph.deadline import Deadline
 from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
-from hypergraph.evaluate import Evaluator, Values, numpy_dtype
+from hypergraph.evaluate import Values, numpy_dtype
 from hypergraph.graph import Hypergraph, is_random
-from hypergraph.index import Symbol
+from hypergraph.index import Symbol, sizes_in
 from hypergraph.passes.batch import Unbatchable, batched
 from hypergraph.passes.transform import substituted
 from hypergraph.passes.unroll import Unrolled
@@ -279,7 +279,7 @@ def example_sizes(graphs: Sequence[Hypergraph], call: Call) -> Mapping[Symbol, i
     """The example's value for each symbolic size."""
     symbols = sorted({s for graph in graphs for s in graph.sizes})
     shapes = zip(graphs[0].inputs, call.tensors(graphs[0]), strict=False) if symbols else ()
-    sizes = Evaluator({w: np.broadcast_to(np.zeros((), numpy_dtype(w.dtype)), x.shape) for w, x in shapes}).sizes
+    sizes = sizes_in((wire.shape, x.shape) for wire, x in shapes)
     if missing := [s for s in symbols if s not in sizes]:
         raise NoSizes(f"the size {missing[0]} has no value. Give example inputs, or fix it with .sized()")
     return sizes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from hypergraph import ops
 from hypergraph.drawing.axes import with_axes_of
+from hypergraph.formats.files import jsonable
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Shape
+from hypergraph.printing import range_of
 from rewrite.lowering import Lowered
 from rewrite.notebook import Figure, cell, drawn
 from rewrite.optimising.breakdown import Breakdown, Kernel, counted
@@ -103,7 +103,7 @@ class Form:
         return {
             **{name: getattr(self, name) for name in ("label", "target", "backend", "measured_seconds")},
             **{name: list(getattr(self, name)) for name in ("activations", "lost_activations", "steps", "notes")},
-            **{name: "inf" if value == math.inf else value for name, value in errors.items()},
+            **{name: jsonable(value) for name, value in errors.items()},
             "cost": self.cost.to_json() | self._breakdown.to_json(),
             "original_cost": self.original_cost.to_json(),
             "loops": _loops(self.graph),
@@ -144,12 +144,8 @@ class Form:
 
 
 def _loops(graph: Hypergraph) -> list[str]:
-    def limit(choose: str, values: Shape) -> str:
-        return str(values[0]) if len(values) == 1 else f"{choose}({', '.join(map(str, values))})"
-
     def described(op: ops.Scan) -> str:
-        text = f"{op.name} in range({limit('max', op.lows)}, {limit('min', op.highs)}, {op.step})"
-        return f"{text}, carrying {op.carries}" if op.carries else text
+        return f"{range_of(op)}, carrying {op.carries}" if op.carries else range_of(op)
 
     scans = Counter(op for op, _ in dict.fromkeys((w.op, w.operands) for w in reversed(graph.wires)))
     return [counted(described(op), count) for op, count in scans.items() if isinstance(op, ops.Scan)]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from hypergraph import ops
-from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.deadline import Deadline, OutOfTime, require_timeout
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import sizes_in
@@ -62,8 +62,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.backend is not None and self.backend not in BACKENDS:
             raise RewriteError(f"there is no backend called {self.backend!r}: choose from {', '.join(BACKENDS)}")
-        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
-            raise RewriteError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+        require_timeout(self.timeout)
         if self.target is not None:
             resolve(self.target)
 

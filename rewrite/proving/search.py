@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.deadline import Deadline, OutOfTime, require_timeout
 from hypergraph.differentiating import NotDifferentiable
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
@@ -72,8 +72,7 @@ def prove(
     `writes=False` compares the results alone, and not what the models store. `timeout` is in seconds, and starts
     after capture.
     """
-    if not isinstance(timeout, int | float) or not timeout > 0:
-        raise RewriteError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    require_timeout(timeout)
     if weights is not None and not callable(weights):
         raise RewriteError("weights= must be a function from the left side's state_dict to the right side's")
     report = progress or (lambda _: None)

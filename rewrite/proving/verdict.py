@@ -14,6 +14,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from hypergraph.errors import RewriteError
+from hypergraph.formats.files import jsonable
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.wire import Wire
 from rewrite.notebook import Figure, cell, drawn
@@ -88,7 +89,7 @@ class Counterexample:
         return "\n".join([*lines, "The first operations that diverge:", _indented(self.where)])
 
     def to_json(self) -> dict[str, Any]:
-        differences = [{k: _plain(v) for k, v in dataclasses.asdict(d).items()} for d in self.differences]
+        differences = [{k: jsonable(v) for k, v in dataclasses.asdict(d).items()} for d in self.differences]
         flags = {name: getattr(self, name) for name in ("ordinary", "finding", "replayed")}
         return {"where": self.where.to_json(), "differences": differences, **flags}
 
@@ -184,11 +185,6 @@ def _with_line(origin: Origin) -> str:
     path, _, number = origin.source.rpartition(":")
     line = linecache.getline(path, int(number)).strip() if number.isdecimal() and os.path.isabs(path) else ""
     return f"{origin}\n       {textwrap.shorten(line, 110, placeholder=' …')}" if line else str(origin)
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no infinities."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _indented(value: object) -> str:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hypergraph.errors import RewriteError
+from hypergraph.formats.files import jsonable
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.wire import Wire
 from rewrite.notebook import Figure, cell, drawn
@@ -179,10 +180,10 @@ class Precision:
 
     def to_json(self) -> dict[str, Any]:
         def row(item: Source | Overflow, *names: str) -> dict[str, Any]:
-            return dataclasses.asdict(item.origin) | {name: plain(getattr(item, name)) for name in names}
+            return dataclasses.asdict(item.origin) | {name: jsonable(getattr(item, name)) for name in names}
 
         return {
-            **{name: plain(getattr(self, name)) for name in ("error", "first_order", "simulated")},
+            **{name: jsonable(getattr(self, name)) for name in ("error", "first_order", "simulated")},
             "tolerance": self.tolerance,
             "sources": [row(x, "dtype", "share") for x in self.sources],
             "overflows": [row(x, "dtype", "kind", "count", "size", "largest") for x in self.overflows],
@@ -193,8 +194,3 @@ class Precision:
 def _require_group(group: object) -> None:
     if group is not None and (type(group) is not int or group < 1):
         raise RewriteError(f"group= takes the number of entries that share a scale, such as 128, not {group!r}")
-
-
-def plain(value: object) -> object:
-    """JSON has no infinity."""
-    return str(value) if value == math.inf else value
