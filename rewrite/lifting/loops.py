@@ -138,16 +138,18 @@ def _affine(term: Term, carry: Carry) -> tuple[Term, Term] | None:
 
 
 def _rescaled(carry: Carry, steps: Steps) -> Term | None:
-    line = _affine(carry.following, carry)
+    runs, following = _unless_skipped(carry)
+    line = _affine(following, carry)
     if line is None or line[0].op != "exp":
         return None
     fade, g = line
     for old in (x for x in t.subterms(fade) if x.op == "carry" and x.attribute.loop == carry.loop):
         peak: Carry = old.attribute
-        rise = _operand("max", peak.following, peak)
-        if rise is None or old.symbols - set(carry.variables):
+        peak_runs, higher = _unless_skipped(peak)
+        rise = _operand("max", higher, peak)
+        if rise is None or old.symbols - set(carry.variables) or peak.at(old, peak_runs) is not runs:
             continue
-        rise, newest = peak.at(old, rise), peak.at(old, peak.following)
+        rise, newest = peak.at(old, rise), peak.at(old, higher)
         shift = _shift(fade, newest)
         exponent, summand = (_replaced(x, shift, _NEWEST) for x in (fade.args[0], g))
         slope = _slope(exponent, _NEWEST)
@@ -157,13 +159,30 @@ def _rescaled(carry: Carry, steps: Steps) -> Term | None:
             continue
         start, reached = peak.at(old, peak.first), peak.at(old, _after(peak, steps, carry.loop))
         # −∞ − (−∞) is NaN, so the maximum has to be finite from the first step on. A guard may make up for that.
-        finite = t.some([_is_finite(start), t.substitute(_is_finite(rise), {steps.counter: 0})])
+        at_first = t.substitute(t.every([runs, _is_finite(rise)]), {steps.counter: 0})
+        always = FALSE if runs is TRUE else steps.over("min", t.some([t.negation(runs), _is_finite(rise)]), "")
+        finite = t.some([_is_finite(start), at_first, always])
         if shift is not newest and _vanishes_with(rise, summand):
             reached, finite = _replaced(shift, newest, reached), TRUE
         faded = t.function("exp", _replaced(_replaced(exponent, old, start), _NEWEST, reached), source=fade.source)
-        total = t.add(t.mul(carry.first, faded, g.source), steps.over("sum", summand, g.source, reached), g.source)
-        return t.where(steps.taken(0), t.node("provided", "float", [finite, total], attribute=carry.loop), carry.first)
+        added = steps.over("sum", t.where(runs, summand, ZERO), g.source, reached)
+        total = t.add(t.mul(carry.first, faded, g.source), added, g.source)
+        # With a finite start, the closed form holds for no steps too.
+        begun = TRUE if _is_finite(start) is TRUE else steps.taken(0) if runs is TRUE else steps.over("max", runs, "")
+        return t.where(begun, t.node("provided", "float", [finite, total], attribute=carry.loop), carry.first)
     return None
+
+
+def _unless_skipped(carry: Carry) -> tuple[Term, Term]:
+    """The condition under which a step changes a carry, and its next value in that case."""
+    step = carry.following
+    if (
+        step.op == "where"
+        and step.args[2] is carry.stand_in
+        and all(c.loop != carry.loop for c in _carries_in(step.args[0]))
+    ):
+        return step.args[0], step.args[1]
+    return TRUE, step
 
 
 def _shift(fade: Term, newest: Term) -> Term:

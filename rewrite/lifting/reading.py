@@ -259,6 +259,11 @@ class Reader:
                 return self._attribute(self.value(owner), name)
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 return self._values(parts)
+            case ast.Call() if (series := sources.series(node)) and self._lookup("tl") is tl:
+                self.p.notes[
+                    f"the series that generated code takes for {series[0]} near zero is read as {series[0]}"
+                ] = None
+                return self.p.function(series[0], self.value(series[1]))
             case ast.Call(func=function, args=args, keywords=keywords):
                 kwargs = {k.arg: self.value(k.value) for k in keywords}
                 return self._apply(self.value(function), self._values(args), kwargs)

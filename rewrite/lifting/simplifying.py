@@ -20,7 +20,7 @@ Context: TypeAlias = frozenset[Term]
 
 _NOTHING: Context = frozenset()
 _MOST_CASES = 64
-_FEW_POINTS = 1 << 16
+_FEW_POINTS = 1 << 18
 
 
 def simplify(term: Term, context: Context = _NOTHING) -> Term:
@@ -89,7 +89,8 @@ def _test(x: Ix, context: Context) -> Term:
     if ix.nonnegative(-1 - x, facts(context)):
         return FALSE
     test = t.holds(x)
-    is_linear = all(isinstance(a, Symbol) for a in ix.atoms_of(x))
+    indices = (y for c in (test, *context) for part in t.subterms(c) for y in part.index)
+    is_linear = all(isinstance(a, Symbol) for y in indices for a in ix.atoms_of(y))
     if not is_linear and test.static and math.prod(map(t.extent, test.symbols)) <= _FEW_POINTS:
         # Inequalities miss some facts about remainders, and know nothing of tables.
         known = t.every(c for c in context if c.static and c.symbols <= test.symbols)
@@ -127,9 +128,9 @@ def _unguarded(body: Term, identity: Term, context: Context) -> Term:
     if body.op != "where" or body.args[2] is not identity or "gather" in body.ops:
         return body
     kept, inner = list(t.conjuncts(body.args[0])), body.args[1]
-    for condition in [x for x in kept if x.op == "holds"]:
+    for condition in [x for x in kept if x.static]:
         others = [x for x in kept if x is not condition]
-        if simplify(inner, context.union(others, [t.negation(condition)])) is identity:
+        if simplify(inner, given(context.union(others), t.negation(condition))) is identity:
             kept = others
     return t.where(t.every(kept), inner, identity, body.source)
 

@@ -11,6 +11,7 @@ from typing import Any
 from triton.runtime import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
+from hypergraph.ops import POINTWISE
 from rewrite.lifting.errors import Unreadable
 
 JIT = (JITFunction, InterpretedFunction)
@@ -34,6 +35,17 @@ def definition(kernel: Any) -> ast.FunctionDef:
     (tree,) = ast.parse(getattr(kernel, "src", None) or textwrap.dedent("".join(lines[decorators:]))).body
     assert isinstance(tree, ast.FunctionDef)
     return ast.increment_lineno(tree, first + decorators - 1)
+
+
+def series(call: ast.Call) -> tuple[str, ast.expr] | None:
+    """A function and its operand, if a call is the optimiser's own spelling of it, which cannot cancel near zero."""
+    match call.args:
+        case [ast.Compare(left=ast.Call(args=[operand])), _, _]:
+            for name in ("tanh", "expm1", "log1p"):
+                spelling = ast.parse(str(POINTWISE[name].triton).format(f"({ast.unparse(operand)})"), mode="eval")
+                if ast.dump(spelling.body) == ast.dump(call):
+                    return name, operand
+    return None
 
 
 def surroundings(function: Any) -> Mapping[str, Any]:

@@ -270,6 +270,10 @@ def add(a: Term, b: Term, source: str = "") -> Term:
     return node("add", "float", [a, b], source=source)
 
 
+def _is_factor(x: Term) -> bool:
+    return x.op == "constant" and not x.infinite and x is not ZERO
+
+
 def mul(a: Term, b: Term, source: str = "") -> Term:
     if a.kind == "int":
         return integer(a.ix * b.ix)
@@ -280,6 +284,9 @@ def mul(a: Term, b: Term, source: str = "") -> Term:
             return y
         if x is NAN or (x is ZERO and _is_absorbed(y)):
             return x
+        for inner, rest in (y.args, y.args[::-1]) if y.op == "mul" and _is_factor(x) else ():
+            if _is_factor(inner):
+                return mul(mul(x, inner), rest, source)
     return node("mul", "float", [a, b], source=source)
 
 

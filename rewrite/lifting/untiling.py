@@ -111,6 +111,8 @@ def _shifted(
     origins = {_tile_origin(x, v) for x in addresses if _slope(x, v) == 1}
     if len(origins) != 1 or (origin := origins.pop()) == 0 or not ix.symbols_of(origin) <= body.symbols:
         return None
+    if not all(map(np.isfinite, ix.bounds(origin))):
+        return None
     low, high = map(int, ix.bounds(origin))
     position = t.fresh(v.name, high - low + t.extent(v), taken)
     old = position + low - origin
@@ -119,7 +121,8 @@ def _shifted(
 
 
 def _tile_origin(x: Ix, v: Symbol) -> Ix:
-    """The terms of an index that are multiples of a tile's number, such as `64 * (i // 64)`."""
+    """The terms of an index that say where a tile starts, such as `64 * (i // 64)` or a maximum of that and 0."""
     if not t.is_static(x) or ix.linear_in(x, v) is None:
         return 0
-    return ix.from_terms((m, c) for m, c in ix.terms_of(x) if len(m) == 1 and isinstance(m[0], Floor) and c > 1)
+    atoms = [(m[0], c) for m, c in ix.terms_of(x) if len(m) == 1]
+    return sum((c * a.ix for a, c in atoms if isinstance(a, t.Datum) or (isinstance(a, Floor) and c > 1)), 0)
