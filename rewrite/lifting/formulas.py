@@ -6,16 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from hypergraph.index import Ix
 from rewrite.lifting import terms as t
-from rewrite.lifting.errors import Unreadable, Unroll
+from rewrite.lifting.errors import Unreadable, Unroll, limited_work
 from rewrite.lifting.layouts import Access, Buffer
 from rewrite.lifting.memory import Breach, Memory
 from rewrite.lifting.program import Program
 from rewrite.lifting.reading import Located, Reader
-from rewrite.lifting.simplifying import find, simplify, value_at
+from rewrite.lifting.simplifying import MOST_PIECES, find, simplify, value_at
 from rewrite.lifting.terms import Term
-from rewrite.lifting.untiling import pieces
+from rewrite.lifting.untiling import cuts, pieces
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Lifted:
     notes: tuple[str, ...]
 
 
+@limited_work()
 def lift(kernel: Any, grid: Sequence[int], arguments: Callable[[Program], Mapping[str, Any]]) -> Lifted:
     unrolled: dict[str, str] = {}
     while True:
@@ -92,13 +95,11 @@ class _Lifting:
         choices = [x.args[0] for x in t.subterms(term, lambda x: x.op in ("where", "add")) if x.op == "where"]
         for k in range(first, len(shape)):
             for v in t.variables_of([position[k]]):
-                if len(parts := pieces(v, t.node("tests", "bool", choices), t.variables_of(position))) > 1:
-                    boxes, start = [], 0
-                    for p, _ in parts:
-                        count = t.extent(*t.variables_of([p])) if p != 0 else 1
+                if 0 < len(found := cuts(v, t.node("tests", "bool", choices))) < MOST_PIECES:
+                    boxes, counts = [], np.diff([0, *found, shape[k]]).tolist()
+                    for count, (p, part) in zip(counts, pieces(v, found, term, t.variables_of(position)), strict=True):
                         box, inside = (*shape[:k], count, *shape[k + 1 :]), (*position[:k], p, *position[k + 1 :])
-                        boxes.append(self._formula(box, inside, t.substitute(term, {v: start + p}), k + 1))
-                        start += count
+                        boxes.append(self._formula(box, inside, part, k + 1))
                     return Joined(k, tuple(boxes))
         return Entries(shape, position, self._settle(term))
 

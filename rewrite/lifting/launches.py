@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,8 +17,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hypergraph import build as b
+from hypergraph import ops
 from hypergraph.graph import Origin
-from hypergraph.wire import Array
+from hypergraph.wire import Array, Wire, walk
 from rewrite.lifting import points, sources
 from rewrite.lifting import terms as t
 from rewrite.lifting.blocks import Block
@@ -43,18 +45,27 @@ class Launch:
         self.share_memory = share_memory
         self.tensors: list[Tensor] = []
         self.buffers: list[Buffer] = []
+        self.stand_ins: dict[Buffer, Buffer] = {}
+        """For a buffer that has the entries of one that is written to, that one."""
+        self._read(variants)
+        for buffer, other in itertools.product(self.written, self.buffers):
+            if other is not buffer and self._overlap(buffer, other):
+                if not _same_entries(buffer, other):
+                    raise Unreadable(f"{self.source}: it writes to {buffer.name}, which overlaps {other.name}")
+                self.stand_ins.setdefault(other, self.stand_ins.setdefault(buffer, buffer))
+        if self.stand_ins:
+            self._read(variants)
+
+    def _read(self, variants: Sequence[Variant]) -> None:
         self.lifted: dict[str, Lifted] = {}
         seen = set()
         for variant in variants:
             key = (variant.grid, *(id(x) if isinstance(x, Tensor) else repr(x) for x in variant.arguments.values()))
             if key not in seen:
                 seen.add(key)
-                self.lifted[variant.settings or f"number {len(seen)}"] = self._lift(variant)
+                name = variant.settings if variant.settings not in ("", *self.lifted) else f"configuration {len(seen)}"
+                self.lifted[name] = self._lift(variant)
         self.written = [x for x in self.buffers if any(x in lifted.formulas for lifted in self.lifted.values())]
-        for buffer in self.written:
-            for other in self.buffers:
-                if other is not buffer and self._overlap(buffer, other):
-                    raise Unreadable(f"{self.source}: it writes to {buffer.name}, which overlaps {other.name}")
 
     def _lift(self, variant: Variant) -> Lifted:
         grid = [self._number(n) for n in variant.grid]
@@ -96,17 +107,13 @@ class Launch:
         dtype, start = str(x.dtype).removeprefix("torch."), self._number(x.storage_offset())
         if (element := getattr(tl, _DTYPES.get(dtype, dtype), None)) is None:
             raise Unreadable(f"{name} is a tensor of {dtype}")
-        for buffer, other in zip(self.buffers, self.tensors, strict=True):
-            same_place = self.share_memory(x, other) and (buffer.start, buffer.dtype) == (start, dtype)
-            same_entries = buffer.dense and buffer.size == x.numel() and x.is_contiguous()
-            if same_place and (same_entries or (buffer.shape, buffer.strides) == (shape, strides)):
-                break
-        else:
+        buffer = next((known for known, other in zip(self.buffers, self.tensors, strict=True) if other is x), None)
+        if buffer is None:
             room = x.untyped_storage().nbytes() // x.element_size()
             buffer = Buffer(name, len(self.buffers), shape, strides, dtype, start, room)
             self.buffers.append(buffer)
             self.tensors.append(x)
-        return Block(t.integer(0), (), tl.pointer_type(element), buffer)
+        return Block(t.integer(0), (), tl.pointer_type(element), self.stand_ins.get(buffer, buffer))
 
     def _overlap(self, one: Buffer, other: Buffer) -> bool:
         if not self.share_memory(self.tensors[one.number], self.tensors[other.number]):
@@ -124,6 +131,10 @@ class Launch:
         self, operands: Sequence[Array], note: Callable[[str], None], attribute: Callable[[Array, Origin], None]
     ) -> list[Array]:
         """The new values of the written tensors. Configurations that give other wires are chosen among by a leaf."""
+        for buffer, stand_in in self.stand_ins.items():
+            if _leaves(operands[buffer.number]) != _leaves(operands[stand_in.number]):
+                names = f"{buffer.name} and {stand_in.name}"
+                raise Unreadable(f"{self.source}: {names} share memory only in the example. Give it separate tensors")
         outcomes: dict[tuple[Array, ...], list[str]] = {}
         for settings, lifted in self.lifted.items():
             arrays = dict(zip(self.buffers, operands, strict=True))
@@ -160,3 +171,13 @@ class Launch:
 
 def _is_unwritten(x: Array) -> bool:
     return (cause_of(x.wire) or "").startswith(UNWRITTEN)
+
+
+def _same_entries(one: Buffer, other: Buffer) -> bool:
+    same_layout = (one.shape, one.strides) == (other.shape, other.strides) or (one.dense and other.dense)
+    return same_layout and (one.start, one.span, one.dtype) == (other.start, other.span, other.dtype)
+
+
+def _leaves(x: Array) -> set[Wire]:
+    """What an array is made from. Two views of one tensor have the same, and two inputs of the model do not."""
+    return {wire for wire in walk([x.wire]) if isinstance(wire.op, ops.Input | ops.Weight)}

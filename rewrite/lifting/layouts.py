@@ -169,8 +169,3 @@ class Access:
     @property
     def variables(self) -> tuple[Symbol, ...]:
         return (*self.scope, *self.lanes)
-
-    @property
-    def overflows(self) -> bool:
-        """Whether the address is one that has wrapped round."""
-        return any(isinstance(a, ix.Floor) and a.bottom == 2**32 for a in ix.atoms_of(self.address))

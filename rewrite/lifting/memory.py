@@ -107,7 +107,9 @@ class Memory:
         cases = [t.every([placed.mask, x]) for x in beyond] + ([] if buffer.dense else [strays])
         if (position := next((found for x in cases if (found := find(x)) is not None), None)) is None:
             return None
-        cause = "since its offset overflows int32 and lands " if placed.overflows else "which is "
+        # Only an offset that has wrapped round is this far below its tensor.
+        wrapped = value_at(placed.address, position) < -(2**30)
+        cause = "since its offset overflows int32 and lands " if wrapped else "which is "
         breach = self._noted(access, position, f"{cause}outside that tensor of shape {list(buffer.shape)}")
         nearby = t.every([strays, t.within(placed.address + buffer.start, buffer.room)])
         if access.kind != "load" and buffer.room > buffer.size and find(nearby) is not None:

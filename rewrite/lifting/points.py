@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from hypergraph import index as ix
 from hypergraph.index import Floor, Ix, Symbol
 from rewrite.lifting import terms as t
-from rewrite.lifting.errors import Unreadable
+from rewrite.lifting.errors import Unreadable, spend
 from rewrite.lifting.terms import Datum, Term
 
 Values = np.ndarray[Any, Any]
@@ -45,8 +45,16 @@ def tabulate(term: Term, variables: Sequence[Symbol]) -> Values:
     return np.broadcast_to(values(term, grid(variables)), [t.extent(v) for v in variables])
 
 
+@lru_cache(256)
+def truths(condition: Term, variables: tuple[Symbol, ...]) -> Values:
+    """As `tabulate`, remembered. A mask is met again under each term that it guards."""
+    return tabulate(condition, variables)
+
+
 def values(root: Term, at: Mapping[Symbol, Any]) -> Any:
     """An integer or a condition. A condition that depends on data counts as true."""
+
+    points = math.prod(np.broadcast_shapes(*map(np.shape, at.values())))
 
     def atom(a: ix.Atom) -> Any:
         if isinstance(a, Floor):
@@ -62,6 +70,7 @@ def values(root: Term, at: Mapping[Symbol, Any]) -> Any:
 
     @cache
     def term(x: Term) -> Any:
+        spend(1 + points // 20_000)
         if x.op in ("and", "or"):
             return reduce(np.logical_and if x.op == "and" else np.logical_or, map(term, x.args))
         if x.kind == "bool" and not x.static:

@@ -22,7 +22,7 @@ from rewrite.lifting.errors import Unreadable, Unroll
 from rewrite.lifting.language import FUNCTIONS, Descriptor, Range, expand_dims, permute
 from rewrite.lifting.layouts import Counter
 from rewrite.lifting.program import Program
-from rewrite.lifting.simplifying import simplify
+from rewrite.lifting.simplifying import find, simplify
 from rewrite.lifting.terms import FALSE, TRUE, Term
 
 MOST_STEPS = 256
@@ -164,11 +164,25 @@ class Reader:
             return a
         if isinstance(a, tuple) and isinstance(b, tuple):
             return tuple(self._merged(condition, x, y) for x, y in zip(a, b, strict=True))
+        if (
+            isinstance(a, Block)
+            and isinstance(b, Block)
+            and (a.shape, a.dtype, a.buffer) == (b.shape, b.dtype, b.buffer)
+        ):
+            for masked, bare, skipped in ((a, b, t.negation(condition)), (b, a, condition)):
+                if self._masks_nothing(masked.term, bare.term, skipped):
+                    return masked
         if isinstance(a, Block | int | float) and isinstance(b, Block | int | float):
             return self.p.where(Block(condition, (), tl.int1), a, b)
         if type(a) is type(b) and not isinstance(a, Descriptor) and a == b:
             return a
         raise Unreadable("the two arms of a branch give values that cannot be joined")
+
+    def _masks_nothing(self, masked: Term, bare: Term, case: Term) -> bool:
+        """Whether a mask would change nothing in some case. Kernels apply one only to the tiles that need it."""
+        if masked.op != "where" or masked.args[1] is not bare or not (case.static and masked.args[0].static):
+            return False
+        return find(t.every([self.p.path, case, t.negation(masked.args[0])])) is None
 
     def _while(self, node: ast.While) -> None:
         source = self.p.source

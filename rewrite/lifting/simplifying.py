@@ -12,14 +12,16 @@ from hypergraph import index as ix
 from hypergraph.index import Atom, Floor, Ix, Symbol
 from rewrite.lifting import points
 from rewrite.lifting import terms as t
+from rewrite.lifting.errors import spend
 from rewrite.lifting.terms import FALSE, TRUE, Datum, Term
-from rewrite.lifting.untiling import untiled
+from rewrite.lifting.untiling import cuts, edges, pieces, untiled
 
 Context: TypeAlias = frozenset[Term]
 """Conditions that are known to hold."""
 
 _NOTHING: Context = frozenset()
 _MOST_CASES = 64
+MOST_PIECES = 5
 _FEW_POINTS = 1 << 18
 
 
@@ -41,6 +43,7 @@ def facts(context: Context) -> list[Ix]:
 
 @lru_cache(1 << 16)
 def _simplified(term: Term, context: Context) -> Term:
+    spend(4)
     if term.kind == "bool" and term.op != "constant" and (term in context or t.negation(term) in context):
         return TRUE if term in context else FALSE
     if term.bound:
@@ -89,15 +92,19 @@ def _test(x: Ix, context: Context) -> Term:
     if ix.nonnegative(-1 - x, facts(context)):
         return FALSE
     test = t.holds(x)
-    indices = (y for c in (test, *context) for part in t.subterms(c) for y in part.index)
-    is_linear = all(isinstance(a, Symbol) for y in indices for a in ix.atoms_of(y))
+    is_linear = all(isinstance(a, Symbol) for a in ix.atoms_of(x)) and all(map(_is_plain, context))
     if not is_linear and test.static and math.prod(map(t.extent, test.symbols)) <= _FEW_POINTS:
-        # Inequalities miss some facts about remainders, and know nothing of tables.
-        known = t.every(c for c in context if c.static and c.symbols <= test.symbols)
-        truths = points.tabulate(test, list(test.symbols))[points.tabulate(known, list(test.symbols))]
+        # Inequalities miss some facts about remainders, and know nothing of tables or of alternatives.
+        variables = tuple(sorted(test.symbols))
+        known = [points.truths(c, variables) for c in (TRUE, *context) if c.static and c.symbols <= test.symbols]
+        truths = points.truths(test, variables)[np.logical_and.reduce(known)]
         if truths.all() or not truths.any():
             return TRUE if truths.all() else FALSE
     return test
+
+
+def _is_plain(condition: Term) -> bool:
+    return condition.ops <= {"holds"} or not condition.static
 
 
 def _conjunction(term: Term, context: Context) -> Term:
@@ -117,10 +124,27 @@ def _reduction(term: Term, context: Context) -> Term:
     if (plainer := untiled(term.op, variables, body, avoid, term.source)) is not None:
         return simplify(plainer, context)
     simpler = _unguarded(simplify(body, context), t.identity(term.op, term.kind), context)
-    result = t.reduce(term.op, variables, simpler, term.source)
-    if simpler is not body and result.op == term.op and untiled(term.op, variables, simpler, avoid, term.source):
-        return simplify(result, context)
-    return result
+    if simpler is not body and (plainer := untiled(term.op, variables, simpler, avoid, term.source)) is not None:
+        return simplify(plainer, context)
+    for v in variables:
+        if parts := _pieces(v, simpler, avoid.union(variables), context):
+            others, result = [u for u in variables if u is not v], t.identity(term.op, term.kind)
+            for position, part in parts:
+                piece = t.reduce(term.op, (*others, *t.variables_of([position])), part, term.source)
+                result = t.combine(term.op, result, simplify(piece, context), term.source)
+            return result
+    return t.reduce(term.op, variables, simpler, term.source)
+
+
+def _pieces(v: Symbol, body: Term, avoid: frozenset[Symbol], context: Context) -> list[tuple[Ix, Term]]:
+    """The padding is cut off first. Other cuts often vanish then, with the masks that they come from."""
+    found = cuts(v, body)
+    ends = sorted({*found, *edges(v, body)})
+    for cut, end in [*((k, 1) for k in ends), *((k, 0) for k in reversed(ends))][:_MOST_CASES]:
+        parts = pieces(v, [cut], body, avoid)
+        if ix.symbols_of(parts[end][0]).isdisjoint(simplify(parts[end][1], context).symbols) and parts[end][0] != 0:
+            return parts
+    return pieces(v, found, body, avoid) if 0 < len(found) < MOST_PIECES else []
 
 
 def _unguarded(body: Term, identity: Term, context: Context) -> Term:

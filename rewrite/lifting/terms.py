@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias
 from hypergraph import index as ix
 from hypergraph.exact import Exact, Irrational, times
 from hypergraph.index import Atom, Floor, Ix, Shape, Symbol
-from rewrite.lifting.errors import Unreadable
+from rewrite.lifting.errors import Unreadable, spend
 
 Kind: TypeAlias = Literal["float", "int", "bool"]
 
@@ -477,6 +477,7 @@ def substitute(term: Term, values: Mapping[Symbol, Ix]) -> Term:
 def _substituted(term: Term, pairs: frozenset[tuple[Symbol, Ix]]) -> Term:
     if not pairs:
         return with_parts(term, term.args, term.index)
+    spend(1)
     values = dict(pairs)
     if term.bound:
         variables, body = opened(term, variables_of(values.values()))

@@ -1,6 +1,6 @@
 """Turning a reduction over tiles and lanes into one over the axis that they cover.
 
-Each step is a change of variables that is one to one, or a split of a range, so each is valid for any body. The
+Each step is a change of variables that is one to one, or a split of a range, so it is valid for any body. The
 indices only say which step is worth taking.
 """
 
@@ -16,8 +16,6 @@ from hypergraph.index import Floor, Ix, Symbol
 from rewrite.lifting import points
 from rewrite.lifting import terms as t
 from rewrite.lifting.terms import Term
-
-_MOST_PIECES = 4
 
 
 def untiled(op: str, variables: Sequence[Symbol], body: Term, avoid: Iterable[Symbol], source: str) -> Term | None:
@@ -40,28 +38,29 @@ def untiled(op: str, variables: Sequence[Symbol], body: Term, avoid: Iterable[Sy
         others = [u for u in variables if u is not v]
         if (moved := _shifted(op, v, body, addresses, taken)) is not None:
             return t.reduce(op, (*others, *moved[0]), moved[1], source)
-        if len(parts := pieces(v, body, taken)) > 1:
-            result = t.identity(op, body.kind)
-            for position, part in parts:
-                result = t.combine(
-                    op, result, t.reduce(op, (*others, *t.variables_of([position])), part, source), source
-                )
-            return result
     return None
 
 
-def pieces(v: Symbol, body: Term, avoid: Iterable[Symbol]) -> list[tuple[Ix, Term]]:
-    """The range of a variable, cut where a mask on it alone changes: a position in each piece, and the body there."""
+def cuts(v: Symbol, body: Term) -> list[int]:
+    """The values of a variable at which a mask on it alone changes."""
     tests = [x for x in _using(body, [v]) if x.op == "holds" and x.symbols == {v} and x.static]
-    linear = {_threshold(x.index[0], v) for x in tests} - {None}
-    cuts = {k for k in linear if k is not None and 0 < k < t.extent(v)}
-    for test in tests if not cuts and t.extent(v) <= points.MOST_POINTS else ():
+    found = {k for x in tests if (k := _threshold(x.index[0], v)) is not None and 0 < k < t.extent(v)}
+    for test in tests if not found and t.extent(v) <= points.MOST_POINTS else ():
         changes = np.flatnonzero(np.diff(points.tabulate(test, [v]))) + 1
-        cuts.update(map(int, changes) if len(changes) <= 2 else ())
-    if not cuts:
-        return [(v.ix, body)]
-    # The last cut is the edge of the tensor, so it is taken even if there are too many others.
-    ends = [0, *(sorted(cuts) if len(cuts) < _MOST_PIECES else [max(cuts)]), t.extent(v)]
+        found.update(map(int, changes) if len(changes) <= 2 else ())
+    return sorted(found)
+
+
+def edges(v: Symbol, body: Term) -> list[int]:
+    """The values of a variable at which a read enters or leaves its tensor."""
+    reads = (x for x in _using(body, [v]) if x.op == "read")
+    limits = (y for x in reads for p, n in zip(x.index, x.attribute.shape, strict=True) for y in (p, n - 1 - p))
+    return sorted({k for y in limits if (k := _threshold(y, v)) is not None and 0 < k < t.extent(v)})
+
+
+def pieces(v: Symbol, at: Sequence[int], body: Term, avoid: Iterable[Symbol]) -> list[tuple[Ix, Term]]:
+    """The range of a variable, cut at some values: a position in each piece, and the body there."""
+    ends = [0, *at, t.extent(v)]
     positions = [t.fresh(v.name, stop - start, set(avoid) - {v}) for start, stop in itertools.pairwise(ends)]
     return [(p, t.substitute(body, {v: start + p})) for start, p in zip(ends, positions, strict=False)]
 
@@ -108,7 +107,7 @@ def _shifted(
     op: str, v: Symbol, body: Term, addresses: Sequence[Ix], taken: set[Symbol]
 ) -> tuple[tuple[Symbol, ...], Term] | None:
     """A variable that counts from the start of the result's own tile is made to count from the start of the axis."""
-    origins = {_tile_origin(x, v) for x in addresses if _slope(x, v) == 1}
+    origins = {_tile_origin(x) for x in addresses if _slope(x, v) == 1 and ix.linear_in(x, v)}
     if len(origins) != 1 or (origin := origins.pop()) == 0 or not ix.symbols_of(origin) <= body.symbols:
         return None
     if not all(map(np.isfinite, ix.bounds(origin))):
@@ -120,9 +119,9 @@ def _shifted(
     return t.variables_of([position]), moved
 
 
-def _tile_origin(x: Ix, v: Symbol) -> Ix:
+def _tile_origin(x: Ix) -> Ix:
     """The terms of an index that say where a tile starts, such as `64 * (i // 64)` or a maximum of that and 0."""
-    if not t.is_static(x) or ix.linear_in(x, v) is None:
+    if not t.is_static(x):
         return 0
     atoms = [(m[0], c) for m, c in ix.terms_of(x) if len(m) == 1]
     return sum((c * a.ix for a, c in atoms if isinstance(a, t.Datum) or (isinstance(a, Floor) and c > 1)), 0)

@@ -219,7 +219,7 @@ def run_kernel(kernel: Callable[..., Any], with_grad: Callable[..., Any], *args:
     # A kernel that works on positions alone reads no tensor.
     devices = devices or {x for x in args if isinstance(x, torch.device)}
     device = next((d for d in devices if d.type == "cuda"), None)
-    on_gpu = device is not None or any(x.is_cuda for x in args if isinstance(x, torch.Tensor))  # as `prove` may say
+    on_gpu = device is not None or any(torch.empty(0, device=d).is_cuda for d in devices)  # as `prove` says
     if (not on_gpu or len(devices) > 1) and os.environ.get("TRITON_INTERPRET") != "1":
         raise Refusal(
             f"a Triton kernel needs its tensors on one GPU, not on {', '.join(sorted(map(str, devices)))}. "

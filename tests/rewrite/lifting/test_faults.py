@@ -1,0 +1,167 @@
+"""Wrong kernels: faults in values, breaches of memory, and what is not read."""
+
+import inspect
+
+import pytest
+import torch
+
+import rewrite
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+from rewrite.lifting.interpreting import interpreting  # noqa: E402
+
+X = torch.randn(2, 6, generator=torch.Generator().manual_seed(0))
+
+
+@triton.jit
+def rows_kernel(src, dst, width, FAULT: tl.constexpr):
+    row, col = tl.program_id(0), tl.arange(0, 8)
+    at, live = row * width + col, col < width
+    x = tl.load(src + at, mask=live, other=0.0)
+    if FAULT == "padding":
+        x = tl.load(src + at, mask=live, other=1e-4)
+    if FAULT == "no other":
+        x = tl.load(src + at, mask=live)
+    if FAULT == "stray load":
+        x = tl.load(src + at) * live
+    if FAULT == "harmless load":
+        x = tl.where(live, tl.load(src + at), 0.0)
+    y = x + tl.sum(x)
+    if FAULT == "overlap":
+        tl.store(dst + at, y, mask=at < 2 * width)
+    elif FAULT == "unwritten":
+        tl.store(dst + at, y, mask=col < width - 1)
+    else:
+        tl.store(dst + at, y, mask=live)
+    if FAULT == "stray store":
+        tl.store(dst + 2 * width + row, 0.0)
+    if FAULT == "race":
+        tl.store(dst + at, tl.load(dst + (1 - row) * width + col, mask=live), mask=live)
+    if FAULT == "one address":
+        tl.store(dst, tl.sum(x))
+    if FAULT == "overflow":
+        tl.store(dst + at, tl.load(src + row * 1073741824 * 2 + at - row.to(tl.int64) * 2147483648, live), live)
+    if FAULT == "bits":
+        tl.store(dst + at, y.to(tl.int32, bitcast=True), mask=live)
+    if FAULT == "scatter":
+        tl.store(dst + x.to(tl.int32), y, mask=live)
+    if FAULT == "atomic":
+        tl.atomic_xchg(dst + at, y, mask=live)
+    if FAULT == "loaded bound":
+        for _ in range(tl.load(src).to(tl.int32)):
+            y += 1
+
+
+def rows(fault):
+    def wrapper(x):
+        out = torch.empty_like(x)
+        rows_kernel[(len(x),)](x, out, x.shape[1], fault)
+        return out
+
+    return wrapper
+
+
+def reference(x):
+    return x + x.sum(1, keepdim=True)
+
+
+def line_after(text):
+    lines, first = inspect.getsourcelines(rows_kernel.fn)
+    return f"test_faults.py:{first + 1 + next(k for k, line in enumerate(lines) if f'{chr(34)}{text}' in line)}"
+
+
+def test_a_counterexample_replays_in_the_interpreter():
+    example = rewrite.prove(reference, rows("padding"), (X,)).counterexample
+    assert example.replayed and "test_faults.py" in example.where.right.source
+    with interpreting():
+        assert (rows("padding")(*example.args) - reference(*example.args)).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [
+        ("no other", "program (0, 0, 0) reads src[6], under a mask that is off and with no `other`"),
+        ("stray load", "program (1, 0, 0) reads src[12], which is outside that tensor"),
+        ("overlap", "program (0, 0, 0) writes dst[6], and so does another lane, of program (1, 0, 0)"),
+        ("unwritten", "writes dst[5], which is entry [0, 5]"),
+        ("race", "program (1, 0, 0) reads dst[0], which program (0, 0, 0) writes"),
+        ("one address", "writes dst[0]"),
+        ("overflow", "program (1, 0, 0) reads src[-4294967290], since its offset overflows int32"),
+    ],
+)
+def test_a_breach_that_reaches_the_result_is_a_difference(fault, text):
+    verdict = rewrite.prove(reference, rows(fault), (X,))
+    assert verdict.status == "different" and line_after(fault) in verdict.reason and text in verdict.reason, verdict
+    assert not verdict.counterexample.right_state and not verdict.unmatched
+
+
+def test_a_kernel_with_an_undefined_result_does_not_equal_itself():
+    assert rewrite.prove(rows("unwritten"), rows("unwritten"), (X,)).status == "different"
+
+
+@pytest.mark.parametrize(("fault", "text"), [("harmless load", "reads src[12]"), ("stray store", "writes dst[12]")])
+def test_any_other_breach_stands_beside_the_verdict(fault, text):
+    verdict = rewrite.prove(reference, rows(fault), (X,))
+    (warning,) = verdict.warnings
+    assert verdict and line_after(fault) in warning and text in warning
+    assert warning in rewrite.check(verdict.proof)
+
+
+def test_a_store_beyond_a_view_is_not_taken_for_harmless():
+    def wrapper(x):
+        out = x.new_zeros(3, 6)
+        rows_kernel[(2,)](x, out[:2], 6, "stray store")
+        return out
+
+    verdict = rewrite.prove(lambda x: torch.cat([reference(x), 0 * x[:1]]), wrapper, (X,))
+    assert verdict.status == "unknown" and "a view of" in verdict.reason
+
+
+def test_tensors_that_share_memory():
+    def in_place(x, y):
+        rows_kernel[(2,)](x.flatten(), y, 6, "")
+        return y
+
+    assert rewrite.prove(reference, lambda x: in_place(y := x.clone(), y), (X,))
+    verdict = rewrite.prove(lambda x, y: y.copy_(reference(y)), in_place, (same := X.clone(), same))
+    assert verdict.status == "unknown" and "only in the example" in verdict.reason
+
+
+@pytest.mark.parametrize("fault", ["bits", "scatter", "atomic", "loaded bound"])
+def test_what_is_not_read_is_named_with_its_line(fault):
+    verdict = rewrite.prove(reference, rows(fault), (X,))
+    assert verdict.status == "unknown" and line_after(fault) in verdict.reason, verdict
+
+
+def test_free_sizes_are_not_read():
+    verdict = rewrite.prove(reference, rows(""), (X,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    assert verdict.status == "unknown" and "fixed sizes" in verdict.reason
+
+
+@triton.jit
+def stream_kernel(src, dst, FIRST: tl.constexpr, RATE: tl.constexpr):
+    peak, mass = float("-inf"), 0.0
+    for start in range(0, 12, 4):
+        col = start + tl.arange(0, 4)
+        z = tl.where(col >= FIRST, tl.load(src + col), float("-inf"))
+        higher = tl.maximum(peak, tl.max(z))
+        mass = mass * tl.exp(RATE * (peak - higher)) + tl.sum(tl.exp(z - higher))
+        peak = higher
+    tl.store(dst, peak + tl.log(mass))
+
+
+@pytest.mark.parametrize(("first", "rate", "status"), [(3, 1, "equal"), (4, 1, "different"), (0, 2, "different")])
+def test_the_invariant_is_used_only_where_it_holds(first, rate, status):
+    """With its first tile all masked, a running maximum takes −∞ from −∞."""
+
+    def streamed(x):
+        out = x.new_empty(())
+        stream_kernel[(1,)](x, out, first, rate)
+        return out
+
+    verdict = rewrite.prove(lambda x: x.flatten()[first:].logsumexp(0), streamed, (X,))
+    assert verdict.status == status, verdict
+    notes = rewrite.capture(streamed, (X,)).assumptions
+    assert any("unrolled" in line for line in notes) == (status == "different")
