@@ -15,6 +15,7 @@ from rewrite.cli.draw import check_report, draw, report_option, write_report
 from rewrite.cli.inputs import Example
 from rewrite.cli.models import Request, open_models
 from rewrite.cli.options import (
+    backward_option,
     byte_count,
     cache_option,
     freeze_option,
@@ -75,6 +76,7 @@ def show(model: str, request: Request, target: str | None, output: str | None, a
 @click.option("--limit", default=10, type=click.IntRange(1), metavar="N", help="The most forms to list (10).")
 @freeze_option
 @keep_option
+@backward_option
 @rules_option
 @timeout_option
 @cache_option
@@ -103,6 +105,7 @@ def forms(model: str, request: Request, output: str | None, page: str | None, as
 @click.option("--backend", type=click.Choice(["torch", "c", "inductor", "triton"]), help="What the source runs on.")
 @freeze_option
 @keep_option
+@backward_option
 @rules_option
 @click.option("--measure", is_flag=True, help="Time the best few forms and tile sizes, and keep the fastest.")
 @click.option("--memory-limit", callback=byte_count, metavar="BYTES", help="A bound on the peak, as 512M or 2G.")

@@ -30,6 +30,7 @@ timeout_option = click.option(
     "--timeout", default=60.0, callback=_finite, metavar="SECONDS", help="The search's budget (60)."
 )
 freeze_option = click.option("--freeze", is_flag=True, help="Allow work on the weights ahead of time.")
+backward_option = click.option("--backward", is_flag=True, help="Derive the backward pass too.")
 keep_option = click.option("--keep", multiple=True, metavar="PATH", help="A submodule whose result must survive.")
 cache_option = click.option("--no-cache", "cache", flag_value=False, default=True, help="Leave the disk cache alone.")
 

@@ -25,18 +25,22 @@ class Lowered:
     """A graph as code."""
 
     def __init__(self, graph: Hypergraph, program: Program, original: object, keep: Sequence[str]) -> None:
-        self._graph, self._program, self._original, self._keep = graph, program, original, keep
+        self.graph, self.program, self._original, self._keep = graph, program, original, keep
         self.source = program.source
         """A Python file that needs only torch, and Triton if it has kernels."""
         self.notes = program.notes
         """What the backend could not do as asked, and why."""
+
+    def running(self, program: Program) -> Lowered:
+        """The same model with other code."""
+        return Lowered(self.graph, program, self._original, self._keep)
 
     @cached_property
     def module(self) -> nn.Module:
         """Shares the original's tensors. With no original, it makes weights on torch's default device."""
         from rewrite.lowering.module import Rewritten
 
-        return Rewritten(self._graph, self._program, self._original, self._keep)
+        return Rewritten(self.graph, self.program, self._original, self._keep)
 
 
 def lower(

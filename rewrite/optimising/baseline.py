@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -48,10 +47,10 @@ def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None
             return form
         times = _timed(optimiser, original, form)
         if times is None:
-            return _noted(form, "not timed against the original, as that fails on the example")
+            return form.noted("not timed against the original, as that fails on the example")
         before, after = map(duration, times)
         if times[0] >= times[1] * (_TO_OVERRULE_GAIN if candidate in ahead else _TO_OVERRULE_LOSS):
-            return _noted(form, f"measured {after}, against {before} for the original")
+            return form.noted(f"measured {after}, against {before} for the original")
         reason = f"the original took {before}, and the best form {after}"
         break
     return _noted(next(optimiser.finished([original])), f"nothing was gained: {reason}")
@@ -117,7 +116,3 @@ def _baseline(optimiser: Optimiser, original: Priced) -> Callable[[], object]:
     if model.can_run and leaves_no_trace and (model.has_fast_path or _has_rolled_loops(graph)):
         return optimiser.trial.quiet(lambda: optimiser.source(*optimiser.args, **optimiser.kwargs))
     return optimiser.trial.runner(next(optimiser.finished([original])).source)
-
-
-def _noted(form: Form, note: str) -> Form:
-    return dataclasses.replace(form, _notes=(*form._notes, note))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +97,9 @@ class Form:
     def notes(self) -> tuple[str, ...]:
         """Why the search stopped, what was left unoptimised and why, and how the form was tried."""
         return (*self._notes, *self._lowered.notes)
+
+    def noted(self, note: str) -> Form:
+        return replace(self, _notes=(*self._notes, note))
 
     def to_json(self) -> dict[str, Any]:
         errors = {"error": self.error, "original_error": self.original_error}

@@ -136,6 +136,12 @@ class Optimiser:
             return "torch"
         return asked or "c"
 
+    @property
+    def running_backend(self) -> str:
+        """A module that was not asked to be Triton runs the tiles as torch loops where it has no GPU."""
+        no_gpu = any(d.type == "cpu" for d in self.devices) or not torch.cuda.is_available()
+        return "torch" if self.backend == "triton" and no_gpu and not self.options.backend else self.backend
+
     def is_guess(self, graph: Hypergraph) -> bool:
         """Whether the gain that is predicted for a graph rests on a price that may be far off."""
         return self._calls is not None and self._calls.is_guess(graph)
@@ -220,9 +226,7 @@ class Optimiser:
     def _form(self, candidate: Priced) -> Form:
         """Raises `Unsafe` if its code fails the trial."""
         graph, costs, source, keep = candidate.proof.right, self.costs, self.source, self.keep
-        no_gpu = any(d.type == "cpu" for d in self.devices) or not torch.cuda.is_available()
-        written = self.backend
-        run = "torch" if written == "triton" and no_gpu and not self.options.backend else written
+        written, run = self.backend, self.running_backend
 
         @cache
         def lowered(backend: str) -> Lowered:

@@ -8,8 +8,11 @@ from typing import Any
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
+from hypergraph.wire import Wire
+from rewrite.capturing import capture
+from rewrite.capturing.gradients import keeping_backward_passes
 from rewrite.capturing.lock import holding_lock
-from rewrite.optimising import measuring
+from rewrite.optimising import measuring, training
 from rewrite.optimising.baseline import best_form
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cost import CostModel, amount
@@ -36,6 +39,7 @@ def optimize(
     freeze: bool = False,
     keep: Iterable[str] = (),
     rules: Sequence[Rule | Equation] = (),
+    backward: bool = False,
     measure: bool = False,
     memory_limit: float | None = None,
     timeout: float = 60,
@@ -49,13 +53,49 @@ def optimize(
     that their forward hooks fire. `measure` times the best few forms and tile sizes, and keeps the fastest.
     `memory_limit` bounds the predicted peak, in bytes. After `timeout` seconds, not counting capture, the
     search returns the best form so far. Without `cache` it neither reads nor writes the disk.
-    `rules` are the user's own equations, which are used from left to right.
+    `rules` are the user's own equations, which are used from left to right. With `backward`, the gradients that the
+    example and the weights require are searched for and proved too, and the form's cost is that of a training step.
     """
     if memory_limit is not None and not (isinstance(memory_limit, int | float) and memory_limit > 0):
         raise RewriteError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
     optimiser = Optimiser(
         model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache, rules), progress
     )
+    if not backward:
+        return _best(optimiser, measure, memory_limit)
+    try:
+        joint, sources = _joint(optimiser, args, kwargs, dynamic_shapes)
+    except training.NotDerived as why:
+        return _left_to_autograd(_best(optimiser, measure, memory_limit), why)
+    plain = _best(optimiser, measure, memory_limit)
+    try:
+        form = training.as_drop_in(_best(joint, measure, memory_limit), plain, optimiser, sources)
+        return training.tried(form, plain, optimiser, sources, must_win=memory_limit is None and not optimiser.kernels)
+    except training.NotDerived as why:
+        return _left_to_autograd(plain, why)
+
+
+def _joint(
+    forward: Optimiser, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> tuple[Optimiser, list[Wire]]:
+    """An optimiser for the model together with its gradients, and what those are the gradients of."""
+    if forward.options.freeze:
+        raise RewriteError("freeze=True is for weights that do not change, so it does not go with backward=True")
+    if forward.keep:
+        raise training.NotDerived("keep= asks for hooks, which run between the steps of autograd")
+    with keeping_backward_passes():
+        graph = capture(forward.source, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
+    sources = training.asked_for(forward)
+    example = [*forward.inputs, *training.cotangents_for(forward)] if forward.inputs else []
+    joint = Optimiser(training.joint_graph(graph, sources), example, None, None, forward.options, forward.progress)
+    return joint, sources
+
+
+def _left_to_autograd(form: Form, why: Exception) -> Form:
+    return form.noted(f"the backward pass is left to autograd, as {why}")
+
+
+def _best(optimiser: Optimiser, measure: bool, memory_limit: float | None) -> Form:
     if measure:
         measuring.require_runnable(optimiser)
     found = optimiser.candidates(variety=measure or memory_limit is not None, room=memory_limit)
@@ -88,6 +128,7 @@ def forms(
     freeze: bool = False,
     keep: Iterable[str] = (),
     rules: Sequence[Rule | Equation] = (),
+    backward: bool = False,
     limit: int = 10,
     timeout: float = 60,
     cache: bool = True,
@@ -99,6 +140,17 @@ def forms(
     optimiser = Optimiser(
         model, args, kwargs, dynamic_shapes, Options(target, backend, freeze, keep, timeout, cache, rules), progress
     )
+    if not backward:
+        return _distinct(optimiser, limit)
+    try:
+        joint, sources = _joint(optimiser, args, kwargs, dynamic_shapes)
+        (plain,) = _distinct(optimiser, 1)
+        return [training.as_drop_in(form, plain, optimiser, sources) for form in _distinct(joint, limit)]
+    except training.NotDerived as why:
+        return [_left_to_autograd(form, why) for form in _distinct(optimiser, limit)]
+
+
+def _distinct(optimiser: Optimiser, limit: int) -> list[Form]:
     distinct: dict[Label, Priced] = {}
     for candidate in optimiser.candidates(variety=True):
         distinct.setdefault(candidate.label._replace(changes=()), candidate)

@@ -1,0 +1,64 @@
+"""Several generated files as one."""
+
+from __future__ import annotations
+
+import ast
+import io
+import tokenize
+from collections.abc import Mapping, Sequence
+
+
+def merged(sources: Sequence[str], entries: Sequence[str], lead: str) -> str:
+    """The `forward` of each file takes its name from `entries`, and `lead` comes first. What they share stands once."""
+    imports: dict[str, None] = {}
+    defined: dict[str, str] = {}
+    docstring = ""
+    for source, entry in zip(sources, entries, strict=True):
+        is_first = not defined
+        statements = _statements(source)
+        renamed = {"forward": entry}
+        # A definition that reads a renamed one has changed too, so this goes on until nothing does.
+        while clashes := [
+            name
+            for name, text in statements
+            if name not in renamed and name in defined and defined[name] != _renamed(text, renamed)
+        ]:
+            renamed |= {name: f"{name}_{entry}" for name in clashes}
+        for name, text in statements:
+            if name == "import":
+                imports[text] = None
+            elif name == "docstring":
+                docstring = docstring or text
+            elif is_first and name == "Model":
+                defined[name] = text
+            elif is_first or name not in ("Model", "WEIGHTS"):
+                defined.setdefault(renamed.get(name, name), _renamed(text, renamed))
+    return "\n\n\n".join([f"{docstring}\n\n" + "\n".join(imports), lead, *defined.values()]) + "\n"
+
+
+def _statements(source: str) -> list[tuple[str, str]]:
+    """Each statement at the top level, with the comments above it, under the name that it defines."""
+    lines, start, found = source.split("\n"), 0, []
+    for node in ast.parse(source).body:
+        text, start = "\n".join(lines[start : node.end_lineno]).strip("\n"), node.end_lineno or start
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            found.append(("import", text))
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found.append((node.name, text))
+        elif isinstance(node, ast.Assign):
+            found.append((ast.unparse(node.targets[0]), text))
+        else:
+            found.append((text if found else "docstring", text))
+    return found
+
+
+def _renamed(text: str, names: Mapping[str, str]) -> str:
+    """Only code is changed: not strings, comments or attributes."""
+    lines = text.split("\n")
+    tokens = list(tokenize.generate_tokens(io.StringIO(text).readline))
+    for before, token in reversed(list(zip([None, *tokens], tokens, strict=False))):
+        is_member = before is not None and (before.string == "." or (before.string == "def" and before.start[1]))
+        if token.type == tokenize.NAME and token.string in names and not is_member:
+            (row, left), (_, right) = token.start, token.end
+            lines[row - 1] = lines[row - 1][:left] + names[token.string] + lines[row - 1][right:]
+    return "\n".join(lines)

@@ -1,0 +1,108 @@
+"""Forms with a derived backward pass."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import rewrite
+
+
+class Block(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embed, self.qkv, self.norm = nn.Embedding(11, 8), nn.Linear(8, 24), nn.LayerNorm(8)
+        self.dropout = dropout
+
+    def forward(self, tokens, x):
+        q, k, v = self.qkv(self.norm(self.embed(tokens) + x)).chunk(3, -1)
+        scores = (q @ k.mT).masked_fill(~torch.ones(6, 6, dtype=torch.bool).tril(), -torch.inf)
+        return F.dropout(scores.softmax(-1), self.dropout) @ v, scores.argmax(-1)
+
+
+def example():
+    return torch.randint(11, (2, 6)), torch.randn(2, 6, 8, requires_grad=True)
+
+
+def derived(model, args, **options):
+    form = rewrite.forms(model, args, backward=True, limit=1, backend="torch", **options)[0]
+    assert any("backward pass is derived" in note for note in form.notes)
+    return form
+
+
+def step(module, args, seed=0):
+    torch.manual_seed(seed)
+    y = module(*args)[0]
+    leaves = [x for x in (*args, *module.parameters()) if x.requires_grad]
+    return y, *torch.autograd.grad(y.square().sum(), leaves)
+
+
+@pytest.fixture(scope="module")
+def made():
+    model, args = Block(), example()
+    return model, args, derived(model, args)
+
+
+def test_values_and_gradients_come_from_the_derived_pass_and_the_proof_covers_them(made):
+    model, args, form = made
+    assert "Differentiated" in type(form.module(*args)[0].grad_fn).__name__
+    torch.testing.assert_close(step(form.module, args), step(model, args), atol=1e-4, rtol=1e-4)
+    rewrite.check(form.proof)
+    assert len(form.proof.left.outputs) == 2 + 1 + len(list(model.parameters()))
+
+
+def test_it_trains_with_accumulation_and_checkpointing(made):
+    model, args, form = made
+    modules = [copy.deepcopy(model), copy.deepcopy(form.module)]
+    for module in modules:
+        optimiser = torch.optim.SGD(module.parameters(), 0.01)
+        for _ in range(3):
+            optimiser.zero_grad()
+            module(*args)[0].relu_().sum().backward()
+            torch.utils.checkpoint.checkpoint(module, *args, use_reentrant=False)[0].sum().backward()
+            optimiser.step()
+    torch.testing.assert_close(*(module.state_dict() for module in modules), atol=1e-4, rtol=1e-4)
+
+
+def test_a_second_derivative_is_refused(made):
+    _, args, form = made
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(form.module(*args)[0].sum(), args[1], create_graph=True)
+
+
+def test_a_gradient_that_was_not_asked_for_is_still_right():
+    model, (tokens, x) = Block(), example()
+    model.norm.requires_grad_(False)
+    form = derived(model, (tokens, x.detach()))
+    assert len(form.graph.outputs) == 2 + 3
+    for args in ((tokens, x.detach()), (tokens, x)):
+        torch.testing.assert_close(step(form.module, args), step(model, args), atol=1e-4, rtol=1e-4)
+
+
+def test_the_backward_pass_sees_the_forward_pass_s_draws():
+    model, args = Block(0.5), example()
+    torch.testing.assert_close(step(derived(model, args).module, args), step(model, args), atol=1e-4, rtol=1e-4)
+
+
+def test_under_autocast():
+    model, args = Block(), example()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(step(derived(model, args).module, args), step(model, args), atol=0.3, rtol=0.1)
+
+
+def test_attention_s_backward_pass_is_tiled_within_a_memory_limit():
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    args = tuple(torch.randn(2, 1024, 8, requires_grad=True) for _ in "qkv")
+    form = rewrite.optimize(attention, args, backward=True, memory_limit=6 << 20, backend="torch")
+    assert form.cost.peak_bytes <= 6 << 20 < form.original_cost.peak_bytes / 3
+    gradients = [torch.autograd.grad(run(*args).square().sum(), args) for run in (form.module, attention)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_what_cannot_be_derived_is_left_to_autograd_with_the_reason():
+    form = rewrite.optimize(lambda x: x.lgamma(), (torch.rand(3, requires_grad=True),), backward=True)
+    assert any("left to autograd" in note and "lgamma" in note for note in form.notes)
