@@ -16,8 +16,11 @@ from torch.fx import GraphModule, Node
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
+from hypergraph.index import sizes_in
 from rewrite.capturing import capture, private
 from rewrite.optimising import optimize
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.targets import resolve
 
 _OWN_OPTIONS = ("model", "args", "kwargs", "dynamic_shapes", "freeze", "keep")
 """What dynamo decides. It passes the weights as inputs and runs the hooks itself."""
@@ -28,6 +31,7 @@ MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {"measure": True},
     "max-autotune-no-cudagraphs": {"measure": True},
 }
+_LEAST_DERIVED_BYTES = 1 << 22
 MAX_VARIANTS = 16
 """How many searches one graph may take."""
 _GROWTH = 32
@@ -39,7 +43,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Optimise each graph that dynamo finds, at its first call. The sizes that dynamo leaves free stay free.
 
-    The weights are among the graph's inputs, and autograd differentiates the form as it does any torch code.
+    The weights are among the graph's inputs. Where gradients are needed, the backward pass is derived too.
     """
     if unknown := sorted((options or {}).keys() - set(OPTIONS)):
         raise RewriteError(f"the rewrite backend has no option {unknown[0]!r}; it has: {', '.join(OPTIONS)}")
@@ -104,10 +108,15 @@ class _Compiled:
         def function(*given: Any) -> Any:
             return module.forward(*(x.shape[0] if k in numbers else x for k, x in enumerate(given)))
 
-        graph = _captured(function, packed(args), [dims or None for dims in self._dims] if free else None)
+        sizes = [dims or None for dims in self._dims] if free else None
+        graph = _captured(function, packed(args), sizes)
         options = self._options | ({} if _can_be_timed(graph, args, self._options) else {"measure": False})
-        form = optimize(graph, packed(args), **options)
-        if form.graph is graph:
+        trains = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
+        if trains and options.pop("backward", _is_worth_deriving(graph, packed(args))):
+            form = optimize(function, packed(args), dynamic_shapes=sizes, backward=True, **options)
+        else:
+            form = optimize(graph, packed(args), **options | {"backward": False})
+        if form.graph.digest == graph.digest and form.graph is form.proof.left:
             return self._module.forward
         optimised, examples = form.module, list(map(_example, _outputs(self._module)))
         gapped = {k: x.stride() for k, x in enumerate(examples) if _has_fixed_gaps(x)}
@@ -137,6 +146,14 @@ def _captured(function: Callable[..., Any], args: Sequence[Any], dynamic_shapes:
     if any(storages.count(storages[graph.inputs.index(target)]) > 1 for target, _ in graph.updates):
         raise _NotCaptured("it writes to an input that shares memory with another")
     return graph
+
+
+def _is_worth_deriving(graph: Hypergraph, args: Sequence[Any]) -> bool:
+    """A backward pass gains by not storing what is large, and a search for one takes seconds."""
+    shapes = (
+        (w.shape, x.shape) for w, x in zip(graph.inputs, (x for x in args if isinstance(x, Tensor)), strict=False)
+    )
+    return CostModel(resolve(None), sizes_in(shapes)).graph(graph).peak_bytes > _LEAST_DERIVED_BYTES
 
 
 def _can_be_timed(graph: Hypergraph, args: Sequence[Any], options: Mapping[str, Any]) -> bool:

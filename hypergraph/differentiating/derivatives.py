@@ -90,6 +90,11 @@ def _concat(wire: Wire, gradient: Array) -> Iterator[Share]:
 def _gather(wire: Wire, gradient: Array) -> Iterator[Share]:
     """The batch axes along which the source repeats, as an embedding's table does, all write to one table."""
     source, *indices = wire.operands
+    if len(indices) == 1 and all(source.uses(k) or n == 1 for k, n in enumerate(wire.shape)):
+        # Each row gives one entry. As a comparison and not a scatter, this tiles with what is around it.
+        is_picked = b.pointwise("eq", _over_targets(b.cast(indices[0], "int64"), wire), b.arange(wire.targets[0]))
+        yield Share(source, [b.where(is_picked, _over_targets(gradient, wire), 0)])
+        return
     own = sorted(k for k in used(source) if k < wire.degree)
     shared = [k for k in range(wire.degree) if k not in own]
     table = keep(source, [*own, *range(wire.degree, source.rank)])

@@ -1,6 +1,7 @@
 """Forms with a derived backward pass."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import rewrite
+from rewrite.optimising import training
 
 
 class Block(nn.Module):
@@ -26,8 +28,11 @@ def example():
     return torch.randint(11, (2, 6)), torch.randn(2, 6, 8, requires_grad=True)
 
 
-def derived(model, args, **options):
-    form = rewrite.forms(model, args, backward=True, limit=1, backend="torch", **options)[0]
+def derived(model, args):
+    """A form whose backward pass is derived, though at these sizes it may be no faster than autograd's."""
+    tried = training.tried
+    with mock.patch.object(training, "tried", lambda *given, must_win: tried(*given, must_win=False)):
+        form = rewrite.optimize(model, args, backward=True, backend="torch")
     assert any("backward pass is derived" in note for note in form.notes)
     return form
 
@@ -106,3 +111,14 @@ def test_attention_s_backward_pass_is_tiled_within_a_memory_limit():
 def test_what_cannot_be_derived_is_left_to_autograd_with_the_reason():
     form = rewrite.optimize(lambda x: x.lgamma(), (torch.rand(3, requires_grad=True),), backward=True)
     assert any("left to autograd" in note and "lgamma" in note for note in form.notes)
+
+
+def test_the_compile_backend_derives_the_backward_pass():
+    def loss(x, w):
+        return F.cross_entropy(x @ w.T, torch.arange(len(x)))
+
+    args = torch.randn(512, 8, requires_grad=True), torch.randn(4096, 8, requires_grad=True)
+    compiled = torch.compile(loss, backend="rewrite", options={"memory_limit": 6 << 20, "backend": "torch"})
+    found = compiled(*args)
+    assert "Differentiated" in type(found.grad_fn).__name__
+    torch.testing.assert_close(torch.autograd.grad(found, args), torch.autograd.grad(loss(*args), args))
