@@ -14,7 +14,6 @@ def merged(sources: Sequence[str], entries: Sequence[str], lead: str) -> str:
     defined: dict[str, str] = {}
     docstring = ""
     for source, entry in zip(sources, entries, strict=True):
-        is_first = not defined
         statements = _statements(source)
         renamed = {"forward": entry}
         # A definition that reads a renamed one has changed too, so this goes on until nothing does.
@@ -29,9 +28,9 @@ def merged(sources: Sequence[str], entries: Sequence[str], lead: str) -> str:
                 imports[text] = None
             elif name == "docstring":
                 docstring = docstring or text
-            elif is_first and name == "Model":
-                defined[name] = text
-            elif is_first or name not in ("Model", "WEIGHTS"):
+            elif name == "Model":
+                defined.setdefault(name, text)
+            else:
                 defined.setdefault(renamed.get(name, name), _renamed(text, renamed))
     return "\n\n\n".join([f"{docstring}\n\n" + "\n".join(imports), lead, *defined.values()]) + "\n"
 

@@ -53,7 +53,7 @@ def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None
             return form.noted(f"measured {after}, against {before} for the original")
         reason = f"the original took {before}, and the best form {after}"
         break
-    return _noted(next(optimiser.finished([original])), f"nothing was gained: {reason}")
+    return next(optimiser.finished([original])).noted(f"nothing was gained: {reason}")
 
 
 def _is_sure(optimiser: Optimiser, candidate: Priced) -> bool:

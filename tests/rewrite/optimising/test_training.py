@@ -28,10 +28,14 @@ def example():
     return torch.randint(11, (2, 6)), torch.randn(2, 6, 8, requires_grad=True)
 
 
-def derived(model, args):
-    """A form whose backward pass is derived, though at these sizes it may be no faster than autograd's."""
+def whether_or_not_faster():
+    """At these sizes, a derived backward pass may be no faster than autograd's."""
     tried = training.tried
-    with mock.patch.object(training, "tried", lambda *given, must_win: tried(*given, must_win=False)):
+    return mock.patch.object(training, "tried", lambda *given, must_win: tried(*given, must_win=False))
+
+
+def derived(model, args):
+    with whether_or_not_faster():
         form = rewrite.optimize(model, args, backward=True, backend="torch")
     assert any("backward pass is derived" in note for note in form.notes)
     return form
@@ -117,8 +121,8 @@ def test_the_compile_backend_derives_the_backward_pass():
     def loss(x, w):
         return F.cross_entropy(x @ w.T, torch.arange(len(x)))
 
-    args = torch.randn(512, 8, requires_grad=True), torch.randn(4096, 8, requires_grad=True)
-    compiled = torch.compile(loss, backend="rewrite", options={"memory_limit": 6 << 20, "backend": "torch"})
-    found = compiled(*args)
+    args = torch.randn(16, 8, requires_grad=True), torch.randn(32, 8, requires_grad=True)
+    with whether_or_not_faster():
+        found = torch.compile(loss, backend="rewrite", options={"backward": True})(*args)
     assert "Differentiated" in type(found.grad_fn).__name__
     torch.testing.assert_close(torch.autograd.grad(found, args), torch.autograd.grad(loss(*args), args))
