@@ -21,7 +21,7 @@ import torch
 import rewrite
 from rewrite.lowering import BACKENDS, lower
 
-ROUTES = {"default": 16, "torch": 32, "unoptimised": 27, "compile": 7, "triton": 10, "c": 7, "inductor": 1}
+ROUTES = {"default": 22, "torch": 28, "unoptimised": 30, "compile": 6, "triton": 6, "c": 8, "inductor": 0.2}
 """How often each is taken. "unoptimised" lowers the captured graph as it stands, and "compile" is torch.compile."""
 SPECIALS = {
     "nan": [math.nan],
@@ -54,7 +54,7 @@ class Case:
         missing = route == "c" and route not in BACKENDS
         if missing or (route == "triton" and os.environ.get("TRITON_INTERPRET") != "1"):
             route = "torch"
-        large, autocast = rng.random() < 0.1, rng.random() < 0.3 and dtype == torch.float32
+        large, autocast = rng.random() < 0.07, rng.random() < 0.3 and dtype == torch.float32
         train, strided, hard_example = (rng.random() < 0.4 for _ in range(3))
         values = rng.choice([*SPECIALS, "ties", "ordinary"])
         return Case(seed, large, route, dtype, autocast, train, strided, values, hard_example)
