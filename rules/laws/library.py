@@ -68,8 +68,10 @@ def library_attention(m: Match) -> Iterator[Array]:
     batch = [a for a in range(degree) if a not in widths + rows]
     if q.uses(degree) or len(widths) != 1 or widths[0] >= degree or not q.dtype == k.dtype == v.dtype:
         return
-    # The library gives zeros for a row with no finite score, where the softmax gives NaN. So only masks
-    # that leave no such row qualify.
+    # The library gives zeros for a row with no finite score, where the softmax gives NaN. So only operands
+    # and masks that leave no such row qualify.
+    if not m.context.all_finite([q, k, v]):
+        return
     at = positions(m.read.shape)
     causal = allowed is not None
     if (causal and (not rows or allowed != b.holds(m.read.shape, at[rows[0]] - at[degree]))) or (causal and bias):

@@ -132,8 +132,7 @@ def optimised(case, model, example):
         target = "a100" if case.route == "triton" else programs.cramped()
         form = rewrite.optimize(model, example, target=target, **options)
         rewrite.check(form.proof)
-    faults = [note for note in form.notes if "rule failed" in note or "checker refused it" in note]
-    assert all("too much work" in note for note in faults), faults
+    assert not [note for note in form.notes if "rule failed" in note], form.notes
     return form.module, form
 
 

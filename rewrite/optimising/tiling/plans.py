@@ -126,17 +126,21 @@ class Planner:
     def _for_c(self, online: bool) -> list[tuple[float, Tiled]]:
         """A few plans that suit a C kernel. Loops of torch calls are searched only if those cannot use every core."""
         root, costs = self.region.root, self.costs
-        row, batch = self._row(root, self.axes)
+        longest, others = self._row(root, self.axes)
+        second, _ = self._row(root, others)
+        # The longest axis may be one that shares no operand, as a corpus's groups do not, where its queries do.
+        lanes = [longest, second] if second is not None and costs.value(root.shape[second]) >= 8 else [longest]
 
         def plan(choice: Choice) -> Plan:
-            rows = [] if row is None else [(row, min(choice[0] or 1, self._bound(root, row)))]
-            return Plan((*((k, 1) for k in batch), *rows), choice[1], online)
+            row, reduction = choice
+            rows = [] if row is None else [(row, min(_LANE_ROWS, self._bound(root, row)))]
+            return Plan((*((k, 1) for k in self.axes if k != row), *rows), reduction, online)
 
         if any(wire.op.label == "convolution" for wire in self.region.wires):
             # The library keeps it, and its result goes to a chain unless it is too large to store.
             is_large = costs.size(self.region.peak) > costs.target.memory[-2:][0][0] or self.room is not None
             return self._as_loops()._search(self._loops(online), None) if is_large else []
-        found = self._search(_Space([(_LANE_ROWS,), (64, 128)], (0, 1), plan), None)
+        found = self._search(_Space([lanes, (64, 128)], (0, 1), plan), None)
         made = walk([found[0][1].wire], self.outside.__contains__) if found else ()
         nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop and w not in self.outside]
         if not nests or not all(costs.is_native(w) and not w.op.carries for w in nests):  # type: ignore[attr-defined]
