@@ -27,6 +27,9 @@ from rewrite.capturing.private import OpOverload, tree_leaves, tree_map, tree_ma
 from rewrite.capturing.sizes import dtype_name
 
 MAX_FOLDED_ENTRIES = 1 << 25
+_MAX_MASK_ENTRIES = 1 << 20
+_LOWEST_BIAS = -1000
+"""A mask that fills with less stays a selection, in which the checker can read the fill as −∞."""
 _LONG_DIAGONAL = 256
 
 
@@ -137,7 +140,7 @@ def classified(value: Array, recipe: Recipe, exact: Callable[[float, bool], Exac
         return _fitted(recipe.follow()) or value
     selects = wire.op == ops.Map("where") and not (is_predicate(wire.operands[0]) and not wire.inputs[2].operands)
     if value.dtype in LOWEST and (selects or isinstance(wire.op, ops.Concat | ops.Scatter)):
-        return as_mask(recipe.follow(), exact) or value
+        return as_mask(recipe.follow(), exact) or _irregular_mask(recipe.follow()) or value
     return value
 
 
@@ -153,7 +156,7 @@ def constant_array(tensor: Tensor, exact: Callable[[float, bool], Exact]) -> Arr
         return _fitted(tensor) or _table(tensor)
     if dtype in LOWEST and data.size and (data == data.flat[0]).all():
         return b.constant(exact(float(data.flat[0]), dtype != "float64"), dtype, data.shape)
-    if (mask := as_mask(tensor, exact)) is not None:
+    if mask := as_mask(tensor, exact) or _irregular_mask(tensor):
         return mask
     if dtype in LOWEST and data.size > 2 and (np.abs(data) <= 1 << 24).all() and (data == np.round(data)).all():
         counted = fit_integers(data.astype(np.int64))
@@ -174,6 +177,20 @@ def as_mask(tensor: Tensor, exact: Callable[[float, bool], Exact]) -> Array | No
         return pattern
     value = exact(float(others[0]), dtype != "float64") if is_float(dtype) else int(others[0])
     return b.where(pattern, b.constant(value, dtype), b.constant(0, dtype))
+
+
+def _irregular_mask(tensor: Tensor) -> Array | None:
+    """A table of zero and one negative value, such as Swin's. It is one wire however its axes are split or repeated."""
+    data = _data(tensor)
+    if not data.size or not _LOWEST_BIAS < data.min() < 0 or not np.isin(data, (0, data.min())).all():
+        return None
+    varying = [bool((data != data.take([0], k)).any()) for k in range(data.ndim)]
+    core = data[tuple(slice(None) if varies else slice(1) for varies in varying)]
+    if sum(varying) < 2 or core.size > _MAX_MASK_ENTRIES:
+        return None
+    # Adding zero turns −0 into 0.
+    table = ops.Table.of(core.ravel() + core.dtype.type(0), dtype_name(tensor.dtype))
+    return Wire(table).array.reshape(core.shape).expand(data.shape)
 
 
 def _data(tensor: Tensor) -> np.ndarray[Any, Any]:

@@ -113,3 +113,15 @@ def test_other_constants_are_tables():
     graph = captured_whole(model, torch.randn(3).double())
     assert any(isinstance(wire.op, ops.Table) for wire in graph.wires)
     assert any("scale is outside the state_dict" in line for line in graph.assumptions)
+
+
+def test_an_irregular_mask_is_one_table_whether_it_is_stored_or_computed():
+    def shifted_windows():
+        bands = (torch.arange(4) >= 2).long() + (torch.arange(4) >= 3)
+        regions = (3 * bands[:, None] + bands).float().view(2, 2, 2, 2).transpose(1, 2).reshape(4, 4)
+        gaps = regions[:, None] - regions[..., None]
+        return gaps.masked_fill(gaps != 0, -100.0).masked_fill(gaps == 0, 0.0)
+
+    stored, x = shifted_windows(), torch.randn(4, 3, 4, 4)
+    left = captured_whole(lambda x: x + shifted_windows()[:, None].expand_as(x), x, tolerance=1e-5)
+    assert left.digest == capture(lambda x: x + stored[:, None], (x,)).digest
