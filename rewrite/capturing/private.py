@@ -167,6 +167,17 @@ BOOKKEEPING = frozenset({"_parameters", "_buffers", "_flat_weights", "_flat_weig
 """The attributes in which modules keep track of their weights, and which change when export puts in stand-ins."""
 
 
+def tensor_at(root: nn.Module, path: list[str]) -> Tensor | None:
+    """A parameter or buffer, even if its name hides a method. A form looks each up on every call, so this is quick."""
+    owner: Any = root
+    for name in path[:-1]:
+        owner = owner._modules.get(name)
+        if owner is None:
+            return None
+    value: Tensor | None = owner._parameters.get(path[-1])
+    return owner._buffers.get(path[-1]) if value is None else value
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     """Its own, or those that were registered for all modules."""
     full, legacy = _attribute("_get_backward_hooks")(module)()

@@ -98,7 +98,7 @@ def listed(items: Iterable[object]) -> str:
 
 def tupled(items: Iterable[object]) -> str:
     parts = list(items)
-    return f"({listed(parts)}{',' * (len(parts) == 1)})"
+    return f"({parts[0]},)" if len(parts) == 1 else f"({listed(parts)})"
 
 
 def float_text(value: float) -> str:
@@ -119,7 +119,9 @@ def spell(x: Ix, names: Mapping[Symbol, str], truncating: bool = False) -> str:
 
     text = ""
     for monomial, c in sorted(terms_of(x), key=lambda term: (term[1] < 0, not term[0])):
-        factors = [str(abs(c))] * (abs(c) != 1 or not monomial) + [atom(a) for a in monomial]
+        factors = [atom(a) for a in monomial]
+        if abs(c) != 1 or not factors:
+            factors.insert(0, str(abs(c)))
         text += (" - " if c < 0 else " + ") + " * ".join(factors)
     return "0" if not text else text[3:] if text[1] == "+" else "-" + text[3:]
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 from hypergraph import ops
 from hypergraph.build import constant, value_of
-from hypergraph.ops import POINTWISE
 from hypergraph.wire import Array, Wire
 from rewrite.capturing.operators.elementwise import clamp_shares_ties
 from rewrite.lowering.code import Line, grouped, listed, names_in, tupled
@@ -101,7 +100,8 @@ def cast(w: Writer, wire: Wire) -> Array:
     return w.assign(line, x.shape, dims, wire.dtype, owned=not may_alias or spare(w, x, used(x)) is not None)
 
 
-def pointwise(w: Writer, wire: Wire, name: str) -> Array:
+def pointwise(w: Writer, wire: Wire, op: ops.Map) -> Array:
+    name, function = op.name, op.function
     if name == "where":
         return _where(w, *wire.operands)
     xs = [w.read(x) for x in wire.operands]
@@ -116,7 +116,6 @@ def pointwise(w: Writer, wire: Wire, name: str) -> Array:
     if name == "exp" and w.depth and not w.compiled and _is_large_float32(xs[0]):
         # On a CPU, `exp` can be several times slower than `exp2`, above all on the −∞ of a mask.
         return elementwise(w, f"({{0}} * {_LOG2_E}).exp2_()", xs, in_place={0: f"{{0}}.mul_({_LOG2_E}).exp2_()"})
-    function = POINTWISE[name]
     if name in _FIRST_AT_TIES and clamp_shares_ties() and value_of(xs[1]) is None:
         if value_of(xs[0]) is None:
             return elementwise(w, _FIRST_AT_TIES[name], xs)

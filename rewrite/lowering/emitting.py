@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 import textwrap
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 from hypergraph import ops
 from hypergraph.dtypes import is_float
@@ -20,38 +22,11 @@ from rewrite.lowering.writer import Writer
 def emit(w: Writer, wire: Wire, launcher: loops.Launcher | None = None) -> Array:
     if wire in w.matches:
         return replaying.replay(w, wire, w.matches[wire])
-    match op := wire.op:
-        case ops.Weight():
-            return _weight(w, wire, op.name)
-        case ops.Table():
-            return _table(w, wire, op)
-        case ops.Draw():
-            return _draw(w, wire, op)
-        case ops.Map(name="add"):
-            return contraction.add(w, wire)
-        case ops.Map():
-            return elementwise.pointwise(w, wire, op.name)
-        case ops.Cast():
-            return elementwise.cast(w, wire)
-        case ops.Contract():
-            return contraction.contract(w, wire)
-        case ops.Reduce():
-            return indexing.reduce(w, wire, op)
-        case ops.Concat():
-            return indexing.concat(w, wire)
-        case ops.Gather():
-            return indexing.gather(w, wire)
-        case ops.Scatter():
-            return indexing.scatter(w, wire, op)
-        case ops.TopK():
-            return indexing.top(w, wire, op)
-        case ops.Defined():
-            return library.defined(w, wire, op)
-        case ops.Scan():
-            return loops.scan(w, wire, launcher)
-        case ops.Opaque():
-            return _opaque(w, wire, op)
-    raise RewriteError(f"cannot lower {wire!r}: it is neither an input of the graph nor inside its scan")
+    if isinstance(wire.op, ops.Scan):
+        return loops.scan(w, wire, launcher)
+    if wire.op.kind not in _EMITTERS:
+        raise RewriteError(f"cannot lower {wire!r}: it is neither an input of the graph nor inside its scan")
+    return _EMITTERS[wire.op.kind](w, wire, wire.op)
 
 
 def checked(w: Writer, wire: Wire, label: str, text: str) -> str:
@@ -106,3 +81,20 @@ def _opaque(w: Writer, wire: Wire, op: ops.Opaque) -> Array:
     for port, name in zip(ports, names, strict=True):
         w.home(wire).values[port] = whole(name, port.type)
     return w.home(wire).values[wire]
+
+
+_EMITTERS: dict[str, Callable[[Writer, Wire, Any], Array]] = {
+    "weight": lambda w, wire, op: _weight(w, wire, op.name),
+    "table": _table,
+    "draw": _draw,
+    "map": lambda w, wire, op: contraction.add(w, wire) if op.name == "add" else elementwise.pointwise(w, wire, op),
+    "cast": lambda w, wire, _: elementwise.cast(w, wire),
+    "contract": lambda w, wire, _: contraction.contract(w, wire),
+    "reduce": indexing.reduce,
+    "concat": lambda w, wire, _: indexing.concat(w, wire),
+    "gather": lambda w, wire, _: indexing.gather(w, wire),
+    "scatter": indexing.scatter,
+    "topk": indexing.top,
+    "defined": library.defined,
+    "opaque": _opaque,
+}

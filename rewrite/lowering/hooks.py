@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
-from rewrite.capturing import nest_activation
+from rewrite.capturing import nest_activation, private
 
 
 class Part(nn.Module):
@@ -28,7 +28,10 @@ class Part(nn.Module):
 def part(root: nn.Module, path: str) -> Any:
     """The tables are filled directly, as a name may be any text, and may hide a method."""
     for name in path.split(".") if path else ():
-        root = root._modules.get(name) or root._modules.setdefault(name, Part()) or root
+        held = private.submodules(root)
+        if held.get(name) is None:
+            held[name] = Part()
+        root = held[name]
     return root
 
 
@@ -50,12 +53,11 @@ class Hooks:
         for name, length in self.counts.items():
             tensors, path = list(itertools.islice(values, length)), name.partition("@")[0]
             output, versions = nest_activation(self._trees, name, tensors), _versions(tensors)
-            for owner in [
-                *([self._original.get_submodule(path)] if self._original is not None else []),
-                part(module, path),
-            ]:
-                for key, hook in list(owner._forward_hooks.items()):
-                    answer = hook(owner, (), *[{}] * (key in owner._forward_hooks_with_kwargs), output)
+            originals = [] if self._original is None else [self._original.get_submodule(path)]
+            for owner in (*originals, part(module, path)):
+                for key, hook in list(private.forward_hooks(owner).items()):
+                    takes_keywords = key in private.forward_hooks_with_kwargs(owner)
+                    answer = hook(owner, (), {}, output) if takes_keywords else hook(owner, (), output)
                     if (answer is not None and answer is not output) or _versions(tensors) != versions:
                         raise RewriteError(
                             f"a hook changed the result of {path}, which a form can only show. Register the hook "
@@ -65,4 +67,4 @@ class Hooks:
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [x._version for x in tensors if not x.is_inference()]
+    return [private.version(x) for x in tensors if not x.is_inference()]

@@ -39,7 +39,8 @@ def concat(w: Writer, wire: Wire) -> Array:
 
 
 def _positions(w: Writer, x: Array, dims: Dims, full: bool = False) -> str:
-    return view(w, x, dims, full) + ".long()" * (x.dtype != "int64")
+    text = view(w, x, dims, full)
+    return text if x.dtype == "int64" else f"{text}.long()"
 
 
 def gather(w: Writer, wire: Wire) -> Array:
@@ -52,13 +53,11 @@ def gather(w: Writer, wire: Wire) -> Array:
     if len(targets) == 1 and not shared:
         axes = layout([source], targets)
         at = axes.index(targets[0])
+        table = view(w, source, apart(axes), full=True)
         if at == 0 and len(axes) == 2:
-            table = view(w, source, apart(axes), full=True)
             text, dims = f"F.embedding({_positions(w, indices[0], apart(chosen))}, {table})", apart(chosen + whole)
         else:
-            text = (
-                f"{view(w, source, apart(axes), full=True)}.index_select({at}, {_positions(w, indices[0], [chosen])})"
-            )
+            text = f"{table}.index_select({at}, {_positions(w, indices[0], [chosen])})"
             dims = [*apart(axes[:at]), chosen, *apart(axes[at + 1 :])]
     elif len(targets) == 1 and not whole:
         lead = [k for k in used(source) if k in shared]
@@ -69,7 +68,7 @@ def gather(w: Writer, wire: Wire) -> Array:
         parts = [_positions(w, x, apart(chosen)) for x in (*steps, *indices)]
         text = f"{view(w, source, apart(shared + targets + whole), full=True)}[{listed(parts)}]"
         # Indexing with no dimensions at all gives a view.
-        text, dims = text + ".clone()" * (not chosen), apart(chosen + whole)
+        text, dims = text if chosen else f"{text}.clone()", apart(chosen + whole)
     return w.assign(text, wire.shape, dims, wire.dtype)
 
 
@@ -81,7 +80,8 @@ def scatter(w: Writer, wire: Wire, op: ops.Scatter) -> Array:
     if op.add and used(index) == [wire.degree] and volume(source) > volume(index):
         text = f"{start}.index_add({at}, {_positions(w, index, [[wire.degree]])}, {values})"
     else:
-        text = f"{start}.scatter{'_add' * op.add}({at}, {_positions(w, index, dims, full=True)}, {values})"
+        method = "scatter_add" if op.add else "scatter"
+        text = f"{start}.{method}({at}, {_positions(w, index, dims, full=True)}, {values})"
     return w.assign(text, wire.shape, dims, wire.dtype)
 
 
@@ -89,7 +89,7 @@ def top(w: Writer, wire: Wire, op: ops.TopK) -> Array:
     x = w.read(wire.operands[0])
     axes = layout([x], [wire.degree])
     at, count = axes.index(wire.degree), w.spell(op.k)
-    text = view(w, x, apart(axes), full=True) + ".byte()" * (x.dtype == "bool")
+    text = view(w, x, apart(axes), full=True) + (".byte()" if x.dtype == "bool" else "")
     if op.nan_last and op.stable:
         text += f".neg().argsort(dim={at}, stable=True).narrow({at}, 0, {count})"
     elif op.nan_last:

@@ -25,7 +25,7 @@ def defined(w: Writer, wire: Wire, op: ops.Defined) -> Array:
     return result or w.expand(unfold(wire))
 
 
-def _tiled(wire: Wire, xs: Sequence[Array]) -> list[int]:
+def _batch_axes(wire: Wire, xs: Sequence[Array]) -> list[int]:
     return [k for k in layout(xs) if k < wire.degree]
 
 
@@ -34,7 +34,8 @@ def _along(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
     axes = layout([x], [wire.degree])
     options = "" if is_float(x.dtype) else f", dtype={w.dtype(wire.dtype)}"
     text = f"{view(w, x, apart(axes), full=True)}.{name}({axes.index(wire.degree)}{options})"
-    text += ".values" * (name == "cummax")
+    if name == "cummax":
+        text += ".values"
     return w.assign(text, wire.shape, apart(k for k in axes if k < len(wire.shape)), wire.dtype)
 
 
@@ -42,16 +43,21 @@ def _norm(w: Writer, wire: Wire, xs: Sequence[Array], eps: Any) -> Array | None:
     x, *affine = xs
     if any(y.dtype != x.dtype for y in affine) or x.rank == wire.degree:
         return None
-    if _tiled(wire, affine):
+    if _batch_axes(wire, affine):
         result = w.expand(define(wire.op.label, wire.operands[:1], wire.degree, eps=eps))
         for sign, y in zip("*+", affine, strict=False):
             result = arithmetic(w, result, sign, y)
         return result
     targets = [k for k in layout([x], range(wire.degree, x.rank)) if k >= wire.degree]
-    dims = apart(_tiled(wire, [x]) + targets)
+    dims = apart(_batch_axes(wire, [x]) + targets)
     operands = [view(w, x, dims, full=True), w.sizes(x.shape[k] for k in targets)]
     operands += [view(w, y, apart(targets), full=True) for y in affine]
     return w.assign(f"F.{wire.op.label}({listed(operands)}, eps={float_text(float(eps))})", x.shape, dims, x.dtype)
+
+
+def _is_causal(mask: Array) -> bool:
+    *_, query, key = positions(mask.shape)
+    return mask.wire is HOLDS and mask.index == (query - key,)
 
 
 def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: bool) -> Array | None:
@@ -60,15 +66,11 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
     if (mask and causal) or any(m.dtype not in ("bool", q.dtype) for m in mask):
         return None
     row, width = wire.degree, wire.degree + 1
-    if (
-        mask
-        and mask[0].wire is HOLDS
-        and mask[0].index == (positions(mask[0].shape)[-2] - positions(mask[0].shape)[-1],)
-    ):
+    if mask and _is_causal(mask[0]):
         mask, causal = [], True
-    tiled = sorted(_tiled(wire, xs))
-    shared = [n for n in tiled if k.uses(n) or v.uses(n)]
-    repeats = [n for n in tiled if n not in shared]
+    leading = sorted(_batch_axes(wire, xs))
+    shared = [n for n in leading if k.uses(n) or v.uses(n)]
+    repeats = [n for n in leading if n not in shared]
     split = int(len(shared) > 1 or any(m.uses(n) for m in mask for n in shared))
     batch, heads, rows = shared[:split], shared[split:], [row]
     if not causal and not any(m.uses(n) for m in mask for n in (*repeats, row)):
@@ -77,9 +79,9 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
     dims = [batch, heads + repeats, rows, [width]]
     operands = [view(w, q, dims, full=True), *(view(w, x, [batch, heads, [row], [width]], full=True) for x in (k, v))]
     operands += [view(w, m, dims) for m in mask]
-    operands += ["is_causal=True"] * causal + ["enable_gqa=True"] * bool(repeats)
+    operands += [f"{flag}=True" for flag, is_set in (("is_causal", causal), ("enable_gqa", repeats)) if is_set]
     # `attend` behaves as attention that is written out does. A model's own fused call stays as it is.
-    careful = any(is_float(m.dtype) for m in mask) and w.hint != "scaled_dot_product_attention"
+    careful = any(is_float(m.dtype) for m in mask) and w.graph.origin(wire).label != "scaled_dot_product_attention"
     function = "attend" if careful else "F.scaled_dot_product_attention"
     text = f"{function}({listed(operands)}, scale={float_text(float(scale))})"
     order = used(q)
@@ -92,9 +94,9 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
 def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> Array | None:
     x, kernel = xs
     channel, *space = range(wire.degree, x.rank)
-    if _tiled(wire, [kernel]) or not 1 <= len(space) <= 3:
+    if _batch_axes(wire, [kernel]) or not 1 <= len(space) <= 3:
         return None
-    batch = _tiled(wire, [x])
+    batch = _batch_axes(wire, [x])
     dims = [batch, *apart([channel, *space])]
     name, kernel = "conv", keep(kernel, range(wire.degree, kernel.rank))
     if wire.op.label == "transposed_convolution":
@@ -112,22 +114,22 @@ def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> A
 
 def _dispatch(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array | None:
     x, choice, matrices = xs
-    if _tiled(wire, [matrices]):
+    if _batch_axes(wire, [matrices]):
         return None
-    rows = _tiled(wire, [choice, x])
+    rows = _batch_axes(wire, [choice, x])
     operands = [view(w, x, [rows, [wire.degree]], full=True), view(w, choice, [rows], full=True)]
     operands.append(view(w, matrices, apart(range(wire.degree, matrices.rank)), full=True))
     return w.assign(Line((), f"dispatch({listed(operands)})", host=True), wire.shape, [rows, [wire.degree]], wire.dtype)
 
 
 def _fourier(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
-    axes = [*_tiled(wire, xs), wire.degree]
+    axes = [*_batch_axes(wire, xs), wire.degree]
     text = f"torch.view_as_real(torch.fft.fft({view(w, xs[0], apart(axes), full=True)}).resolve_conj())"
     return w.assign(text, wire.shape, apart([*axes, wire.degree + 1]), wire.dtype)
 
 
 def _triangular_solve(w: Writer, wire: Wire, xs: Sequence[Array], unit: bool) -> Array:
-    dims = apart([*_tiled(wire, xs), wire.degree, wire.degree + 1])
+    dims = apart([*_batch_axes(wire, xs), wire.degree, wire.degree + 1])
     operands = listed(view(w, x, dims, full=True) for x in xs)
     text = f"torch.linalg.solve_triangular({operands}, upper=False, unitriangular={bool(unit)})"
     return w.assign(text, wire.shape, dims, wire.dtype)

@@ -149,7 +149,7 @@ def _loop(w: Writer, wire: Wire) -> Loop:
     dims: list[Dims] = [apart(k for k, n in enumerate(x.shape) if n != 1) for x in firsts]
     names = [w.declare("carry", level, x.shape) for x in firsts]
     # One layout for a carry at every step saves a second compilation.
-    settle = ".contiguous()" * w.compiled
+    settle = ".contiguous()" if w.compiled else ""
     texts = [view(w, x, d, full=True) + settle for x, d in zip(firsts, dims, strict=True)]
     for slot, (x, name) in enumerate(zip(firsts, names, strict=True)):
         scope.values[build.carry(op, slot, x).wire] = held(name, x.shape, dims[slot], x.dtype)
@@ -189,7 +189,7 @@ def _loop(w: Writer, wire: Wire) -> Loop:
     if needed:
         header = f"for {start}, {taken} in needed_steps({listed([wanted_positions, *limits])}):"
         return Loop([*before, Line((), header, body=body)], names, dims)
-    limits = limits if op.step != 1 else limits[op.lows == (0,) : 2]
+    limits = limits if op.step != 1 else limits[1:2] if op.lows == (0,) else limits[:2]
     return Loop([*before, Line((), f"for {start} in range({listed(limits)}):", body=body), *after], names, dims)
 
 

@@ -69,7 +69,6 @@ class Matcher:
         self._by_wire: dict[Wire, list[Value]] = {}
         self._by_edge: dict[Hashable, dict[Origin, list[Value]]] = {}
         self._patterns: dict[Value, Pattern | None] = {}
-        self._varying: dict[Wire, bool] = {}
         for call in transcript.calls:
             read = {x.array.wire for x in call.operands if x.array}
             for value in call.results:
@@ -140,19 +139,12 @@ class Matcher:
             else:
                 edges.append(wire)
         # An operand that the result does not depend on is passed as it was, which must cost nothing.
-        is_cheap = all(not w.operands or not self._varies(w) for w in given - met)
+        is_cheap = all(not (w.operands and w.varies) for w in given - met)
         is_whole = bool(edges) and is_plain(result.array) and effects <= set(edges)
-        if not (is_cheap and is_whole and any(map(self._varies, met))):
+        if not (is_cheap and is_whole and any(w.varies for w in met)):
             return None
         pattern = Pattern(result, tuple(sorted(calls, key=self._position.__getitem__)), operands, tuple(edges))
         return None if _is_best_generated(pattern) else pattern
-
-    def _varies(self, root: Wire) -> bool:
-        known = self._varying
-        for wire in walk([root], known.__contains__):
-            is_source = isinstance(wire.op, ops.Input | ops.Weight) or is_effect(wire)
-            known.setdefault(wire, is_source or any(known.get(w) for w in wire.inputs))
-        return known[root]
 
 
 def repeats(x: Array) -> bool:

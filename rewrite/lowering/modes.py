@@ -9,6 +9,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 from torch import nn
 
+from rewrite.capturing import private
+
 
 def reads_mode(model: nn.Module) -> bool:
     """Whether `training` is named in any code that the model's classes and attributes lead to."""
@@ -16,7 +18,7 @@ def reads_mode(model: nn.Module) -> bool:
     for module in model.modules():
         if not (isinstance(module, nn.Dropout) and module.p == 0):
             pending += [type(module), *vars(module).values()]
-            pending += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+            pending += [*private.forward_hooks(module).values(), *private.forward_pre_hooks(module).values()]
     seen: dict[int, object] = {}
     while pending:
         thing = pending.pop()

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.ops import Table
-from rewrite.capturing import Signature
+from rewrite.capturing import Signature, private
 from rewrite.capturing.transcript import ambient_autocast
 from rewrite.lowering.hooks import Hooks, part
 from rewrite.lowering.modes import reads_mode
 from rewrite.lowering.original import Original, owner_of
 from rewrite.lowering.program import Program
-from rewrite.lowering.weights import adopt, fetch
+from rewrite.lowering.weights import adopt
 
 _OTHER_AUTOCAST = (
     "this form was made under other autocast settings, so the original model runs in its place. "
@@ -51,7 +51,7 @@ def load(source: str) -> ModuleType:
 
 def _stamp(x: Tensor) -> tuple[int, int]:
     """Changes when a tensor is written to or replaced."""
-    return 0 if x.is_inference() else x._version, x.data_ptr()
+    return 0 if x.is_inference() else private.version(x), x.data_ptr()
 
 
 class _Runner:
@@ -100,7 +100,8 @@ class _Runner:
             return self._original.run(module, args, kwargs)
         for name in () if tracing else self.fixed:
             self._check_fixed(module, name)
-        weights = {name: fetch(module, path) for name, path in self.paths.items()}
+        # torch.export and `functional_call` swap the weights between calls.
+        weights = {name: private.tensor_at(module, path) for name, path in self.paths.items()}
         inputs = args if len(args) == self._arity and not kwargs else self.signature.flatten(args, kwargs)
         options = {"folded": self._fold(weights)} if self.program.folds and not tracing else {}
         results = self._code.forward(weights, *inputs, **options)
@@ -113,7 +114,7 @@ class _Runner:
 
     def _check_mode(self, module: Any, path: list[str], mode: bool) -> None:
         for name in path:
-            module = module._modules[name]
+            module = private.submodules(module)[name]
         if module.training != mode:
             made, wanted = ("train", "eval") if mode else ("eval", "train")
             raise RewriteError(
@@ -122,7 +123,7 @@ class _Runner:
             )
 
     def _check_fixed(self, module: nn.Module, name: str) -> None:
-        value = fetch(module, name.split("."))
+        value = private.tensor_at(module, name.split("."))
         if value is None or value.is_meta or self._checked.get(name) == _stamp(value):
             return
         data = value.detach().cpu()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rewrite.lowering.weights import fetch
+from rewrite.capturing.private import tensor_at
 
 
 def owner_of(model: object) -> object:
@@ -57,7 +57,7 @@ class Original:
         owner, replaced = owner_of(self._model), {}
         if isinstance(owner, nn.Module):
             for path in self._paths:
-                if (own := fetch(module, path)) is not None and own is not fetch(owner, path):
+                if (own := tensor_at(module, path)) is not None and own is not tensor_at(owner, path):
                     replaced[".".join(["owner", *path])] = own
         if replaced:
             return torch.func.functional_call(_Call(self._model), replaced, args, kwargs)

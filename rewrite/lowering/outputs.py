@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hypergraph.graph import Hypergraph
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Wire
 from rewrite.capturing.placing import Placement
 from rewrite.lowering.code import Line, listed, tupled
@@ -67,7 +67,7 @@ def _apart(w: Writer, names: dict[int, str], places: Sequence[str], freeze: bool
         shared = set().union(*(memory.get(name, {name}) for name in line.shares))
         memory |= {name: {name, *shared} for name in line.targets}
     taken = {"weights", *(variable(w.read(wire.array)) for wire in graph.inputs), *places}
-    varying = _varying(graph) if freeze else None
+    varying = downstream(graph.wires, graph.inputs) if freeze else None
     lines = []
     for k, text in texts.items():
         source = variable(values[k]) or text
@@ -81,11 +81,3 @@ def _apart(w: Writer, names: dict[int, str], places: Sequence[str], freeze: bool
             text += f".permute({listed(map(order.index, sorted(order)))})"
         lines.append(Line((names[k],), text, effect=is_folded))
     return lines
-
-
-def _varying(graph: Hypergraph) -> set[Wire]:
-    found = set(graph.inputs)
-    for wire in graph.wires:
-        if not found.isdisjoint(wire.inputs):
-            found.add(wire)
-    return found

@@ -34,7 +34,7 @@ def grid(scopes: Scopes, value: Ix, axes: Sequence[Symbol], test: bool = False) 
         for s in sorted(s for s in symbols_of(value) if names.get(s) in scopes.starts):
             names[s] = scopes.bind(f"torch.full((), {names[s]}, device=device)", f"{names[s]}_tensor")
     if not varying:
-        text = scopes.spell(value) + " >= 0" * test
+        text = f"{scopes.spell(value)} >= 0" if test else scopes.spell(value)
         return f"torch.full((), {text}, {scopes.made('bool' if test else 'int64')})"
     for s in varying:
         steps = scopes.bind(f"torch.arange({scopes.spell(s.highs[0] + 1)}, device=device)", "steps")

@@ -5,12 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from hypergraph import ops
-from hypergraph.index import Symbol, symbols_of
 from hypergraph.wire import Wire, ordered
-
-
-def own_symbols(loop: ops.Scan) -> frozenset[Symbol]:
-    return frozenset([loop.start, *symbols_of(loop.length)])
 
 
 def prerequisites(wire: Wire) -> tuple[Wire, ...]:
@@ -22,6 +17,6 @@ def prerequisites(wire: Wire) -> tuple[Wire, ...]:
 def _before_scan(wire: Wire) -> tuple[Wire, ...]:
     loop = wire.op
     assert isinstance(loop, ops.Scan)
-    own = own_symbols(loop)
+    own = loop.symbols
     reached = ordered(wire.inputs[loop.carries :], lambda w: () if own.isdisjoint(w.free) else prerequisites(w))
     return (*wire.inputs[: loop.carries], *(w for w in reached if own.isdisjoint(w.free)))

@@ -12,6 +12,7 @@ from hypergraph.dtypes import BITS, is_float
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire
+from rewrite.capturing import private
 from rewrite.lowering.hooks import part
 
 MOST_BYTES = 1 << 32
@@ -32,26 +33,15 @@ def adopt(root: nn.Module, graph: Hypergraph, original: object) -> None:
         _create(root, graph)
     for name in graph.meta.get("transient", ()):
         owner, key = _owner(root, name)
-        owner._non_persistent_buffers_set.add(key)
+        private.transient_buffers(owner).add(key)
 
 
 def place(root: nn.Module, name: str, value: Tensor) -> None:
     owner, key = _owner(root, name)
     if isinstance(value, nn.Parameter):
-        owner._parameters[key] = value
+        private.parameters(owner)[key] = value
     else:
-        owner._buffers[key] = value
-
-
-def fetch(root: nn.Module, path: list[str]) -> Tensor | None:
-    """A parameter or buffer. It is looked up on every call, as torch.export and `functional_call` swap them."""
-    owner: Any = root
-    for name in path[:-1]:
-        owner = owner._modules.get(name)
-        if owner is None:
-            return None
-    value: Tensor | None = owner._parameters.get(path[-1])
-    return owner._buffers.get(path[-1]) if value is None else value
+        private.buffers(owner)[key] = value
 
 
 def _owner(root: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -62,9 +52,9 @@ def _owner(root: nn.Module, name: str) -> tuple[nn.Module, str]:
 def _mirror(root: nn.Module, original: nn.Module) -> None:
     for path, module in original.named_modules(remove_duplicate=False):
         owner = part(root, path)
-        owner._parameters.update(module._parameters)
-        owner._buffers.update(module._buffers)
-        owner._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
+        private.parameters(owner).update(private.parameters(module))
+        private.buffers(owner).update(private.buffers(module))
+        private.transient_buffers(owner).update(private.transient_buffers(module))
         owner.training = module.training
 
 

@@ -147,7 +147,7 @@ class Writer(Scopes):
         if len(text) > 100:
             text = "\n" + textwrap.fill(text, 120, initial_indent="    ", subsequent_indent="    ") + "\n"
         head = Line((), f"def {name}({text}):", body=list(lines))
-        self.definitions.append("\n".join([decorator] * bool(decorator) + render([head])))
+        self.definitions.append("\n".join(filter(None, [decorator, *render([head])])))
 
     def define_once(self, hint: str, parameters: Sequence[str], lines: Sequence[Line], decorator: str) -> str:
         """The name of a function with this very text."""
