@@ -10,18 +10,17 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hypergraph import ops
-from hypergraph.definitions import RUNNING, unfold
+from hypergraph.definitions import unfold
 from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
-from hypergraph.ops import POINTWISE
 from hypergraph.passes.axes import axes_of, used
 from hypergraph.passes.guards import unguarded
 from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
 from rewrite.lowering.kernels.c.launching import estimate
 from rewrite.lowering.runtime import cover
-from rewrite.optimising.library import cpu_flops, is_written_out, scratch_bytes
+from rewrite.optimising.library import cpu_flops, is_written_out, library_arithmetic, scratch_bytes
 from rewrite.optimising.sparsity import expected_positions
 from rewrite.optimising.targets import Target
 
@@ -149,7 +148,8 @@ class CostModel:
         """What a wire's own edge costs. For a scan that is the whole loop."""
         if wire not in self._costs:
             ahead = self.freeze and self.is_fixed(wire)
-            cost = Cost() if ahead else self._scan(wire) if isinstance(wire.op, ops.Scan) else self._call(wire)
+            price = self._scan if is_loop(wire) else self._call
+            cost = Cost() if ahead else price(wire)
             kernel = None if ahead else self._in_c(wire, cost)
             if kernel and (kernel.seconds < cost.seconds or wire.op.label == "chain"):
                 cost = kernel
@@ -220,47 +220,18 @@ class CostModel:
             share = math.prod(n / (n + half) for n, half in zip(sorted(sides), target.half_rate_sides, strict=True))
             return 2 * domain, 2 * domain / (rate * max(share, 0.1))
         if isinstance(op, ops.Defined):
-            return self._library(wire, op)
-        if isinstance(op, ops.Map):
-            flops = domain * POINTWISE[op.name].flops * max(1, len(wire.operands) - 1 if op.name == "add" else 1)
-        elif isinstance(op, ops.Contract | ops.Reduce):
-            flops = domain * max(1, len(wire.operands) - (wire.operands[0].rank == wire.degree))
-        else:
-            flops = domain * 8 if isinstance(op, ops.TopK) else self.count(wire.shape)
+            return library_arithmetic(wire, op, self)
+        flops = op.flops(len(wire.operands), domain, self.count(wire.shape))
         return flops, flops / target.vector_flops
 
     def matmul_sides(self, wire: Wire) -> tuple[int, int, int] | None:
         """The rows, columns and depth of a contraction that is a batch of matrix products."""
-        if not isinstance(wire.op, ops.Contract) or len(wire.operands) != 2 or wire.operands[0].rank == wire.degree:
+        if not isinstance(wire.op, ops.Contract) or len(wire.operands) != 2 or not wire.targets:
             return None
         shape, (a, b) = wire.operands[0].shape, map(used, wire.operands)
         groups = (a - b, b - a, {k for k in a & b if k >= wire.degree})
         rows, columns, depth = (self.count(shape[k] for k in group) for group in groups)
         return (rows, columns, depth) if groups[2] and rows * columns > 1 else None
-
-    def _library(self, wire: Wire, op: ops.Defined) -> tuple[float, float]:
-        if op.name in RUNNING:
-            return self.count(wire.shape), 4 * self.count(wire.shape) / self.target.vector_flops
-        if op.name == "transposed_convolution":
-            # The library skips the zeros between the entries of the input.
-            flops, seconds = self.arithmetic(unfold(wire).wire)
-            spacing = math.prod(dict(op.params)["stride"])
-            return flops / spacing, seconds / spacing
-        inner = schedule([unfold(wire).wire], set(wire.inputs))
-        parts = [self.arithmetic(w) for w in inner if not isinstance(w.op, ops.Gather | ops.Concat)]
-        flops, seconds = sum(part[0] for part in parts), sum(part[1] for part in parts)
-        if op.name == "convolution":
-            # The library works through every position, even where the input repeats.
-            more = 2 * self.count(wire.shape) * self.count(wire.operands[1].shape[wire.degree + 1 :]) / max(flops, 1)
-            flops, seconds = flops * more, seconds * more
-        if op.name == "dispatch":
-            rate = self.target.matmul_flops.get(wire.dtype, self.target.vector_flops)
-            rows = self.count(wire.shape[:-1]) / self.value(wire.operands[2].shape[-3])
-            flops = 2 * self.count(wire.shape) * self.value(wire.operands[0].shape[-1])
-            seconds = flops / rate * (1 + 12 / max(rows, 1))
-        if dict(op.params).get("causal") and (length := self.value(wire.operands[0].shape[-2])) > 512:
-            return flops * (0.5 + 256 / length), seconds * (0.5 + 256 / length)
-        return flops, seconds
 
     def _call(self, wire: Wire) -> Cost:
         op = wire.op
@@ -281,11 +252,11 @@ class CostModel:
             reads += [reads[0], self.size(wire)] * 2
         elif isinstance(op, ops.Contract) and self.matmul_sides(wire) is None:
             # Without a matrix product to call, each multiplication writes its whole result.
-            calls = max(1, len(wire.operands) - (wire.operands[0].rank == wire.degree))
-            scratch = (calls > 1) * self.count(wire.operands[0].shape) * BITS[wire.dtype] // 8
+            calls = len(wire.operands) if wire.targets else max(1, len(wire.operands) - 1)
+            scratch = self.count(wire.operands[0].shape) * BITS[wire.dtype] // 8 if calls > 1 else 0
         elif isinstance(op, ops.Contract):
             calls, scratch = 2, sum(self.read(x) for x in wire.operands if _needs_copy(x, wire))
-        elif isinstance(op, ops.Map) and not POINTWISE[op.name].arity:
+        elif isinstance(op, ops.Map) and not op.function.arity:
             calls = len(wire.operands) - 1
         moved = sum(reads) + self.size(wire) + 2 * scratch
         flops, seconds = self.arithmetic(wire)
@@ -302,7 +273,7 @@ class CostModel:
 
     def _is_fusible(self, wire: Wire) -> bool:
         """Whether a compiler can keep this part of a loop's step out of memory."""
-        return wire.in_loop and isinstance(wire.op, ops.Map | ops.Contract | ops.Reduce) and not self.matmul_sides(wire)
+        return wire.in_loop and (isinstance(wire.op, ops.Map) or wire.op.reduces) and not self.matmul_sides(wire)
 
     def _steps(self, wire: Wire, padded: bool = False) -> list[tuple[CostModel, float]]:
         """Some steps of a loop, each with the number of steps that it stands for. A `padded` tile is never short."""
@@ -313,15 +284,14 @@ class CostModel:
         if (guard := unguarded(wire)) is not None:
             needed, _ = expected_positions(guard[0], op, self.value)
             # A kernel skips whole steps. A Python loop also starts and ends each step at a needed position.
-            spans = (
-                [spans[k] for k in {(j - low) // op.step for j in needed if low <= j < high}]
-                if self.fused
-                else cover(needed, op.step)
-            )
+            if self.fused:
+                spans = [spans[k] for k in sorted({(j - low) // op.step for j in needed if low <= j < high})]
+            else:
+                spans = cover(needed, op.step)
         whole = [span for span in spans if span[1] == op.step]
         short = sorted((span for span in spans if span[1] < op.step), key=lambda span: span[1])
         steps = []
-        for (start, length), weight in _sample(whole, _SAMPLES if _steers(wire) else 1) + _sample(short, 2):
+        for (start, length), weight in _sample(whole, _SAMPLES if _varies_by_step(wire) else 1) + _sample(short, 2):
             own = {op.start: start, **dict.fromkeys(() if padded else symbols_of(op.length), length)}
             steps.append((CostModel(self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled), weight))
         return steps
@@ -335,7 +305,7 @@ class CostModel:
         roots = _step_roots(wire)
         if unguarded(wire) is not None:
             total = Cost(seconds=_FINDING_STEPS * self.target.launch_seconds)
-        compiled = self.compiled and not any(isinstance(w.op, ops.Scan) for w in body_of(wire))
+        compiled = self.compiled and not any(map(is_loop, body_of(wire)))
         for step, weight in self._steps(wire):
             written = sum(step.read(x) for x in wire.operands[2 * op.carries :])
             # Slicing the tiles out and writing the results back cost the interpreter about as much as calls do.
@@ -360,10 +330,10 @@ class CostModel:
         op = wire.op
         assert isinstance(op, ops.Scan)
         edges, loaded = body_of(wire), tiles_loaded(wire)
-        plain = [w for w in edges if not isinstance(w.op, ops.Scan)]
+        plain = [w for w in edges if not is_loop(w)]
         totals = [0.0] * 4
         for step, weight in self._steps(wire, padded=bool(op.carries)):
-            parts = [step._inside(w) for w in edges if isinstance(w.op, ops.Scan)]
+            parts = [step._inside(w) for w in edges if is_loop(w)]
             programs = 0 if op.carries else max([1, *(part[3] for part in parts)])
             parts += [(*step.arithmetic(w), 0, 0) for w in plain]
             parts += [(0, 0, step.read(x), 0) for x in loaded]
@@ -395,7 +365,7 @@ def _step_roots(scan: Wire) -> list[Wire]:
 def tiles_loaded(scan: Wire) -> set[Array]:
     """What each step of a loop reads anew from outside all loops."""
     assert isinstance(scan.op, ops.Scan)
-    edges = [w for w in body_of(scan) if not isinstance(w.op, ops.Scan)]
+    edges = [w for w in body_of(scan) if not is_loop(w)]
 
     def is_outside(x: Array) -> bool:
         return not isinstance(x.wire.op, ops.Position) and not x.wire.in_loop
@@ -406,12 +376,16 @@ def tiles_loaded(scan: Wire) -> set[Array]:
 
 
 @lru_cache(256)
-def _steers(scan: Wire) -> bool:
+def _varies_by_step(scan: Wire) -> bool:
     """Whether the steps of a loop inside this one depend on its step."""
     assert isinstance(scan.op, ops.Scan)
     start = scan.op.start
     inner = (w for w in walk(scan.inputs, lambda w: start not in w.free) if start in w.free)
     return any(unguarded(w) or start in free_in(w.op.lows + w.op.highs) for w in inner if isinstance(w.op, ops.Scan))
+
+
+def is_loop(wire: Wire) -> bool:
+    return isinstance(wire.op, ops.Scan)
 
 
 def is_view(wire: Wire) -> bool:

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 
 from hypergraph import ops
 from hypergraph.build import materialise
-from hypergraph.definitions import DEFINITIONS
 from hypergraph.wire import Array, Wire, children, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Search, Use, refusal_of
 from rewrite.optimising.candidates import Candidate
-from rewrite.optimising.chains import can_chain, is_large
-from rewrite.optimising.cost import CostModel, is_view, schedule
+from rewrite.optimising.chains import can_chain
+from rewrite.optimising.cost import CostModel, is_loop, schedule
 from rewrite.optimising.folds import faster_folds, recurrences_in
 from rewrite.optimising.library import is_written_out
+from rewrite.optimising.preferences import NEVER, TIE_BREAK, Preferences, Price
 from rewrite.optimising.tactics import TACTICS
 from rewrite.optimising.tiling.loops import as_scan
 from rewrite.optimising.tiling.plans import Planner
@@ -29,15 +29,6 @@ from rules.declare import Context, Rule
 from rules.proof import Step
 from rules.signs import SignAnalysis
 
-Price = Callable[[Wire], float]
-_NOVELTY = 1.03
-"""An edge that the original lacks is priced this much higher, so that noise in the model changes nothing."""
-_DOUBT = 1.25
-"""Unless kernels were asked for, one must be predicted to beat the tuned library calls by this factor."""
-_IN_A_CHAIN = 0.35
-"""About the share of its time that an edge still takes once it is fused with its neighbours, after the search."""
-_NEVER = 1e6
-_OPAQUE_SECONDS = 100.0
 DISTRUSTED = 2
 """Once the checker has refused a law, each use is checked as it is made. After this many refusals it is not used."""
 
@@ -109,15 +100,12 @@ class Explorer:
     def _candidates(self, search: Search, roots: Sequence[Wire], tile: bool) -> list[Candidate]:
         costs, signs, variety = self.costs, search.context.signs, self.variety and tile
         search.add(roots)
-        original = set(search.engine.terms)
         self.progress("applying the laws")
         floor = max(costs.total(roots).seconds / 100, 8 * costs.target.launch_seconds)
         search.floor = 0 if variety else floor
         search.run(self.budget, self.nodes)
 
-        def time_of(wire: Wire) -> float:
-            return self._seconds(wire) * (1 if wire in original else _NOVELTY) + 1e-9 * (wire not in original)
-
+        prices = self.preferences(roots)
         calls = costs.own_calls(roots, {})
 
         def extract(price: Price, with_calls: bool = True) -> tuple[Wire, ...]:
@@ -127,20 +115,20 @@ class Explorer:
 
         if tile:
             self._folds(search, roots)
-        best = extract(time_of)
+        best = extract(prices.time)
         tile = tile and not self.is_late()
-        streamed = extract(lambda w: self._streamed(w, w in original), with_calls=False) if tile else best
+        streamed = extract(prices.streamed, with_calls=False) if tile else best
         if tile and (peaks := self._tile(search, [best, streamed], signs)):
-            options = [extract(lambda w: _NEVER if peaks.get(w) else time_of(w))]
+            options = [extract(prices.without(peaks.get))]
+            all_tiled = prices.without(peaks.__contains__)
             if not all(peaks.values()) and not self.is_late():
                 # Several regions may share an intermediate, and then it pays to tile all of them or none.
-                options.append(extract(lambda w: _NEVER if w in peaks else time_of(w)))
+                options.append(extract(all_tiled))
             if loops := self._two_way(search, streamed):
-                options.append(extract(lambda w: 0 if w in loops else _NEVER if w in peaks else time_of(w)))
-            forced = any(peaks.values()) and any(map(_is_loop, walk(options[0])))
-            best = min(options + [best] * (not forced), key=lambda wires: _total(wires, time_of, costs))
-        prices = self._other_prices(original, time_of) if variety else ()
-        found = [best, *(best if self.is_late() else extract(price) for price in prices)]
+                options.append(extract(lambda w: 0 if w in loops else all_tiled(w)))
+            forced = any(peaks.values()) and any(map(is_loop, walk(options[0])))
+            best = min(options if forced else [*options, best], key=prices.total)
+        found = [best, *(best if self.is_late() else extract(price) for price in (prices.others() if variety else ()))]
         self.log.stops[search.stop] = None
         self.log.rounds = max(self.log.rounds, search.rounds)
         self.log.nodes += len(search.engine.terms)
@@ -162,37 +150,8 @@ class Explorer:
             return False
         return not self.trusts([use]) or refusal_of([use], [(use.left, use.right)]) is not None
 
-    def seconds(self, roots: Sequence[Wire]) -> float:
-        """The price of some wires, by which candidates are compared."""
-        return _total(roots, self._seconds, self.costs)
-
-    def _seconds(self, wire: Wire) -> float:
-        if self.given and isinstance(wire.op, ops.Opaque):
-            # Its time is a guess, and a user who says what it computes wants it looked into.
-            return _OPAQUE_SECONDS + self.costs.seconds(wire)
-        if self.room is not None and self.costs.edge(wire).peak_bytes > self.room:
-            return _NEVER
-        # A GPU library's fused attention is for 16-bit floats, and a user who names Triton wants kernels.
-        slow = self.costs.fused and (self.kernels or wire.dtype == "float32")
-        if self.costs.fused and not self.kernels and _is_loop(wire):
-            return _DOUBT * self.costs.seconds(wire) + self.costs.target.host_seconds
-        if self.costs.native and can_chain(wire, self.costs) and is_large(wire, self.costs):
-            return _IN_A_CHAIN * self.costs.seconds(wire)
-        return _NEVER if slow and wire.op.label == "attention" else self.costs.seconds(wire)
-
-    def _streamed(self, wire: Wire, given: bool) -> float:
-        """The price if intermediates stayed in fast memory, and nothing could be left to a fused call."""
-        costs = self.costs
-        if isinstance(wire.op, ops.Defined) and wire.op.name in ("softmax", "log_softmax", "logsumexp", "attention"):
-            avoidable = not given or DEFINITIONS[wire.op.name].safe(wire)
-            return _NEVER * avoidable * (1 + (wire.op.name == "attention"))
-        if (costs.freeze and costs.is_fixed(wire)) or (costs.fused and wire.op == ops.Cast("float32")):
-            return 1e-9
-        # What is gathered from, joined, or read in a small part such as its diagonal, has to be stored whole.
-        stores = isinstance(wire.op, ops.Gather | ops.Concat)
-        whole = [x for x in wire.operands if x.wire.operands and (stores or 64 * costs.read(x) < costs.size(x.wire))]
-        moved = sum(costs.size(x.wire) for x in whole) + (not is_view(wire)) * costs.size(wire) / 16
-        return (costs.arithmetic(wire)[0] + 100 * moved) / costs.target.vector_flops + 1e-9
+    def preferences(self, roots: Sequence[Wire]) -> Preferences:
+        return Preferences(self.costs, set(schedule(roots, set())), self.kernels, self.room, bool(self.given))
 
     def _folds(self, search: Search, roots: Sequence[Wire]) -> None:
         """Add faster forms of recurrences to the e-graph."""
@@ -245,7 +204,7 @@ class Explorer:
         for loop in () if self.costs.fused else two_way_loops(roots, self.costs, search.context.signs, self.budget):
             if self.trusts(loop.steps):
                 search.include(loop.steps, loop.equal)
-                scans |= set(filter(_is_loop, schedule([new for _, new in loop.equal], set(walk(roots)))))
+                scans |= set(filter(is_loop, schedule([new for _, new in loop.equal], set(walk(roots)))))
         return scans
 
     def _library_call(self, search: Search, root: Wire, kernel: Wire) -> dict[Wire, Array]:
@@ -258,7 +217,7 @@ class Explorer:
         given = {classes[w]: w for w in children(scan) if w in classes}
 
         def price(w: Wire) -> float:
-            return 0 if given.get(classes[w]) is w else _NEVER if _is_loop(w) else self.costs.seconds(w) + 1e-9
+            return 0 if given.get(classes[w]) is w else NEVER if is_loop(w) else self.costs.seconds(w) + TIE_BREAK
 
         call = Extractor(search.engine.terms, classes, price, self.costs.value).best([root])[root]
         made = schedule([call], set(given.values()))
@@ -266,31 +225,6 @@ class Explorer:
         if not is_closed or not any(w.op.label == "attention" for w in made):
             return {}
         return {} if refusal_of(search.explain([(root, call)]), [(root, call)]) else as_scan(kernel, call)
-
-    def _other_prices(self, original: set[Wire], time_of: Price) -> list[Price]:
-        costs = self.costs
-
-        def without(unwanted: Callable[[Wire], bool]) -> Price:
-            return lambda w: _NEVER if w not in original and unwanted(w) else time_of(w)
-
-        return [
-            without(lambda w: isinstance(w.op, ops.Defined)),
-            without(_is_loop),
-            without(lambda w: isinstance(w.op, ops.Defined) or _is_loop(w)),
-            lambda w: costs.size(w) * bool(costs.edge(w).kernels) + costs.edge(w).peak_bytes + time_of(w),
-            lambda w: costs.edge(w).flops + time_of(w),
-            lambda w: (costs.matmul_sides(w) is not None) + costs.edge(w).kernels / 100 * (not costs.is_fixed(w)),
-        ]
-
-
-def _total(roots: Sequence[Wire], price: Price, costs: CostModel) -> float:
-    shares = {edge: call.share for call in costs.own_calls(roots, {}).values() for edge in call.edges}
-    edges = {(w.op, w.operands): w for w in schedule(roots, set())}.values()
-    return sum(shares.get(w, 1) * price(w) for w in edges)
-
-
-def _is_loop(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Scan)
 
 
 def _largest(region: Region, costs: CostModel) -> list[Wire]:

@@ -1,14 +1,15 @@
-"""What torch's own calls do behind their names: which path they take, and the scratch memory that it needs."""
+"""What torch's own calls do behind their names: which path they take, its arithmetic and its scratch memory."""
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from hypergraph import ops
-from hypergraph.definitions import CONVOLUTIONS
+from hypergraph.definitions import CONVOLUTIONS, RUNNING, unfold
 from hypergraph.dtypes import BITS
 from hypergraph.passes.axes import axes_of, used
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, walk
 
 if TYPE_CHECKING:
     from rewrite.optimising.cost import CostModel
@@ -36,6 +37,32 @@ def is_written_out(wire: Wire, costs: CostModel) -> bool:
     q, _, v = wire.operands[:3]
     strided = not all(map(_has_dense_rows, wire.operands[:3]))
     return strided or (wire.dtype == "float64" if costs.target.gpu else q.shape[-1] != v.shape[-1])
+
+
+def library_arithmetic(wire: Wire, op: ops.Defined, costs: CostModel) -> tuple[float, float]:
+    """The operations of a call, and the time that they alone take."""
+    if op.name in RUNNING:
+        return costs.count(wire.shape), 4 * costs.count(wire.shape) / costs.target.vector_flops
+    if op.name == "transposed_convolution":
+        # The library skips the zeros between the entries of the input.
+        flops, seconds = costs.arithmetic(unfold(wire).wire)
+        spacing = math.prod(dict(op.params)["stride"])
+        return flops / spacing, seconds / spacing
+    inner = [w for w in walk([unfold(wire).wire], wire.inputs.__contains__) if w not in wire.inputs]
+    parts = [costs.arithmetic(w) for w in inner if not isinstance(w.op, ops.Gather | ops.Concat)]
+    flops, seconds = sum(part[0] for part in parts), sum(part[1] for part in parts)
+    if op.name == "convolution":
+        # The library works through every position, even where the input repeats.
+        more = 2 * costs.count(wire.shape) * costs.count(wire.operands[1].shape[wire.degree + 1 :]) / max(flops, 1)
+        flops, seconds = flops * more, seconds * more
+    if op.name == "dispatch":
+        rate = costs.target.matmul_flops.get(wire.dtype, costs.target.vector_flops)
+        rows = costs.count(wire.shape[:-1]) / costs.value(wire.operands[2].shape[-3])
+        flops = 2 * costs.count(wire.shape) * costs.value(wire.operands[0].shape[-1])
+        seconds = flops / rate * (1 + 12 / max(rows, 1))
+    if dict(op.params).get("causal") and (length := costs.value(wire.operands[0].shape[-2])) > 512:
+        return flops * (0.5 + 256 / length), seconds * (0.5 + 256 / length)
+    return flops, seconds
 
 
 def scratch_bytes(wire: Wire, costs: CostModel) -> int:

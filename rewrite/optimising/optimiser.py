@@ -271,5 +271,3 @@ def _account(candidate: Priced, target: Target) -> list[str]:
         rows.append("It is proved equal to the model, over the reals, by these laws:")
     rows += [f"  {law}" if count == 1 else f"  {law} ({count} times)" for law, count in laws.items()]
     return rows + [f"It rests on the axiom: {axiom.name}" for axiom in candidate.proof.axioms]
-
-

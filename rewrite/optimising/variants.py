@@ -32,7 +32,7 @@ _WORTH = 0.9
 def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
     """As `Explorer.explore`, with the best variant's result in the first place."""
     best, *others = explorer.explore(roots)
-    start = Candidate(tuple(roots), ())
+    start, total = Candidate(tuple(roots), ()), explorer.preferences(roots).total
     for rewrites in _VARIANTS:
         variant = start
         for rewrite in rewrites:
@@ -41,7 +41,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
             continue
         own = explorer.anew()
         found = own.explore(variant.roots)[0]
-        if own.seconds(found.roots) < _WORTH * explorer.seconds(best.roots):
+        if total(found.roots) < _WORTH * total(best.roots):
             best, start = Candidate(found.roots, variant.steps + found.steps), variant
             explorer.log.include(own.log)
             explorer.log.untiled = {}

@@ -176,9 +176,10 @@ class Planner:
                 self.obstacle = problem or self.obstacle
                 cost = self.costs.total([tiled.wire], self.outside)
                 # Between plans that are about as fast, the smaller tiles win.
-                held = min(1, cost.peak_bytes / self.costs.size(self.region.peak)) * (not self.costs.fused)
+                held = 0 if self.costs.fused else min(1, cost.peak_bytes / self.costs.size(self.region.peak))
                 prices[plan] = math.inf if problem else cost.seconds * (1 + held)
-                forms.update({} if problem else {tiled.wire: (prices[plan], tiled)})
+                if not problem:
+                    forms[tiled.wire] = prices[plan], tiled
             return prices[plan]
 
         _descend(space, price)
@@ -244,7 +245,8 @@ class Planner:
             for k in [] if row is None else [row, *reversed(batch)]:
                 step = min(shape[k], rows if k == row else max(1, int(room / size)))
                 step = step if k == row else math.ceil(shape[k] / math.ceil(shape[k] / step))
-                tiles += [(k, step)] * (step < shape[k] or (k == row and not isinstance(region.root.shape[k], int)))
+                if step < shape[k] or (k == row and not isinstance(region.root.shape[k], int)):
+                    tiles.append((k, step))
                 size *= step
             return Plan(tuple(reversed(tiles)), reduction, online)
 
