@@ -53,13 +53,19 @@ def plot(points: Sequence[Point], across: Scale, up: Scale, joined: bool = False
         svg.tip(svg.add(g, "circle", "box" if point.hollow else "f0", cx=x, cy=y, r=5), point.tip)
         if not point.name:
             continue
-        if near := next((names for a, b, names in labels if abs(a - x) < 100 and abs(b - y) < 15), None):
+        beside = ((a, names) for a, b, names in labels if abs(b - y) < 15)
+        if near := next((names for a, names in beside if abs(a - x) < 16 + _width(names, point.name)), None):
             near.append(point.name)
         else:
             labels.append((x, y, [point.name]))
     for x, y, names in labels:
         svg.text(g, x + 8, y - 7, svg.clean(", ".join(names), 20))
     return svg.document(g, _RIGHT + 90, _BOTTOM + 48, "auto", f"A plot of {up.title} against {across.title}")
+
+
+def _width(names: Sequence[str], other: str) -> float:
+    """That of the wider of two labels."""
+    return max(svg.width_of(", ".join(names)), svg.width_of(other))
 
 
 def _scale(
