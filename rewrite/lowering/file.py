@@ -30,7 +30,7 @@ _IMPORTS = {
     "triton": "import triton\nimport triton.language as tl",
 }
 RESERVED = [*_HELPERS, *_IMPORTS, "tl", "BFLOAT16", "Refusal", "WEIGHTS", "forward", "fold", "folded"]
-RESERVED += ["weights", "device", "dtype", "in_place", "INTERPRETED", "C_HEADER"]
+RESERVED += ["weights", "device", "dtype", "in_place", "spare", "INTERPRETED", "C_HEADER"]
 
 
 def assembled(

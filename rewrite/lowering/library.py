@@ -12,6 +12,7 @@ from hypergraph.dtypes import is_float
 from hypergraph.index import positions
 from hypergraph.passes.axes import keep
 from hypergraph.wire import Array, Wire
+from rewrite.lowering import channels
 from rewrite.lowering.code import Line, float_text, listed
 from rewrite.lowering.elementwise import arithmetic
 from rewrite.lowering.scopes import apart, layout, used
@@ -105,8 +106,10 @@ def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> A
         shape = (ins * params["groups"], outs, *kernel.shape[2:])
         name, kernel = "conv_transpose", kernel.reindex(shape, lambda i, o, *t: (i // ins * outs + o, i % ins, *t))
     operands = [view(w, x, dims, full=True), view(w, kernel, apart(range(kernel.rank)), full=True)]
+    is_moved = w.channels_last and not w.depth and len(space) == 2
+    operands[0] = channels.moved_last(operands[0]) if is_moved else operands[0]
     text = f"F.{name}{len(space)}d({listed(operands)}, {listed(f'{key}={value}' for key, value in params.items())})"
-    if len(space) > 1 and used(x)[-1:] == [channel]:
+    if is_moved or (len(space) > 1 and used(x)[-1:] == [channel]):
         # Channels stay last in memory.
         text, dims = f"{text}.movedim(1, -1)", [batch, *apart([*space, channel])]
     return w.assign(text, wire.shape, dims, wire.dtype)

@@ -39,6 +39,8 @@ class Kernel:
     lines: list[Line]
     may_decline: bool = False
     """Whether they run on past their end where the kernel cannot serve, as when gradients are needed."""
+    overwrites: str | None = None
+    """A variable in whose memory the lines put the result, if they are given it as `spare` too."""
 
 
 Launcher: TypeAlias = Callable[[Writer, Wire, Sequence[Dims]], Kernel | None]
@@ -66,7 +68,7 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
     launcher = None if w.in_backward else launcher
     with _function(w) as torch_lines:
         other = _for_gradients(w, wire) if launcher else None
-        loop = _loop(w, wire) if other is None else _instead(w, other)
+        loop = _loop(w, wire) if other is None else _instead(w, other, w.wanted.get(wire))
         ending = Line((), f"return {listed(loop.names)}")
         torch_lines[:] = finished(w, [*torch_lines, *loop.lines, ending], 0, in_tiles=True)
     with _function(w) as kernel_lines:
@@ -74,6 +76,7 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
         kernel_lines[:] = finished(w, [*kernel_lines, *kernel.lines], 0, reuse=False) if kernel else []
     parameters = sorted(set(w.captured([*torch_lines, *kernel_lines], 0)) - {"in_place"})
     name = w.names.new("tiles")
+    overwrites: tuple[tuple[str, str], ...] = ()
     if kernel and not kernel.may_decline:
         with_grad = w.names.new(f"{name}_with_grad")
         w.define(name, parameters, kernel_lines)
@@ -81,13 +84,15 @@ def _outermost(w: Writer, wire: Wire, launcher: Launcher | None) -> Loop:
         text = f"run_kernel({listed([name, with_grad, *parameters])})"
     else:
         mode = Line(("in_place",), f"needs_no_record({listed(parameters)})")
-        w.define(name, parameters, [*kernel_lines, mode, *torch_lines])
+        spare = kernel.overwrites if kernel else None
+        w.define(name, [*parameters, "spare=None"] if spare else parameters, [*kernel_lines, mode, *torch_lines])
         text = f"{name}({listed(parameters)})"
+        overwrites = ((spare, f"{name}({listed(parameters)}, spare={spare})"),) if spare else ()
     hint = "tiled" if w.hint == wire.op.label else w.hint
     names = [w.declare(hint, 0, wire.sibling(port).shape) for port in range(wire.ports)]
     carried = isinstance(wire.op, ops.Scan) and wire.op.carries
     shares = tuple(parameters) if carried else ()
-    w.stack[0].lines.append(Line(tuple(names), text, comment, shares=shares, host=True))
+    w.stack[0].lines.append(Line(tuple(names), text, comment, shares=shares, overwrites=overwrites, host=True))
     return Loop([], names, loop.dims)
 
 
@@ -104,11 +109,11 @@ def _for_gradients(w: Writer, wire: Wire) -> Array | None:
     return None
 
 
-def _instead(w: Writer, x: Array) -> Loop:
+def _instead(w: Writer, x: Array, wanted: Sequence[int] | None) -> Loop:
     w.in_backward = True
     value = w.expand(x)
     w.in_backward = False
-    dims = apart(layout([x], range(x.rank)))
+    dims = apart(wanted if wanted and w.channels_last else layout([value], range(x.rank)))
     return Loop([], [view(w, value, dims, full=True)], [dims])
 
 

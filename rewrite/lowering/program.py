@@ -13,6 +13,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import linear_in, symbols_of
 from hypergraph.wire import Array, Wire
+from rewrite.lowering import channels
 from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, Names, listed, needed, quoted, render, tupled
 from rewrite.lowering.emitting import checked, emit
@@ -53,6 +54,7 @@ def write(
     floating = floats.pop() if len(floats) == 1 and floats <= _TINY.keys() else None
     w = Writer(graph, Names(RESERVED), floating, functools.partial(emit, launcher=launcher))
     w.compiled, w.for_gradients = compiled, for_gradients
+    w.channels_last = launcher is not None and channels.pays(graph)
     weights = {wire: f"weights[{quoted(name)}]" for name, wire in graph.weights.items()}
     inputs = _take_inputs(w, weights)
     places: list[str] = []

@@ -12,6 +12,7 @@ from hypergraph import ops
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
 from rewrite.capturing.transcript import Autocast, TorchCall, Transcript, Value, values_in
+from rewrite.lowering import channels
 from rewrite.lowering.code import Line, grouped, listed, names_in, quoted
 from rewrite.lowering.matching import Match
 from rewrite.lowering.scopes import whole
@@ -59,7 +60,13 @@ def replay_all(w: Writer, transcript: Transcript) -> list[str]:
 
 def replay(w: Writer, wire: Wire, match: Match) -> Array:
     """Write the calls that give a wire. They write to copies, as other edges may read the same variables."""
-    texts = {value: tensor(w, w.expand(x)) for value, x in match.operands.items()}
+    operands = {value: w.expand(x) for value, x in match.operands.items()}
+    texts = {value: tensor(w, x) for value, x in operands.items()}
+    first = next(iter(match.pattern.calls[0].operands), None)
+    is_last = w.channels_last and first in operands and channels.is_last(operands[first])
+    if w.channels_last and first in operands and match.pattern.calls[0].origin.label in ("conv2d", "conv_transpose2d"):
+        is_last = operands[first].rank == 4
+        texts[first] = channels.moved_last(texts[first]) if is_last else texts[first]
     known = w.stack[0].called
     for call in match.pattern.calls:
         key = (call.name, spelled(w, call, texts.__getitem__), *call.autocast.items(), *call.effects)
@@ -69,6 +76,8 @@ def replay(w: Writer, wire: Wire, match: Match) -> Array:
         texts |= zip(call.results, known[key], strict=True)
     result = match.pattern.result
     assert result.array is not None
+    if is_last and result.array.rank == 4:  # torch's calls keep the layout of their first operand.
+        return inverse(result.array, channels.as_last(w, texts[result], result.array.type))
     return inverse(result.array, whole(texts[result], result.array.type))
 
 

@@ -36,6 +36,8 @@ class Writer(Scopes):
         self.notes: list[str] = []
         self.checkpointed = False
         self.for_gradients: Mapping[Wire, Array] = {}
+        self.channels_last = False
+        """Whether convolutions of images run with their channels last in memory."""
         self.in_backward = False
         """Whether the code is what autograd goes through in the place of a kernel."""
         self.matches: dict[Wire, Match] = {}

@@ -166,7 +166,8 @@ class Explorer:
     def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> dict[Wire, bool]:
         """Add tiled forms to the e-graph. Returns the wires that need not be stored, each with whether it must not."""
         costs = self.costs
-        found = dict.fromkeys(r for roots in graphs for r in regions(roots, costs) if not _is_chain(r, costs))
+        every = (region for roots in graphs for region in regions(roots, costs))
+        found = dict.fromkeys(region for region in every if not _is_chain(region, costs, self.room is not None))
         search.add(region.root for region in found)
         tiled: dict[Region, bool] = {}
         refused: dict[Wire, str] = {}
@@ -231,8 +232,11 @@ def _largest(region: Region, costs: CostModel) -> list[Wire]:
     return [w for w in region.wires if costs.count(w.shape) == costs.count(region.peak.shape)]
 
 
-def _is_chain(region: Region, costs: CostModel) -> bool:
+def _is_chain(region: Region, costs: CostModel, cramped: bool) -> bool:
     """Whether a region, such as a norm, is left to become a kernel with the chain that it lies in."""
+    if costs.native and any(wire.op.label.endswith("convolution") for wire in region.wires):
+        # The library keeps a convolution, and what follows it is a chain unless that is too large to store.
+        return not cramped and costs.size(region.peak) <= costs.target.memory[-2:][0][0]
     has_chains = costs.fused or costs.native
     return has_chains and not _is_streamed(region, costs) and all(can_chain(w, costs) for w in region.wires)
 

@@ -6,9 +6,10 @@ import itertools
 import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from hypergraph.build import POSITION, value_of
-from hypergraph.index import Ix, Shape, Symbol, axis, substitute, symbols_of
+from hypergraph.index import Ix, Shape, Symbol, axis, interval, substitute, symbols_of
 from hypergraph.passes.axes import axes_of, keep
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.kernels import tiles
@@ -155,7 +156,11 @@ class Blocks:
             return tiles.Position("int64", substitute(x.index[0], here))
         predicate = Predicate.of(x)
         assert predicate is not None
-        return tiles.Mask("bool", predicate.mapped(lambda test: substitute(test, here)))
+        predicate = predicate.mapped(lambda test: substitute(test, here))
+        for truth, claim in ((1, predicate), (0, ~predicate)):
+            if all(interval(test)[0] >= 0 for test in claim.tests):
+                return tiles.Literal("bool", Fraction(truth))
+        return tiles.Mask("bool", predicate)
 
     def _loaded(self, x: Array, point: Shape) -> Read:
         """Each part of memory is loaded once, in the order of its own axes, whoever reads it."""

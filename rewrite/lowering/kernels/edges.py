@@ -90,6 +90,8 @@ def _cast(x: Expression, dtype: str) -> Expression:
 
 def _pointwise(b: Blocks, wire: Wire, name: str, point: Shape) -> Expression:
     xs = [b.operand(x, point) for x in wire.operands]
+    if name == "where" and isinstance(xs[0], Literal):
+        return xs[1] if xs[0].value else xs[2]
     if name == "where" and (masked := _masked(b, *xs)) is not None:
         return masked
     if name == "pow":

@@ -130,17 +130,35 @@ def _parallel(program: TileProgram) -> list[Family]:
 
 
 def _stride(program: TileProgram, family: Family) -> int:
-    """About how far a step along an axis moves in the largest array that the program reads or writes along it."""
+    """About the least that a step along an axis moves in the largest arrays that the program reads or writes."""
     accesses = [statement.place for statement in program.work() if isinstance(statement, Store)]
     nodes = (node for statement in program.work() for node in statement.value.nodes())
     accesses += [node for node in nodes if isinstance(node, Read) and not isinstance(node.source, Tile)]
-    along = [access for access in accesses if not family.isdisjoint(access.symbols)]
-    largest = max(along, key=lambda access: entries(s for s in access.symbols if s.kind == "axis"))
-    step, stride = dict.fromkeys(family, 1), 0
-    for part in largest.index:
-        origin = {s: 0 for s in symbols_of(part) if s.kind != "size"}
-        stride = stride * _FREE_SIZE + typical(substitute(part, origin | step) - substitute(part, origin))
-    return abs(stride)
+    sizes = {x: entries(s for s in x.symbols if s.kind == "axis") for x in accesses if not family.isdisjoint(x.symbols)}
+    strides = []
+    for access in (x for x, size in sizes.items() if 2 * size >= max(sizes.values())):
+        stride = 0
+        for part in access.index:
+            # Far from the ends, where a padded read wraps around.
+            here = {s: typical(extent(s)) // 2 if s.kind == "axis" else 0 for s in symbols_of(part) if s.kind != "size"}
+            before = here | {axis: here[axis] - 1 for axis in family.intersection(here)}
+            stride = stride * _FREE_SIZE + typical(substitute(part, here) - substitute(part, before))
+        strides.append(abs(stride))
+    return min(filter(None, strides), default=0)
+
+
+def overwritable(program: TileProgram) -> list[tiles.Buffer]:
+    """The buffers that could also hold the result, as the last statement writes just where its program has read."""
+    *_, last = work = program.work()
+    if not isinstance(last, Store) or sum(isinstance(s, Store) for s in work) > 1 or any(tiles.loops_in(program.body)):
+        return []
+    same: dict[Symbol, Ix] = {axis: min(family).ix for family in families(program) for axis in family}
+    if len({same[axis] for axis in last.axes}) < len(last.axes):
+        return []
+    reads = [node for statement in work for node in statement.value.nodes() if isinstance(node, Read)]
+    place = last.place.moved(same)
+    elsewhere = {x.source for x in reads if replace(x, source=last.place.source).moved(same) != place}
+    return [buffer for buffer in program.reads if buffer not in elsewhere]
 
 
 def share_out(program: TileProgram, room: int, least_run: int) -> None:

@@ -136,10 +136,6 @@ class Planner:
             rows = [] if row is None else [(row, min(_LANE_ROWS, self._bound(root, row)))]
             return Plan((*((k, 1) for k in self.axes if k != row), *rows), reduction, online)
 
-        if any(wire.op.label == "convolution" for wire in self.region.wires):
-            # The library keeps it, and its result goes to a chain unless it is too large to store.
-            is_large = costs.size(self.region.peak) > costs.target.memory[-2:][0][0] or self.room is not None
-            return self._as_loops()._search(self._loops(online), None) if is_large else []
         found = self._search(_Space([lanes, (64, 128)], (0, 1), plan), None)
         made = walk([found[0][1].wire], self.outside.__contains__) if found else ()
         nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop and w not in self.outside]

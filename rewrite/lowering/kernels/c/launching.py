@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -96,6 +97,8 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:
     results = [scan.sibling(port) for port in range(scan.ports)]
     places = {x: held("result", x.shape, order, x.dtype) for x, order in zip(results, dims, strict=True)}
 
+    owned = set(w.owned)
+
     def place(wire: Wire) -> Array:
         """The kernel reads a variable as it lies in memory, and makes any view of it by itself."""
         if wire not in places:
@@ -104,7 +107,10 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:
         return places[wire]
 
     program, layout = _planned(scan, place, {})
-    source = f'r"""\n{printer.source(program, layout)}\n"""'
+    names = {buffer: variable(places[buffer.wire]) for buffer in program.reads}
+    readers = Counter(names.values())
+    spare = next((x for x in grid.overwritable(program) if names[x] in owned and readers[names[x]] == 1), None)
+    source = f'r"""\n{printer.source(program, layout, spare)}\n"""'
     name = next((name for name, text in w.appendix.items() if text == source), None) or w.names.new("KERNEL")
     w.appendix[name] = source
     w.appendix.pop("C_HEADER", None)
@@ -115,6 +121,9 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:
     arguments = [name, f"[{listed(reads)}]", f"[{listed(writes)}]", *(w.spell(size.ix) for size in program.sizes)]
     if is_double(program):
         arguments.append("double=True")
+    if spare is not None:
+        arguments.append("spare=spare")
     found = w.declare("results", 0)
     attempt = Line((found,), f"run_c({listed(arguments)})")
-    return Kernel([attempt, Line((), f"if {found} is not None:", body=[Line((), f"return {found}")])], may_decline=True)
+    ending = Line((), f"if {found} is not None:", body=[Line((), f"return {found}")])
+    return Kernel([attempt, ending], may_decline=True, overwrites=names[spare] if spare else None)

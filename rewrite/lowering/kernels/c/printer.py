@@ -25,14 +25,16 @@ def memory_of(program: TileProgram, layout: Layout) -> Memory:
     return Memory(program, layout, "float64" if is_double(program) else "float32")
 
 
-def source(program: TileProgram, layout: Layout) -> str:
-    printer = _Printer(memory_of(program, layout))
+def source(program: TileProgram, layout: Layout, spare: tiles.Buffer | None) -> str:
+    """The result may be in the same memory as `spare`."""
+    printer = _Printer(memory_of(program, layout), spare)
     printer.kernel()
     return "\n".join(printer.rows)
 
 
 class _Printer:
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, spare: tiles.Buffer | None) -> None:
+        self.spare = spare
         self.memory, self.program, self.text = memory, memory.program, memory.text
         self.rows: list[str] = []
         self.depth = 0
@@ -66,7 +68,9 @@ class _Printer:
         with self.block("int kernel(void **arrays, const long *sizes, int threads)"):
             for k, buffer in enumerate([*program.reads, *program.writes]):
                 constness = "const " if buffer in program.reads else ""
-                self.add(f"{constness}{storage(buffer.dtype)}_t *restrict {buffer.name} = arrays[{k}];")
+                may_alias = self.spare is not None and buffer in (self.spare, *program.writes)
+                pointer = "*" if may_alias else "*restrict "
+                self.add(f"{constness}{storage(buffer.dtype)}_t {pointer}{buffer.name} = arrays[{k}];")
             self.add(*(f"const long {program.name(size)} = sizes[{k}];" for k, size in enumerate(program.sizes)))
             self.add(f"const long programs = {self.text(program.programs)};", "int fault = 0;")
             is_small = not program.sizes and memory.layout.cost < _WORTH_THREADS

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import shlex
 import subprocess
@@ -83,10 +84,11 @@ def is_plain(x: torch.Tensor) -> bool:
         return False
 
 
-def run_c(source: str, reads: Sequence[Any], writes: Sequence[Any], *sizes: int, double: bool = False) -> Any:
+def run_c(source: str, reads: Sequence[Any], writes: Sequence[Any], *sizes: int, double: bool = False, spare: Any = None) -> Any:
     """A kernel's results, or None if torch has to compute them.
 
-    `reads` has a tensor, a shape and a datatype for each array, and `writes` a shape and a datatype.
+    `reads` has a tensor, a shape and a datatype for each array, and `writes` a shape and a datatype. The result
+    may go into `spare`, which is one of those that are read.
     """
     if is_traced() or not all(is_plain(x) and x.dtype == dtype for x, _, dtype in reads):
         return None
@@ -95,7 +97,10 @@ def run_c(source: str, reads: Sequence[Any], writes: Sequence[Any], *sizes: int,
     for x, shape, _ in reads:
         if x.shape != shape:
             raise Refusal(f"a kernel for an array of shape {list(shape)} was given one of {list(x.shape)}")
-    results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in writes]
+    if spare is not None and spare.is_contiguous() and spare.numel() == math.prod(writes[0][0]):
+        results = [spare.view(writes[0][0])]
+    else:
+        results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in writes]
     if not is_plain(results[0]):
         return None
     arrays = [x.contiguous() for x, _, _ in reads] + results

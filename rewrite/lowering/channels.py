@@ -1,0 +1,52 @@
+"""Images with their channels last in memory, where convolutions need no reordering and pools fill their vectors.
+
+This only tells the writer where entries are likely to lie. The code is right whatever the strides turn out to be.
+"""
+
+from __future__ import annotations
+
+from hypergraph import ops
+from hypergraph.graph import Hypergraph
+from hypergraph.index import product
+from hypergraph.wire import Array, Wire
+from rewrite.lowering.code import Line, grouped
+from rewrite.lowering.scopes import Scopes, apart, held, nominal, used
+
+_ORDER = (0, 2, 3, 1)
+_FEWEST_CHANNELS = 16
+"""Fewer than this leave the lanes of a vector empty."""
+
+
+def is_image_convolution(wire: Wire) -> bool:
+    return wire.op.label.endswith("convolution") and len(wire.targets) == 3 and wire.degree == 1
+
+
+def pays(graph: Hypergraph) -> bool:
+    """Whether the chains between a graph's convolutions gain more than its two ends lose by being transposed."""
+    convolutions = [wire for wire in graph.wires if is_image_convolution(wire) and not wire.in_loop]
+    chains = [wire for wire in graph.wires if isinstance(wire.op, ops.Scan) and wire.op.name == "chain"]
+    wide = [wire for wire in convolutions if nominal(wire.shape[1]) >= _FEWEST_CHANNELS and wire.dtype != "float64"]
+    # A group norm splits the channels into runs that are too short.
+    has_groups = any(len(x.shape) > 5 and x.shape[-2:] == y.shape[-2:] for x in chains for y in convolutions)
+    if not wide or not chains or has_groups:
+        return False
+    inside = sum(nominal(product(wire.shape)) for wire in wide)
+    ends = sum(nominal(product(x.shape)) for x in (*graph.inputs, *graph.outputs) if len(x.shape) == 4)
+    return inside >= ends
+
+
+def is_last(x: Array) -> bool:
+    return x.rank == 4 and used(x)[-1:] == [1] and len(used(x)) > 1
+
+
+def moved_last(text: str) -> str:
+    return f"{grouped(text)}.contiguous(memory_format=torch.channels_last)"
+
+
+def as_last(w: Scopes, name: str, kind: ops.Type) -> Array:
+    """The array in a variable whose channels are last in memory."""
+    view = w.declare(name, 0, kind.shape, (name,))
+    w.stack[0].lines.append(Line((view,), f"{name}.permute{_ORDER}", shares=(name,)))
+    if name in w.owned:
+        w.owned.add(view)
+    return held(view, kind.shape, apart(_ORDER), kind.dtype)
