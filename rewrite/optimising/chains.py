@@ -31,6 +31,10 @@ _LONGEST_ROW_ON_A_GPU, _LONGEST_ROW = 1 << 13, 1 << 18
 """The most entries that a chain may reduce to one."""
 _SMALLEST = 1 << 13
 """The entries below which a C kernel saves too little to be worth building."""
+_SMALL_WEIGHT_BYTES = 1 << 19
+"""A product whose smaller operand is larger than this stays with the library, which blocks it for the caches."""
+_DOUBT = 0.15
+"""The share of its time by which a kernel has to be predicted to beat the library's product."""
 _BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax", "logsumexp")
 _ONE_STEP = ops.Scan("chain", (0,), (1,), 1, 0)
 
@@ -83,13 +87,20 @@ class Chains:
     def fused(self, roots: Sequence[Wire]) -> tuple[Candidate | None, dict[Wire, Array]]:
         """The roots with their chains as scans, if they have any, and the plain edges of each kind of scan."""
         order, calls = schedule(roots, set()), self.costs.own_calls(roots, {})
+        rounded = self._rounded(order)
         kernels: dict[Wire, _Fused] = {}
-        for chain in _chains(order, set(roots), self._chainable(order, calls.values())):
+        for chain in _chains(order, set(roots), self._chainable(order, calls.values(), rounded)):
             # A reshaped or overlapping read computes its source again, so it may be better to store that.
             inside = [w for w in order if w in chain.members]
             reshaped = {x.wire for w in inside for x in w.operands if x.wire in inside and not is_permutation(x)}
             ways = [[chain], _chains(inside, {chain.root, *reshaped}, chain.members)][: 2 if reshaped else 1]
-            kernels |= max((self._best(way, calls) for way in ways), key=lambda pair: pair[0])[1]
+            saved, best = max((self._best(way, calls) for way in ways), key=lambda pair: pair[0])
+            longer = self._with_product(chain, order, roots, calls) if self.costs.native else None
+            if longer and rounded.isdisjoint(longer.members):
+                more, whole = self._best([longer], calls)
+                is_clear = whole and more - saved > _DOUBT * self.costs.seconds(whole[chain.root].scan)
+                best = whole if is_clear else best
+            kernels |= best
         if not kernels:
             return None, {}
         image: dict[Wire, Wire] = {}
@@ -103,16 +114,35 @@ class Chains:
         steps = tuple(step for fused in kernels.values() for step in instances(fused.steps, fused.real))
         return Candidate(tuple(image[w] for w in roots), steps), {x.scan: x.plain for x in kernels.values()}
 
-    def _chainable(self, order: Sequence[Wire], calls: Iterable[OwnCall]) -> set[Wire]:
+    def _chainable(self, order: Sequence[Wire], calls: Iterable[OwnCall], rounded: Set[Wire]) -> set[Wire]:
         found = {wire for wire in order if can_chain(wire, self.costs)}
         # A library's product or convolution adds its own bias on the way.
         found -= {edge for call in calls if not found.issuperset(call.edges) for edge in call.edges}
-        # What is rounded to whole numbers has to have torch's very bits.
+        return found - {wire for wire in rounded if not is_reproducible(wire)}
+
+    def _rounded(self, order: Sequence[Wire]) -> set[Wire]:
+        """What goes on to be rounded to whole numbers, and so has to have torch's very bits."""
         rounded: set[Wire] = set()
         for wire in reversed(order):
             if rounds(wire) or (wire in rounded and can_chain(wire, self.costs)):
                 rounded.update(wire.inputs)
-        return found - {wire for wire in rounded if not is_reproducible(wire)}
+        return rounded
+
+    def _with_product(
+        self, chain: _Chain, order: Sequence[Wire], roots: Sequence[Wire], calls: Mapping[Wire, OwnCall]
+    ) -> _Chain | None:
+        """The chain as the epilogue of a small product or convolution that nothing else reads."""
+        costs, source = self.costs, max(chain.inputs, key=self.costs.size)
+        edges = set(schedule([source], set(calls[source].inputs))) if source in calls else {source}
+        members = chain.members | edges
+        is_shared = any(not edges.isdisjoint(children(w)) for w in order if w not in members)
+        products = [w for w in edges if w.operands and not can_chain(w, costs)]
+        if is_shared or not edges.isdisjoint(roots) or len(products) != 1 or not source.operands:
+            return None
+        (product,) = products
+        is_product = product.op.label == "convolution" or costs.matmul_sides(product)
+        is_small = is_product and min(map(costs.read, product.operands)) <= _SMALL_WEIGHT_BYTES
+        return _Chain(chain.root, members) if is_small else None
 
     def _best(self, chains: Iterable[_Chain], calls: Mapping[Wire, OwnCall]) -> tuple[float, dict[Wire, _Fused]]:
         """The seconds that fusing some of these chains saves, and their kernels."""

@@ -21,6 +21,7 @@ _FREE_SIZE = 1024
 _ENOUGH_PROGRAMS = 32
 _LEAST_WORK = 1 << 10
 """The entries of a program, below which it is not split just to have more programs."""
+_SMALL_OPERAND = 1 << 17
 _PRODUCT_ROWS = 64
 """A matrix product keeps this many rows together, to share the loads of its other operand."""
 
@@ -189,13 +190,28 @@ def _step(program: TileProgram, family: Family, room: int, least_run: int) -> in
         step = min(step, max(length // missing, least))
     reductions = (tiles.reduction_in(statement.value) for statement in work)
     products = [x for x in reductions if isinstance(x, tiles.Product)]
-    if any(family.isdisjoint(side.symbols) for product in products for side in product.operands):
-        step = max(step, _PRODUCT_ROWS)
+    for product in products:
+        for own, other in itertools.permutations(side.symbols for side in product.operands):
+            if family.isdisjoint(other) and not family.isdisjoint(own):
+                beside = entries(axis for axis in own - other - family if axis.kind == "axis")
+                step = max(step, _PRODUCT_ROWS // beside)
+                # A small operand that is the same for every program is laid out once, if it is not split.
+                is_shared = all(s.kind != "loop" for s in _sources(program, product, family))
+                is_smaller = entries(own) < entries(other) * typical(program.programs)
+                if is_shared and is_smaller and entries(own) <= _SMALL_OPERAND:
+                    step = max(step, length)
     if _stride(program, family) == 1:
         step = max(step, least_run)
     if step >= length and isinstance(extent(min(family)), int):
         return None
     return 1 << max(step, 1).bit_length() - 1
+
+
+def _sources(program: TileProgram, product: tiles.Product, family: Family) -> set[Symbol]:
+    """The symbols in the definition of the operand of a product that has an axis."""
+    read = {tile for tile, x in tiles.tile_reads(product) if not family.isdisjoint(x.symbols)}
+    definitions = (s.value for s in program.work() if isinstance(s, tiles.Assign) and s.tile in read)
+    return {symbol for value in definitions for symbol in value.symbols}
 
 
 def _held_at_once(statement: tiles.Work) -> Axes:

@@ -73,7 +73,7 @@ def _slide(x: Array) -> Array:
 
 def _spelt_out(wire: Wire, inner: Set[Symbol]) -> Array | None:
     """The wire in terms of operators that a kernel has."""
-    if wire.op.label in ("convolution", "transposed_convolution", "dispatch"):
+    if wire.op.label in ("transposed_convolution", "dispatch"):
         raise Obstacle(f"its {wire.op.label} is left to the library")
     if isinstance(wire.op, ops.Defined):
         return unfold(wire)

@@ -84,7 +84,9 @@ def is_plain(x: torch.Tensor) -> bool:
         return False
 
 
-def run_c(source: str, reads: Sequence[Any], writes: Sequence[Any], *sizes: int, double: bool = False, spare: Any = None) -> Any:
+def run_c(
+    source: str, reads: Sequence[Any], writes: Sequence[Any], *sizes: int, double: bool = False, spare: Any = None
+) -> Any:
     """A kernel's results, or None if torch has to compute them.
 
     `reads` has a tensor, a shape and a datatype for each array, and `writes` a shape and a datatype. The result
