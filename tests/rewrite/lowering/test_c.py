@@ -1,0 +1,218 @@
+import math
+import os
+import platform
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import kernel_checks
+import lowering_cases as cases
+import pytest
+import torch
+import torch.nn.functional as F
+from chain_models import Then, batch_norm, conv
+from kernel_checks import rows_of
+from torch import nn
+
+import rewrite
+from hypergraph import build as b
+from rewrite.lowering import lower
+from rewrite.lowering.kernels.c import launching, runtime
+from rewrite.lowering.module import load
+
+pytestmark = [
+    pytest.mark.skipif(launching.compiler_problem() is not None, reason="there is no C compiler"),
+    pytest.mark.filterwarnings("error:a C kernel cannot be built"),
+]
+SIZES = dict.fromkeys(kernel_checks.N.symbols, 23)
+TOLERANCES = {"float16": 5e-3, "bfloat16": 3e-2}
+MAIN = """
+#include <stdio.h>
+int main(void) {{
+    long bytes[] = {{{bytes}}}, sizes[] = {{{sizes}}};
+    void *arrays[{count}];
+    for (int k = 0; k < {count}; k++) arrays[k] = malloc(bytes[k]);
+    for (int k = 0; k < {reads}; k++) fread(arrays[k], 1, bytes[k], stdin);
+    int fault = kernel(arrays, sizes, 2);
+    for (int k = {reads}; k < {count}; k++) fwrite(arrays[k], 1, bytes[k], stdout);
+    return fault ? 99 : 0;
+}}
+"""
+
+
+def sanitise(monkeypatch, folder, source, *flags):
+    """Have a generated file run each kernel in a program of its own, on arrays that AddressSanitizer watches."""
+    code = load(source)
+
+    def run_c(kernel, reads, writes, *sizes, double=False, spare=None):
+        given = [x.contiguous().flatten().view(torch.uint8).numpy().tobytes() for x, _, _ in reads]
+        counts = [math.prod(shape) * dtype.itemsize for shape, dtype in writes]
+        lengths, numbers = (", ".join(map(str, xs)) for xs in ([*map(len, given), *counts], [*sizes, 0]))
+        main = MAIN.format(bytes=lengths, sizes=numbers, reads=len(reads), count=len(reads) + len(writes))
+        text = f"#define DOUBLE {int(double)}\n{code.C_HEADER}{kernel}{main}"
+        runtime.compile_c(text, "-O1", "-fsanitize=address", *flags, "-lm", "-o", str(folder / "kernel"))
+        env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+        done = subprocess.run([folder / "kernel"], input=b"".join(given), capture_output=True, env=env)
+        if done.returncode == 99:
+            raise IndexError
+        assert done.returncode == 0, done.stderr.decode()
+        parts = torch.frombuffer(bytearray(done.stdout), dtype=torch.uint8).split(counts)
+        results = tuple(x.clone().view(dtype).view(shape) for x, (shape, dtype) in zip(parts, writes, strict=True))
+        return results if len(results) > 1 else results[0]
+
+    monkeypatch.setattr(code, "run_c", run_c)
+
+
+@pytest.mark.parametrize("name", ["window", "float16", "rows", "pairwise", "every_function", "products"])
+def test_values(name):
+    assert "= run_c(" in cases.agrees(kernel_checks.GRAPHS[name](), SIZES, "c", TOLERANCES.get(name, 1e-4), [False])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_bodies(seed):
+    assert "= run_c(" in cases.agrees(cases.random_nest(seed), backend="c")
+
+
+@pytest.mark.parametrize(
+    ("name", "narrowing"),
+    [
+        ("symbolic", "-mno-avx512f"),
+        ("bfloat16", "-mno-avx"),
+        ("recurrence", ""),
+        ("reductions", "-mno-avx"),
+        ("reindexed_blocks", "-mno-avx512f"),
+        ("ragged_inner_scan", ""),
+    ],
+)
+def test_kernels_stay_in_their_arrays_at_every_vector_width(name, narrowing, monkeypatch, tmp_path):
+    graph, flags = kernel_checks.GRAPHS[name](), narrowing.split() if platform.machine() == "x86_64" else []
+    sanitise(monkeypatch, tmp_path, lower(graph, backend="c").source, *flags)
+    assert "= run_c(" in cases.agrees(graph, SIZES, "c", TOLERANCES.get(name, 1e-4), [False])
+
+
+def test_an_index_out_of_range_raises_and_reads_nothing(monkeypatch, tmp_path):
+    source = lower(cases.chunked_loss(19, 4, 40), backend="c").source
+    weights, x = {"head": torch.randn(40, 4)}, torch.randn(19, 4)
+    for label in (-1, 1 << 40):
+        with pytest.raises(IndexError, match="out of range"):
+            load(source).forward(weights, x, torch.tensor([0] * 18 + [label]))
+    sanitise(monkeypatch, tmp_path, source)
+    with pytest.raises(IndexError):
+        load(source).forward(weights, x, torch.tensor([0] * 18 + [40]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_are_as_accurate_as_torchs_and_pass_nans(dtype):
+    names = "exp expm1 log log1p tanh erf sigmoid silu elu softplus relu floor rsqrt".split()
+    magnitudes = torch.logspace(-44, 38, 500, dtype=torch.float64), torch.linspace(0, 110, 500, dtype=torch.float64)
+    x = torch.cat([*magnitudes, torch.tensor([1, math.inf, math.nan])]).to(getattr(torch, dtype))
+    x = torch.cat([x, -x])[:, None]
+    graph = rows_of(lambda x: b.concat([b.pointwise(name, x) for name in names], 1), (tuple(x.shape), dtype))
+    found, info = lower(graph, backend="c").module(x), torch.finfo(x.dtype)
+    for name, ours in zip(names, found.unbind(1), strict=True):
+        exact = F.softplus(x.double(), threshold=50) if name == "softplus" else None
+        exact = (getattr(torch, name, None) or getattr(F, name))(x.double()) if exact is None else exact
+        close = {"rtol": 6 * info.eps, "atol": 200 * info.tiny, "equal_nan": True}
+        torch.testing.assert_close(ours, exact[:, 0].to(x.dtype), **close, msg=lambda text, name=name: name + text)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sixteen_bit_floats_convert_as_in_torch(dtype):
+    every = torch.arange(1 << 16).to(torch.int16).view(getattr(torch, dtype))
+    between = (every.float() + every.roll(1).float()) / 2  # Each is a tie.
+    graph = rows_of(
+        lambda x, y: b.concat([b.cast(b.mul(b.cast(x, "float32"), 1.25), dtype), b.cast(y, dtype)], 1),
+        ((1 << 16, 1), dtype),
+        ((1 << 16, 1), "float32"),
+    )
+    wanted = torch.stack([every.float() * 1.25, between], 1).to(every.dtype)
+    found = lower(graph, backend="c").module(every[:, None], between[:, None])
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_kernel_declines_what_torch_has_to_see():
+    module = lower(rows_of(lambda x: b.pointwise("exp", x), ((19, 3), "float32")), backend="c").module
+    x = torch.randn(2, 19, 3)
+    torch.testing.assert_close(torch.vmap(module)(x), x.exp())
+    torch.testing.assert_close(torch.func.jvp(module, (x[0],), (x[1],))[1], x[0].exp() * x[1])
+    torch.testing.assert_close(torch.export.export(module, (x[0],)).module()(x[1]), x[1].exp())
+    torch.testing.assert_close(module(x[0].double()), x[0].double().exp())
+    assert module(x[0].to("meta")).is_meta
+    with pytest.raises(rewrite.RewriteError, match="should be"):
+        module(x[0, :18])
+
+
+def test_with_no_compiler_torch_runs_and_the_form_says_why(monkeypatch):
+    module = lower(rows_of(lambda x: b.pointwise("tanh", x), ((17, 2), "float32")), backend="c").module
+    monkeypatch.setenv("CC", "no-such-compiler")
+    x = torch.randn(17, 2)
+    with pytest.warns(UserWarning, match="no-such-compiler"):
+        torch.testing.assert_close(module(x), x.tanh())
+    form = rewrite.optimize(lambda x: (x * 2).tanh(), (x,), backend="c")
+    assert form.backend == "torch" and any("no-such-compiler" in note for note in form.notes)
+
+
+def test_builds_are_shared_and_a_damaged_one_is_replaced(monkeypatch, tmp_path):
+    source = "int kernel(void) { return 7; }"
+    monkeypatch.setenv("REWRITE_CACHE_DIR", str(tmp_path))
+    with ThreadPoolExecutor(3) as pool:
+        assert [library.kernel() for library in pool.map(runtime.build_c, [source] * 3)] == [7] * 3
+    (kept,) = (tmp_path / "kernels").iterdir()
+    kept.unlink()
+    kept.write_bytes(b"damaged")
+    assert runtime.build_c(source).kernel() == 7 and kept.stat().st_size > 1000
+
+
+def _two_convolutions(x, first, norm, second):
+    y = norm(first(x)).relu()
+    return F.max_pool2d((second(y) + y).relu(), 3, 2, 1)
+
+
+CHAINS = {
+    "convolutions": lambda: (
+        Then(_two_convolutions, conv(3, 20), batch_norm(20), conv(20, 20, groups=2)),
+        (2, 3, 9, 11),
+    ),
+    "group norm": lambda: (Then(lambda x, n: F.avg_pool2d(F.silu(n(x)), 2), nn.GroupNorm(2, 6)), (2, 6, 4, 38)),
+    "epilogue": lambda: (Then(lambda x, f: f(x).sigmoid().clamp(0.2, 0.8).amax(-1), nn.Linear(5, 200)), (300, 5)),
+    "rounding": lambda: (Then(lambda x: ((x * 7).round() / 7).ceil().abs() + 1), (40, 9)),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chains_have_the_models_values_strides_and_gradients(name):
+    torch.manual_seed(0)
+    model, shape = CHAINS[name]()
+    x = torch.randn(shape)
+    form = rewrite.optimize(model.eval(), (x,), backend="c")
+    rewrite.check(form.proof, model, form.graph, (x,))
+    assert "= run_c(" in form.source and ("channels_last" in form.source) == (name == "convolutions")
+    hard = x.clone()
+    hard.view(-1)[7] = math.nan
+    with torch.no_grad():
+        torch.testing.assert_close(form.module(hard), model(hard), equal_nan=True, check_stride=True)
+    x.requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(run(x).square().sum(), x) for run in (form.module, model)))
+
+
+def test_a_chain_overwrites_only_what_is_dead():
+    def model(x, w):
+        y, z = x @ w, x @ w.flip(0)
+        return F.layer_norm(y.relu(), (1024,)), F.layer_norm(z.tanh(), (1024,)), z
+
+    args = torch.randn(70, 200), torch.randn(200, 1024) / 14
+    form = rewrite.optimize(model, args, backend="c")
+    assert form.source.count(") if in_place else tiles") == 1
+    with torch.no_grad():
+        torch.testing.assert_close(form.module(*args), model(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_attention_skips_empty_tiles_and_has_the_librarys_gradients():
+    def packed(q, k, v, document):
+        return (q @ k.mT).masked_fill(document[:, None] != document, -math.inf).softmax(-1) @ v
+
+    args = (*torch.randn(3, 300, 8), torch.arange(300) // 70)
+    form = rewrite.optimize(packed, args, backend="c")
+    assert "[0]) continue;" in form.source
+    torch.testing.assert_close(form.module(*args), packed(*args))
+    plain = rewrite.optimize(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, args[:3], backend="c")
+    assert "= run_c(" in plain.source and "scaled_dot_product_attention" in plain.source
