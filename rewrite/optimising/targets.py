@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -29,7 +29,7 @@ class Target:
     launch_seconds: float
     units: int
     gpu: bool = True
-    host_seconds: float = 30e-6
+    host_seconds: float = 60e-6
     """What launching a generated kernel from Python takes, beyond a call to torch."""
     compiled_seconds: float = 100e-6
     """What entering a function under `torch.compile` takes, its guards included."""
@@ -39,6 +39,8 @@ class Target:
     """A CPU's allocator often gives larger blocks back to the system, so each step of a loop pays for fresh pages."""
     register_entries: int = 128 * 128
     """The most entries of one tile that a block of GPU threads can hold without spilling."""
+    tensor_cores: bool = True
+    """Whether a GPU kernel's products of 16-bit floats run on them."""
 
     def __post_init__(self) -> None:
         rates = [*self.matmul_flops.values(), self.vector_flops, *(x for level in self.memory for x in level)]
@@ -62,6 +64,20 @@ def _gpu(name: str, half: float, single: float, l2: tuple[int, float], hbm: floa
     return Target(name, matmul, single, (l2, (math.inf, hbm)), shared, 5e-6, units)
 
 
+def _of_device(device: torch.device) -> Target:
+    """The sizes are the device's own. The rates follow from them, its clocks and its generation."""
+    card = torch.cuda.get_device_properties(device)
+    capability, units = (card.major, card.minor), card.multi_processor_count
+    cycles = units * 1e3 * getattr(card, "clock_rate", 1.5e6)
+    single = cycles * (128 if capability <= (8, 0) else 256)
+    # Triton uses the tensor cores from Ampere on. Those of the consumer cards are half as wide.
+    half = single if capability < (8, 0) else cycles * {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}.get(capability, 1024)
+    main = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8 or 8 * cycles
+    shared = card.shared_memory_per_multiprocessor - KIB  # The driver keeps that much of each block's.
+    target = _gpu(card.name, half, single, (card.L2_cache_size, 2 * main), main, shared, units)
+    return replace(target, tensor_cores=capability >= (8, 0))
+
+
 TARGETS: dict[str, Callable[[], Target]] = {
     "cpu": _cpu,
     "a100": lambda: _gpu("a100", 312e12, 19.5e12, (40 * MIB, 4.0e12), 1.9e12, 163 * KIB, 108),
@@ -70,12 +86,11 @@ TARGETS: dict[str, Callable[[], Target]] = {
 
 
 def resolve(target: str | Target | None, device: torch.device | None = None) -> Target:
-    """With no target named, the one that is nearest to `device`."""
+    """With no target named, the one that `device` is."""
     if isinstance(target, Target):
         return target
     if target is None:
-        on_gpu = device is not None and device.type == "cuda"
-        target = "cpu" if not on_gpu else "h100" if torch.cuda.get_device_capability(device)[0] >= 9 else "a100"
+        return _of_device(device) if device is not None and device.type == "cuda" else _cpu()
     if not isinstance(target, str) or target.lower() not in TARGETS:
         raise RewriteError(f"there is no target {target!r}. Use {', '.join(TARGETS)}, or a rewrite.Target.")
     return TARGETS[target.lower()]()

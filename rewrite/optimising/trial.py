@@ -275,6 +275,7 @@ class Trial:
 
 
 def _compare(want: Tensor, got: Tensor, scale: float) -> None:
+    want, got = want.cpu(), got.cpu()  # Some devices, such as Apple's, have no float64.
     finite = want.isfinite()
     if not got[finite].isfinite().all():
         raise Unsafe(f"it is not finite on {'ordinary' if scale == 1 else 'large'} inputs where the original is")

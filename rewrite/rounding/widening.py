@@ -46,7 +46,7 @@ def widened(graph: Hypergraph) -> Hypergraph:
 
 def real_entries(x: Tensor) -> Tensor:
     """In float64, with a complex number as two."""
-    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).double()
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).to("cpu" if x.is_mps else x.device).double()
 
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -56,6 +56,6 @@ def flat(tensors: Sequence[Tensor]) -> Tensor:
 def relative_error(got: Tensor, truth: Tensor) -> float:
     """The root mean square of the error over that of the truth, where that is finite. A NaN there is infinitely off."""
     finite = truth.isfinite()
-    got, truth = got[finite].double(), truth[finite].double()
+    got, truth = got[finite].cpu().double(), truth[finite].cpu().double()
     error, size = float((got - truth).norm()), float(truth.norm())
     return error / (size or 1) if math.isfinite(error) else math.inf

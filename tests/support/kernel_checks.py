@@ -30,9 +30,20 @@ from hypergraph.index import positions, size
 from hypergraph.ops import POINTWISE
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
+from rewrite.optimising.targets import resolve
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+CARDS = {75: ("T4", 40, 64), 80: ("A100", 108, 164), 89: ("RTX 4090", 128, 100), 90: ("H100", 132, 228)}
+"""Each one's name, multiprocessors, and KiB of shared memory in each of those."""
 N = size("n")
+
+
+def target_of(arch):
+    name, units, shared = CARDS[arch]
+    card = {"multi_processor_count": units, "shared_memory_per_multiprocessor": shared << 10, "L2_cache_size": 40 << 20}
+    with mock.patch.object(torch.cuda, "get_device_properties") as properties:
+        properties.return_value = SimpleNamespace(name=name, major=arch // 10, minor=arch % 10, **card)
+        return resolve(None, torch.device("cuda"))
 
 
 def rows_of(body, *types):
@@ -52,7 +63,7 @@ def every_function():
         parts += [b.pointwise(name, b.add(k, -2), divisor) for name in ("mod", "floordiv") for divisor in (3, -2)]
         for name, function in POINTWISE.items():
             if function.triton and name != "where":
-                operands = [test, other] if function.on == "bool" else [x, y]
+                operands = {"bool": [test, other], "integer": [k, b.add(k, 1)]}.get(function.on, [x, y])
                 parts.append(b.pointwise(name, *operands[: function.arity or 2]))
         return b.add(*(b.mul(b.cast(part, "float32"), 1 + n / 8) for n, part in enumerate(parts)))
 
@@ -149,7 +160,7 @@ def gradients():
 
 def launched(graph, arch, device="cpu"):
     """What the generated code passes to its kernel."""
-    target = SimpleNamespace(name=f"sm_{arch}", fast_bytes=SHARED_BYTES[arch])
+    target = target_of(arch)
     code = load(lower(graph, backend="triton", target=target).source)
 
     def zeros(wire):
@@ -196,7 +207,7 @@ def does_not_spill(arch, dtype, width):
         return (q @ k.mT / 8).masked_fill(future, -torch.inf).softmax(-1) @ v
 
     args = tuple(torch.empty(4, 16, 4096, width, dtype=dtype, device="meta") for _ in "qkv")
-    form = rewrite.optimize(attend, args, target={80: "a100", 90: "h100"}[arch], backend="triton")
+    form = rewrite.optimize(attend, args, target=target_of(arch), backend="triton")
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiled(form.graph, arch, "meta").asm["cubin"])
         file.flush()
@@ -254,6 +265,15 @@ def large_remainders():
         assert torch.equal(lower(graph, backend="triton").module(x), theirs(x, 2**31 - 1))
 
 
+def skipped_tiles():
+    def packed(q, k, v, document):
+        return (q @ k.mT).masked_fill(document[:, None] != document, -torch.inf).softmax(-1) @ v
+
+    args = (*torch.randn(3, 300, 8), torch.arange(300) // 70)
+    form = rewrite.optimize(packed, args, target="h100", backend="triton")
+    torch.testing.assert_close(form.module(*args), packed(*args))
+
+
 def aligned_window():
     args = tuple(torch.empty(4, 8, 1024, 64, device="meta", dtype=torch.float16) for _ in "qkv")
 
@@ -281,11 +301,11 @@ def tf32_follows_torch():
 
 _CONFIGURATIONS = [(80, "float16", 64), (80, "bfloat16", 128), (80, "float32", 80)]
 _CONFIGURATIONS += [(90, "float16", 128), (90, "bfloat16", 80), (90, "float32", 64)]
-_DEFAULTS = [(80, torch.bfloat16, 64), (80, torch.float16, 256), (90, torch.bfloat16, 128)]
+_DEFAULTS = [(75, torch.float16, 64), (80, torch.float16, 256), (89, torch.bfloat16, 128), (90, torch.bfloat16, 128)]
 CHECKS = {
     "interpreted": {name: functools.partial(values, name) for name in GRAPHS}
     | {"gradients": gradients, "random": random_bodies, "small": small_values}
-    | {"nans": nans_pass, "remainders": large_remainders}
+    | {"nans": nans_pass, "remainders": large_remainders, "skips": skipped_tiles}
     | {
         "chains": lambda: optimised("norms and gates", 2),
         "sinks": lambda: optimised("sink_attention", 1, n=150),

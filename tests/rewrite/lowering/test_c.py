@@ -130,12 +130,14 @@ def test_sixteen_bit_floats_convert_as_in_torch(dtype):
 
 
 def test_a_kernel_declines_what_torch_has_to_see():
-    module = lower(rows_of(lambda x: b.pointwise("exp", x), ((19, 3), "float32")), backend="c").module
     x = torch.randn(2, 19, 3)
-    torch.testing.assert_close(torch.vmap(module)(x), x.exp())
-    torch.testing.assert_close(torch.func.jvp(module, (x[0],), (x[1],))[1], x[0].exp() * x[1])
-    torch.testing.assert_close(torch.export.export(module, (x[0],)).module()(x[1]), x[1].exp())
-    torch.testing.assert_close(module(x[0].double()), x[0].double().exp())
+    form = rewrite.optimize(lambda x: x.tanh().exp(), (x[0],), backend="c")
+    module, wanted = form.module, x.double().tanh().exp()
+    assert "= run_c(" in form.source
+    torch.testing.assert_close(torch.vmap(module)(x), wanted.float())
+    torch.testing.assert_close(torch.func.jvp(module, (x[0],), (x[1],))[1], wanted[0].float() / x[0].cosh() ** 2 * x[1])
+    torch.testing.assert_close(torch.export.export(module, (x[0],)).module()(x[1]), wanted[1].float())
+    torch.testing.assert_close(module(x[0].double()), wanted[0])
     assert module(x[0].to("meta")).is_meta
     with pytest.raises(rewrite.RewriteError, match="should be"):
         module(x[0, :18])
@@ -206,7 +208,7 @@ def test_a_chain_overwrites_only_what_is_dead():
         torch.testing.assert_close(form.module(*args), model(*args), rtol=1e-4, atol=1e-4)
 
 
-def test_attention_skips_empty_tiles_and_has_the_librarys_gradients():
+def test_attention_skips_empty_tiles():
     def packed(q, k, v, document):
         return (q @ k.mT).masked_fill(document[:, None] != document, -math.inf).softmax(-1) @ v
 
@@ -214,5 +216,12 @@ def test_attention_skips_empty_tiles_and_has_the_librarys_gradients():
     form = rewrite.optimize(packed, args, backend="c")
     assert "[0]) continue;" in form.source
     torch.testing.assert_close(form.module(*args), packed(*args))
-    plain = rewrite.optimize(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, args[:3], backend="c")
-    assert "= run_c(" in plain.source and "scaled_dot_product_attention" in plain.source
+
+
+def test_attention_has_the_librarys_gradients():
+    def causal(q, k, v):
+        future = torch.ones(1024, 1024, dtype=torch.bool, device=q.device).triu(1)
+        return (q @ k.mT / 8).masked_fill(future, -math.inf).softmax(-1) @ v
+
+    source = rewrite.optimize(causal, tuple(torch.empty(3, 1, 4, 1024, 64, device="meta"))).source
+    assert "= run_c(" in source and "is_causal=True" in source

@@ -53,6 +53,7 @@ _ON_INTEGERS = {
     "abs": Spelling("maximum_integers({0}, -{0})", 8),
     "relu": Spelling("maximum_integers({0}, all_integers(0))", 8),
     "sign": Spelling("minimum_integers(maximum_integers({0}, all_integers(-1)), all_integers(1))", 16),
+    **{f"bitwise_{name}": Spelling(f"{{0}} {sign} {{1}}") for name, sign in (("and", "&"), ("or", "|"), ("xor", "^"))},
     "floordiv": _helper("floordiv_integers", 60, 2),
     "mod": Spelling("{0} - floordiv_integers({0}, {1}) * {1}", 64),
 }

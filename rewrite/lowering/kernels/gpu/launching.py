@@ -13,7 +13,7 @@ from rewrite.lowering.kernels.blocks import Language
 from rewrite.lowering.kernels.gpu.printer import Printer
 from rewrite.lowering.kernels.gpu.registers import FUNCTIONS, Usage, strides
 from rewrite.lowering.kernels.nests import program_of
-from rewrite.lowering.kernels.tiles import Obstacle
+from rewrite.lowering.kernels.tiles import HALVES, Obstacle
 from rewrite.lowering.loops import Kernel
 from rewrite.lowering.scopes import Dims, extents, held
 from rewrite.lowering.views import tensor
@@ -89,8 +89,10 @@ def _configure(usage: Usage, target: Device | None) -> tuple[int, int]:
         raise Obstacle(
             f"its tiles need about {needs[2] >> 10} KiB of shared memory, and {target.name} has {room >> 10}"
         )
-    if target and usage.multiplications > 1 << 17:
-        raise Obstacle("its float32 matrix products are too large for the registers")
+    on_tensor_cores = HALVES if getattr(target, "tensor_cores", True) else ()
+    unrolled = max((count for dtype, count in usage.multiplications.items() if dtype not in on_tensor_cores), default=0)
+    if target and unrolled > 1 << 17:
+        raise Obstacle("its matrix products, which cannot use tensor cores, are too large for the registers")
     # Four warps share 64 rows of a product on the tensor cores. Otherwise, more warps only spread the registers.
     many = usage.rows > 64 or usage.computed >= 1 << 16 if usage.rows else usage.largest >= 1 << 14
     return 8 if many else 4, next((stages for stages, size in needs.items() if size <= room), 1)

@@ -53,8 +53,8 @@ class Usage:
     """The same, among the blocks that it works out and so must hold in registers."""
     rows: int = 0
     """The most rows in a product on the tensor cores."""
-    multiplications: int = 0
-    """The most multiplications in a float32 product, which is unrolled in registers."""
+    multiplications: dict[str, int] = field(default_factory=dict)
+    """By precision, the most multiplications in a product. Without tensor cores they are unrolled in registers."""
     staged: dict[str, tuple[int, bool]] = field(default_factory=dict)
     """The operands of its matrix products: each one's size, and whether a loop loads it anew at every step."""
 
@@ -240,9 +240,8 @@ class Registers:
         )
         if x.precision in HALVES:
             self.usage.rows = max(self.usage.rows, math.prod(self.shape(rows)))
-        else:
-            count = math.prod(map(self.padded, batch + rows + columns + x.axes))
-            self.usage.multiplications = max(self.usage.multiplications, count)
+        count = math.prod(map(self.padded, batch + rows + columns + x.axes))
+        self.usage.multiplications[x.precision] = max(self.usage.multiplications.get(x.precision, 0), count)
         sides = zip(x.operands, ([batch, rows, x.axes], [batch, x.axes, columns]), strict=True)
         texts = [self._factor(side, groups, x) for side, groups in sides]
         text = f"tl.dot({listed(texts)}{'' if x.precision in HALVES else ', input_precision=PRECISION'})"
