@@ -21,7 +21,7 @@ def may_round(wire: Wire) -> bool:
     """Whether this is a cast of integers that are not known to fit."""
     if not isinstance(wire.op, ops.Cast) or wire.dtype not in _DIGITS or not is_integer(wire.operands[0].dtype):
         return False
-    return largest(wire.operands[0]) > 2 ** _DIGITS[wire.dtype]
+    return largest(wire.operands[0]) > 1 << _DIGITS[wire.dtype]
 
 
 def exact_casts(wires: Iterable[Wire]) -> list[str]:

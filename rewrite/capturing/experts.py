@@ -45,7 +45,7 @@ class ExpertLoops:
     @contextlib.contextmanager
     def unrolling(self, place: Callable[[FrameType], str | None]) -> Iterator[None]:
         """`place` gives the user's line for a frame."""
-        plain = Tensor.__iter__
+        plain: Any = Tensor.__iter__
 
         def iterate(x: Tensor) -> Any:
             if id(x) not in self._hits or self.step:

@@ -73,7 +73,8 @@ def intercepting(
     `apply` may be bound before the trace and is not Python code in every torch, so `forward` is what is wrapped.
     """
     applications: dict[Hashable, Application] = {}
-    thread, running = threading.get_ident(), []
+    thread = threading.get_ident()
+    running: list[Application] = []
 
     def wrap(function: Any, forward: Callable[..., Any]) -> None:
         @functools.wraps(forward)
@@ -105,7 +106,7 @@ def intercepting(
         yield applications
 
 
-def _subclasses(base: type) -> list[Any]:
+def _subclasses(base: Any) -> list[Any]:
     return [found for child in base.__subclasses__() for found in (child, *_subclasses(child))]
 
 

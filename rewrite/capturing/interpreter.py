@@ -359,7 +359,7 @@ class Interpreter:
         """A call that has no handler, with the casts that autocast gives it made explicit."""
         module = with_casts(step.op, step.arguments, step.slots, self.sizes, self._autocast)
         with contextlib.suppress(Unsupported), self._setting("_autocast", {}):
-            if module and not module.graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default):
+            if module and not module.graph.find_nodes(op="call_function", target=private.CAST):
                 return self._step(step)
             return self._spelled_out(step, module)
         raise RewriteError("it is not understood, and runs under autocast. Turn autocast off around it.")

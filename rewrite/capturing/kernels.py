@@ -95,7 +95,8 @@ class Kernels:
 @contextlib.contextmanager
 def opening_operators() -> Iterator[list[str]]:
     """Trace into the custom operators that launch kernels, which otherwise stay calls. Gives their names."""
-    token = _opened.set(names := [])
+    names: list[str] = []
+    token = _opened.set(names)
     try:
         yield names
     finally:

@@ -182,7 +182,8 @@ def _compared(name: str, left: Array, right: Array, depth: int) -> Array | None:
     larger = op.name == "abs" or op.extreme > 0
     if condition is None and name != "eq":
         return b.pointwise("and" if larger == (first is None) else "or", results[0], results[1])
-    condition = condition or _compared("le", *(pieces[::-1] if larger else pieces), depth - 1)
+    low, high = pieces[::-1] if larger else pieces
+    condition = condition or _compared("le", low, high, depth - 1)
     return None if condition is None else select(condition, results[0], results[1])
 
 

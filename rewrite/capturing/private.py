@@ -1,7 +1,7 @@
 """Every interface of torch that the product uses and torch does not promise to keep.
 
-No other module names one. If one has changed, the error names it and the version of torch, since going on without
-it could lose a behaviour of the model in silence.
+No other module names one, except in the text of generated files, which import only torch. If one has changed, the
+error names it and the version of torch, since going on without it could lose a behaviour of the model in silence.
 """
 
 from __future__ import annotations
@@ -73,6 +73,9 @@ NO_OP = _find("torch:ops.aten._assert_tensor_metadata.default")
 
 safe_softmax = _find("torch:_safe_softmax")
 """A softmax that gives zeros for a row of −∞."""
+
+
+CAST = _find("torch:ops.aten._to_copy.default")
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -159,6 +162,9 @@ transient_buffers = _attribute("_non_persistent_buffers_set")
 forward_hooks = _attribute("_forward_hooks")
 forward_pre_hooks = _attribute("_forward_pre_hooks")
 forward_hooks_with_kwargs = _attribute("_forward_hooks_with_kwargs")
+
+# A form's module overrides this, to learn that it is moved or converted.
+_find("torch.nn:Module._apply")
 
 MODULE_CALL: CodeType = _find("torch.nn:Module._call_impl.__code__")
 """The code that runs a module and its hooks. The module is its local `self`."""

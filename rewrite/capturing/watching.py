@@ -77,7 +77,7 @@ class Watcher(TorchFunctionMode):
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = Tensor.detach
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            return self._assign(*args, self._place(sys._getframe(1)))
+            return self._assign(args[0], args[1], self._place(sys._getframe(1)))
         if func is Tensor.__deepcopy__:
             func, args = _copied, args[:1]
         if func is torch.autograd.grad:

@@ -276,7 +276,7 @@ class Replay:
             _replace_results(marker, exits)
 
 
-def _replace_results(marker: Node, values: Sequence[Node]) -> None:
+def _replace_results(marker: Node, values: Any) -> None:
     image = {user: values[user.args[1]] for user in marker.users}
     for reader in {reader for user in image for reader in user.users}:
         reader.args, reader.kwargs = map_arg((reader.args, reader.kwargs), lambda node: image.get(node, node))

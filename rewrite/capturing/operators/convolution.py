@@ -223,7 +223,7 @@ def _nearest_places(call: Call, extent: Ix, k: int, scale: float | None) -> Arra
     """At a ratio that is not whole, which entry is nearest depends on how torch rounds. So torch is asked."""
     require(isinstance(extent, int) and isinstance(call.shape[k], int) and isinstance(scale, float | None))
     rank = len(call.shape)
-    shape = [1, 1, *(extent if j == k else 1 for j in range(2, rank))]
+    shape: Any = [1, 1, *(extent if j == k else 1 for j in range(2, rank))]
     sizes = [call.shape[k] if j == k else 1 for j in range(2, rank)]
     line = torch.arange(int(str(extent)), dtype=torch.float32, device="cpu").reshape(shape)
     places = call.op.overloadpacket.default(line, sizes, *(scale if j == k else None for j in range(2, rank)))

@@ -93,8 +93,8 @@ def _recurrent(
         for direction in range(directions):
             number = layer * directions + direction
             own = [call.array(weight) for weight in parameters[number * each : (number + 1) * each]]
-            biases = (own[2], own[3]) if has_biases else (None, None)
-            weights = _Weights(own[0], own[1], *biases, own[-1] if each % 2 else None)
+            input_bias, state_bias = (own[2], own[3]) if has_biases else (None, None)
+            weights = _Weights(own[0], own[1], input_bias, state_bias, own[-1] if each % 2 else None)
             state = [start.select(0, number) for start in starts]
             *last, hidden = _run(call.name, _backwards(x) if direction else x, state, weights)
             ends.append(last)

@@ -204,3 +204,12 @@ def test_a_private_interface_that_has_changed_is_refused_with_the_version(monkey
         capture(nn.Tanh(), (X,))
     with pytest.raises(RewriteError, match="_schema"):
         private.schema(object())
+
+
+def test_only_one_module_names_torchs_private_interfaces():
+    modules = "modules|parameters|buffers|forward_hooks|forward_pre_hooks|non_persistent_buffers_set"
+    pattern = re.compile(rf"torch(\.\w+)*\._[a-zA-Z]|\._(schema|version|{modules})\b|\.node\.(expr|shape_env|hint)")
+    package = pathlib.Path(rewrite.__file__).parent
+    users = {str(path.relative_to(package)) for path in package.rglob("*.py") if pattern.search(path.read_text())}
+    generate_files = {"capturing/opaque.py", "lowering/runtime.py", "proving/script.py"}
+    assert users - generate_files == {"capturing/private.py"}
