@@ -1,8 +1,10 @@
-"""Write the tables of docs/laws.md from the declarations of the rules and operators."""
+"""Write the tables of docs/laws.md from the declarations in the source, and the outputs of docs/tour.md."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -41,5 +43,19 @@ def updated(text: str) -> str:
     return re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{made[m[1]]}\n<!-- end -->", text)
 
 
+def with_outputs(text: str) -> str:
+    """Run the examples of a page, and put what each prints into the output block after it."""
+    names: dict[str, object] = {}
+
+    def run(block: re.Match[str]) -> str:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(compile(block[2], "tour.md", "exec"), names)
+        return f"{block[1]}\n\n```text output\n{printed.getvalue()}```" if block[3] else block[0]
+
+    return re.sub(r"(?s)(```python\n(.*?)```)(\n\n```text output\n.*?```)?", run, text)
+
+
 if __name__ == "__main__":
+    tour = PAGE.with_name("tour.md")
+    tour.write_text(with_outputs(tour.read_text("utf-8")), "utf-8")
     PAGE.write_text(updated(PAGE.read_text("utf-8")), "utf-8")

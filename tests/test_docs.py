@@ -39,3 +39,8 @@ def test_links_lead_somewhere():
 def test_the_tables_of_rules_and_operators_are_up_to_date():
     text = (ROOT / "docs" / "laws.md").read_text("utf-8")
     assert runpy.run_path(str(ROOT / "docs" / "tables.py"))["updated"](text) == text, "run python docs/tables.py"
+
+
+def test_the_tour_shows_what_its_examples_print():
+    text = (ROOT / "docs" / "tour.md").read_text("utf-8")
+    assert runpy.run_path(str(ROOT / "docs" / "tables.py"))["with_outputs"](text) == text, "run python docs/tables.py"
