@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 
 from hypergraph import ops
-from hypergraph.build import materialise
+from hypergraph.build import materialise, value_of
 from hypergraph.dtypes import is_float
 from hypergraph.errors import AxisError
 from hypergraph.graph import Hypergraph, Origin, is_effect, is_random
-from hypergraph.index import Ix
+from hypergraph.index import Ix, nonnegative
 from hypergraph.wire import Array, Wire, walk
 from rules import conventions, definedness, theorems
 from rules.congruence import Congruence
@@ -122,19 +123,32 @@ class Checker:
             if a.dtype != b.dtype:
                 notes.append(f"output {number} is {a.dtype} on the left and {b.dtype} on the right")
         if proof.conventions:
-            notes += self._finite_leaves()
-            notes += self._defined_operations(steps)
+            exposed = dict.fromkeys(wire for step in steps for wire in self._exposed.get(step, ()))
+            notes += [*self._finite_leaves(exposed), *self._refused_labels(exposed), *self._defined_operations(exposed)]
         return tuple(dict.fromkeys([*notes, *proof.notes]))
 
-    def _finite_leaves(self) -> Iterator[str]:
-        for graph in self._originals:
-            for leaf, signs in definedness.compared_with_infinity(graph).items():
-                if any(2 * sign not in self.signs.of(leaf) for sign in signs):
-                    yield f"{conventions.leaf_name(leaf)} is finite, although it is compared with an infinity"
+    def _finite_leaves(self, wires: Iterable[Wire]) -> Iterator[str]:
+        """What was taken as finite, although one of these wires compares something made of it with an infinity."""
+        seen = (pair for wire in wires for pair in definedness.infinities_seen(wire, everywhere=True))
+        leaves = dict.fromkeys(leaf for leaf, sign in seen if 2 * sign not in self.signs.of(leaf))
+        names = [conventions.leaf_name(leaf) for leaf in leaves if isinstance(leaf.op, ops.Input)]
+        if len(names) < len(leaves):
+            names.append("each weight")
+        yield from (f"{name} is finite, although a comparison with an infinity could see otherwise" for name in names)
 
-    def _defined_operations(self, steps: Iterable[Step]) -> Iterator[str]:
+    def _refused_labels(self, wires: Iterable[Wire]) -> Iterator[str]:
+        """The labels that one of these wires tests for, and that no input holds since they are no valid indices."""
+        for wire in wires:
+            for x, other in (wire.operands, wire.operands[::-1]) if wire.op == ops.Map("eq") else ():
+                label, size = value_of(other), self._ranges.get(x.wire)
+                if not isinstance(x.wire.op, ops.Input) or not isinstance(label, Fraction) or size is None:
+                    continue
+                if label < 0 or nonnegative(int(label) - size):
+                    name = conventions.leaf_name(x.wire)
+                    yield f"{name} holds no label {label} to ignore, as a side takes it for an invalid index"
+
+    def _defined_operations(self, wires: Iterable[Wire]) -> Iterator[str]:
         """One line for each place in the source, however many layers run it."""
-        wires = dict.fromkeys(wire for step in steps for wire in self._exposed.get(step, ()))
         hazards = {wire: hazard for wire in wires if (hazard := definedness.hazard_of(wire, self.signs))}
         origins = {**self.right.origins, **self.left.origins}
         places: dict[tuple[str, str, str], list[Origin]] = {}

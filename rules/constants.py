@@ -161,7 +161,7 @@ def _folded(x: Array) -> Fraction | Irrational | None:
     if isinstance(op, ops.Contract):
         return functools.reduce(times, known)
     if isinstance(first := known[0], Fraction) and first > 0:
-        return {"recip": 1 / first, "sqrt": Irrational(first, 2)}.get(op.label)
+        return 1 / first if op == ops.Map("recip") else Irrational(first, 2) if op == ops.Map("sqrt") else None
     return None
 
 

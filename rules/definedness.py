@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fractions import Fraction
 
 from hypergraph import build as b
@@ -52,11 +52,15 @@ def _definition(wire: Wire) -> Array | None:
     return unfold(wire) if isinstance(op, ops.Defined) else None
 
 
+def _inside(wire: Wire) -> list[Wire]:
+    """The wires of a wire's definition, if it has one."""
+    body = _definition(wire)
+    return [w for w in walk([body.wire], wire.inputs.__contains__) if w not in wire.inputs] if body else []
+
+
 def _parts(wire: Wire) -> list[Wire]:
-    """The wires inside a definition, at any depth, or else the wire itself."""
-    if (body := _definition(wire)) is None:
-        return [wire]
-    return [part for w in walk([body.wire], wire.inputs.__contains__) if w not in wire.inputs for part in _parts(w)]
+    """The primitives of a definition, at any depth, or else the wire itself."""
+    return [part for w in _inside(wire) for part in _parts(w)] or [wire]
 
 
 def exposed(spelled: Collection[Wire], needed: Collection[Wire]) -> list[Wire]:
@@ -66,7 +70,7 @@ def exposed(spelled: Collection[Wire], needed: Collection[Wire]) -> list[Wire]:
     """
     hiding = [source for wire in spelled if _hides_nan(wire) for source in wire.inputs]
     behind = walk(hiding, lambda w: w in needed or not is_float(w.dtype))
-    inner = {part for wire in spelled for part in _parts(wire) if part is not wire}
+    inner = {part for wire in spelled for part in _inside(wire)}
     return [*(wire for wire in spelled if wire not in inner), *(wire for wire in behind if wire not in needed)]
 
 
@@ -179,17 +183,26 @@ def _either(conditions: Iterable[Array | None]) -> Array | None:
     return b.pointwise("or", *present) if len(present) > 1 else next(iter(present), None)
 
 
-def compared_with_infinity(graph: Hypergraph) -> dict[Wire, set[int]]:
-    """The float inputs and weights whose own infinities a comparison could tell apart, each with those signs."""
-    found: dict[Wire, set[int]] = {}
-    for wire in graph.wires:
-        if not is_comparison(wire):
-            continue
-        for x, other in (wire.operands, wire.operands[::-1]):
-            if (limit := b.value_of(other)) in (math.inf, -math.inf):
-                # After a sum over an axis, an infinity is a mask's or an overflow's.
-                for source in walk([x.wire], lambda w: not is_float(w.dtype) or bool(w.targets and not w.op.selects)):
-                    if isinstance(source.op, ops.Input | ops.Weight) and is_float(source.dtype):
-                        signs = {1 if limit == math.inf else -1} if source is x.wire else {1, -1}
-                        found.setdefault(source, set()).update(signs)
-    return found
+def tested_infinity(wire: Wire) -> tuple[Wire, int] | None:
+    """If a wire is a comparison with an infinity, what is compared and the sign of that infinity."""
+    for x, other in (wire.operands, wire.operands[::-1]) if is_comparison(wire) else ():
+        if (limit := b.value_of(other)) in (math.inf, -math.inf):
+            return x.wire, 1 if limit == math.inf else -1
+    return None
+
+
+def infinities_seen(wire: Wire, everywhere: bool = False) -> Iterator[tuple[Wire, int]]:
+    """The float inputs and weights whose infinities a wire's comparison could tell apart, each with a sign.
+
+    After a matrix product an infinity is usually a mask's. The leaves behind one count only if `everywhere`.
+    """
+
+    def ends(w: Wire) -> bool:
+        mixes = _is_matrix_product(w) or (isinstance(w.op, ops.Defined) and len(w.operands) > 1)
+        return not is_float(w.dtype) or (mixes and not everywhere)
+
+    if tested := tested_infinity(wire):
+        compared, sign = tested
+        for leaf in walk([compared], ends):
+            if isinstance(leaf.op, ops.Input | ops.Weight) and is_float(leaf.dtype):
+                yield from ((leaf, s) for s in ([sign] if leaf is compared else [-1, 1]))

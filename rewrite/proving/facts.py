@@ -16,7 +16,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire
 from rewrite.proving.sides import Call, Side
-from rules.definedness import compared_with_infinity
+from rules.definedness import infinities_seen
 from rules.proof import Fact
 
 Sign = Literal["positive", "nonnegative", "negative", "nonpositive", "nonzero"]
@@ -73,8 +73,7 @@ def infinities_of(sides: Sequence[Side], call: Call) -> tuple[tuple[Wire, int], 
 
 def infinities_tested(graphs: Sequence[Hypergraph]) -> tuple[tuple[Wire, int], ...]:
     """The leaves that are compared with an infinity, each with its sign."""
-    tested = (pair for graph in graphs for pair in compared_with_infinity(graph).items())
-    return tuple(dict.fromkeys((leaf, sign) for leaf, signs in tested for sign in sorted(signs)))
+    return tuple(dict.fromkeys(pair for graph in graphs for wire in graph.wires for pair in infinities_seen(wire)))
 
 
 def _both(a: Sign, b: Sign, name: str) -> Sign:

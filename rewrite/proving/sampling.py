@@ -109,9 +109,9 @@ class Sampler:
         return Point(values, sizes, seed)
 
     def with_sentinels(self, point: Point) -> Iterator[Point]:
-        """The point, with each sentinel in turn in a few entries of its leaf, and then in about half."""
+        """The point, with each sentinel in turn in a few entries of its leaf, in about half, and in all."""
         generator = np.random.default_rng(point.seed)
-        for share in (0.1, 0.5):
+        for share in (0.1, 0.5, 1):
             for leaf, sentinels in self.sentinels.items():
                 for sentinel in sentinels if leaf in point.values and leaf not in self.pinned else ():
                     chance = np.asarray(generator.random(point.values[leaf].shape))

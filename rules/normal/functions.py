@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
+from typing import Any
 
 from hypergraph.exact import Exact, Irrational
 from hypergraph.index import Shape, Symbol, interval, nonnegative
@@ -388,7 +389,7 @@ def unknown(name: str, *args: Poly, tag: object = None) -> Poly:
 
     def at(*current: Poly) -> Poly:
         first = current[0]
-        exact = function.values if function else {}
+        exact: Mapping[Any, Fraction | float] = function.values if function else {}
         point = first.number if first.is_finite else math.inf if first is INF else -math.inf
         if point in exact:
             return number(Fraction(exact[point]))

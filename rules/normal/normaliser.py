@@ -372,7 +372,7 @@ class Normaliser:
             return None
         (position,) = fresh(free_symbols(point), [((0,), (extent - 1,))])
         order = rankings.permutation_along(self.read(index, (*point[:-1], position.ix), False), position, extent)
-        return order and rankings.inverse_at(order, point[-1])
+        return rankings.inverse_at(order, point[-1]) if order else None
 
     def _scatter(self, wire: Wire, point: Shape, add: bool) -> Poly:
         base, index, source = wire.operands

@@ -13,11 +13,16 @@ from rules.normal import algebra as al
 from rules.normal import functions as fn
 from rules.normal.terms import Poly, number
 
+
+def _either(*conditions: Poly) -> Poly:
+    return al.complement(al.mul(*map(al.complement, conditions)))
+
+
 _PRIMITIVES: dict[str, Callable[..., Poly]] = {
     "add": al.add,
     "mul": al.mul,
     "and": al.mul,
-    "or": lambda *xs: al.complement(al.mul(*(al.complement(x) for x in xs))),
+    "or": _either,
     "not": al.complement,
     "exp": fn.exp,
     "relu": fn.relu,

@@ -80,8 +80,8 @@ def rewritten(
         index = tuple(map(in_index, f.index))
         if f.name == "apply" and f.name in names and any(g.name == "apply" for q in f.args for g in factors(q)):
             # A ranking of one row may be made of the entry of another, which says what row that is.
-            variables, args = al.arguments(f, avoid)
-            if (changed := [*map(in_poly, args)]) != args:
+            variables, opened = al.arguments(f, avoid)
+            if (changed := [*map(in_poly, opened)]) != opened:
                 return single(al.application(f.tag, index, variables, changed), e)
         if f.name in ("load", "apply", "exists"):
             return single(factor(f.name, *f.args, tag=f.tag, index=index, binds=f.binds), e)

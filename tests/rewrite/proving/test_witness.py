@@ -40,6 +40,7 @@ DIFFERENT = {
     "infinity in the example": (lambda x: x * 0, torch.zeros_like, MASK),
     "a result's datatype": (lambda x: x.half(), lambda x: x + 0, X),
     "an infinity that is tested for": (lambda x, m: x.masked_fill(m == -INF, 0), lambda x, m: x + 0, X, X),
+    "an infinite sum": (lambda x: torch.where(x.sum() == -INF, 0, x.tanh()), torch.tanh, X),
     "isinf": (lambda x: torch.where(x.isinf(), 0, x.tanh()), torch.tanh, X),
     "a compared root": (lambda x: torch.where(x.sqrt() >= 0, x, 0), lambda x: x + 0, X.abs()),
     "a compared logarithm": (lambda x: (x + 300).log() > 1, lambda x: ~((x + 300).log() <= 1), X),
@@ -124,6 +125,18 @@ def test_an_operation_that_is_always_defined_is_not():
     future = torch.ones(3, 3, dtype=torch.bool).triu(1)
     verdict = rewrite.prove(written_out, lambda s: s.masked_fill(future, -INF).softmax(-1), (torch.eye(3),))
     assert verdict and not any("defined" in note for note in verdict.assumptions)
+
+
+def test_an_input_that_must_be_finite_is_named():
+    verdict = rewrite.prove(lambda x: (x @ x).masked_fill(x @ x == INF, 0), lambda x: x @ x, (X,))
+    assert verdict and any(line.startswith("args[0] is finite") for line in verdict.assumptions)
+
+
+def test_a_label_that_one_side_refuses_is_named():
+    verdict = rewrite.prove(
+        F.cross_entropy, lambda z, t: F.cross_entropy(z, t, ignore_index=-1), (torch.eye(3), LABELS)
+    )
+    assert verdict and any("args[1] holds no label -100" in line for line in verdict.assumptions)
 
 
 def test_a_fact_that_the_example_breaks_is_not_used():
