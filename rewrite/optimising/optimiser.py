@@ -121,7 +121,12 @@ class Optimiser:
             self.costs.own_calls = self._calls.cheaper
         self._is_verbatim = not (options.freeze and any(w.operands and self.costs.is_fixed(w) for w in graph.wires))
         """Whether the original is all the model's own calls. Work on frozen weights is done ahead instead."""
-        self.original_cost = self.costs.graph(graph)
+        self._original_costs = self.costs
+        if self._calls and self._is_verbatim and any(isinstance(w.op, ops.Scan) for w in graph.wires):
+            # The model's own loops run in Python, whatever the backend would make of them.
+            self._original_costs = CostModel(target, sizes, keep=self.keep)
+            self._original_costs.own_calls = OwnCalls(graph, self._original_costs).cheaper
+        self.original_cost = self._original_costs.graph(graph)
         if self._calls and self._is_verbatim:
             self.original_cost += self._calls.wasted_copies()
 
@@ -240,7 +245,9 @@ class Optimiser:
         def code(backend: str) -> str:
             return lowered(backend).source
 
-        tried, changed = [], graph.results != self.graph.results
+        # A loop of the model that becomes a kernel is new code, though its edges are the same.
+        has_kernels = graph is not self.graph and candidate.is_tiled and run != "torch"
+        tried, changed = [], graph.results != self.graph.results or has_kernels
         if changed:
             self.progress("trying the form against the original")
             tried.append(self.trial.run(candidate.unfused, run, code))
@@ -252,7 +259,7 @@ class Optimiser:
         notes = tuple(dict.fromkeys([*self.notes, *axioms, *opaque, *tried]))
         facts = (
             self.original_cost,
-            Breakdown(graph, costs),
+            Breakdown(graph, self._original_costs if graph is self.graph else costs),
             costs.target.name,
             written,
             str(candidate.label),

@@ -187,3 +187,12 @@ def test_a_gain_in_doubt_is_timed(monkeypatch, seconds, outcome):
     form = rewrite.optimize(model, (torch.randn(640, 512), torch.randn(512, 512)), backend="torch")
     assert any(note.startswith(outcome) for note in form.notes)
     assert (form.label == "the original") == (outcome == "nothing was gained")
+
+
+def test_a_fast_path_that_no_trace_sees_is_not_lost():
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 3, 8)
+    module = lower(capture(model, (x,)), original=model, own_calls="all").module
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        result = module(x)
+    assert "aten::_transformer_encoder_layer_fwd" in {event.key for event in profile.key_averages()}
+    torch.testing.assert_close(result, module(x))
