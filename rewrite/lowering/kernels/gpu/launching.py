@@ -91,7 +91,7 @@ def _configure(usage: Usage, target: Device | None) -> tuple[int, int]:
         )
     on_tensor_cores = HALVES if getattr(target, "tensor_cores", True) else ()
     unrolled = max((count for dtype, count in usage.multiplications.items() if dtype not in on_tensor_cores), default=0)
-    if target and unrolled > 1 << 17:
+    if target and unrolled > (1 << 17 if on_tensor_cores else 1 << 15):
         raise Obstacle("its matrix products, which cannot use tensor cores, are too large for the registers")
     # Four warps share 64 rows of a product on the tensor cores. Otherwise, more warps only spread the registers.
     many = usage.rows > 64 or usage.computed >= 1 << 16 if usage.rows else usage.largest >= 1 << 14
