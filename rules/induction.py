@@ -12,7 +12,7 @@ from hypergraph.passes.loop import Loop
 from hypergraph.passes.transform import moved
 from hypergraph.wire import Array, Wire, walk
 from rules.proof import Induction, Lemma, ProofError
-from rules.stepping import MAX_UNROLLED, instances, one_step, part_of, written_out
+from rules.stepping import MAX_UNROLLED, in_parts, instances, one_step, part_of, written_out
 
 _RUNNING = {"cumsum": (b.add, 0), "cumprod": (b.mul, 1)}
 
@@ -54,7 +54,7 @@ def _goals(step: Induction) -> Iterator[Obligation]:
         if is_endless or is_inside or x.type != loop.results[port].type:
             raise ProofError(f"claim {port} does not fit its result")
     if step.unroll:
-        written = written_out(loop)
+        written = in_parts(loop, step.breaks) if step.breaks else written_out(loop)
         unlike = (port for port, x in claims.items() if x.wire is not b.materialise(written[port]))
         if step.beside or next(unlike, None) is not None:
             raise ProofError("its claims are not the scan written out")
@@ -192,7 +192,8 @@ def _inductive(step: Induction, loop: Loop, guide: Loop, claims: Mapping[int, Ar
             duties.append((f"output {port - count} of a step", body[port], part))
         elif port not in known:
             raise ProofError(f"claim {port} is about a carry that has no invariant")
-    current = _current(guide, step.cuts, guide is not loop)
+    # With the invariants in the place of the carries, the body gives this step's part of the loop's own outputs.
+    current = _current(guide, step.cuts, body[count:] if guide is loop else guide.outputs)
     for what, *sides in duties:
         left, right = _replaced(sides, current, step.cuts)
         yield Obligation(what, left, right)
@@ -206,17 +207,18 @@ def _inductive(step: Induction, loop: Loop, guide: Loop, claims: Mapping[int, Ar
                 yield Obligation(f"result {port} of no steps", loop.first[port], claims[port], empty)
 
 
-def _current(loop: Loop, cuts: Collection[Wire], outputs: bool) -> dict[Wire, Array]:
+def _current(loop: Loop, cuts: Collection[Wire], outputs: Sequence[Array]) -> dict[Wire, Array]:
     """Arrays that are made step by step, each with the entries of this step spelled out and the rest unknown.
 
-    They are the loop's `outputs`, and the running sums and products among the cuts that are as long as it is.
+    They are the loop's outputs, of which this step makes `outputs`, and the running sums and products among the
+    cuts that are as long as it is.
     """
     op, found = loop.op, {}
     if len(op.lows) != 1 or len(op.highs) != 1:
         return {}
     done, whole = op.start.ix - op.lows[0], op.highs[0] - op.lows[0]
 
-    for x, part in zip(loop.results[op.carries :], loop.outputs, strict=True) if outputs else ():
+    for x, part in zip(loop.results[op.carries :], outputs, strict=True):
         found[x.wire] = _spliced(x, part, 0, done)
     for wire in cuts:
         running = isinstance(wire.op, ops.Defined) and wire.op.name in _RUNNING and len(wire.operands) == 1

@@ -63,6 +63,8 @@ class Induction:
     """Whether the claims are simply the steps written out."""
     stride: int = 0
     """If not zero, each step of `beside` does what this many steps do, on the same state. It may idle at the end."""
+    breaks: tuple[int, ...] = ()
+    """With `unroll`: the scan is instead cut at these positions, into scans that each begin where the last ends."""
     aids: tuple[Lemma, ...] = ()
     """Equations within a step, which hold for the values that the carries can have and are known only here.
 

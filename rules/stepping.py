@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.index import Ix, Symbol, substitute, symbols_of
+from hypergraph.index import Ix, Symbol, nonnegative, substitute, symbols_of
 from hypergraph.passes.loop import Loop
 from hypergraph.passes.transform import moved, resized
 from hypergraph.wire import Array, Wire, free_in, walk
@@ -40,6 +41,25 @@ def written_out(loop: Loop) -> list[Array]:
     state, rows = list(loop.first), []
     for start in starts:
         values = one_step(loop, start, state, min(op.step, starts.stop - start))
+        state = values[: op.carries]
+        rows.append(values[op.carries :])
+    return [*state, *(b.concat(parts, 0) for parts in zip(*rows, strict=True))]
+
+
+def in_parts(loop: Loop, breaks: Sequence[int]) -> list[Array]:
+    """The results, from scans in a row that meet at these positions. A part of one step is written out."""
+    op, ends = loop.op, [0, *breaks, loop.op.highs[0]]
+    is_plain = op.step == 1 and op.lows == (0,) and len(op.highs) == 1
+    if not is_plain or not all(nonnegative(stop - start - 1) for start, stop in itertools.pairwise(ends)):
+        raise ProofError("only a scan of single steps from zero can be cut, at rising positions within it")
+    if any(s.kind == "loop" for x in loop.results for s in x.free):
+        raise ProofError("a scan within another cannot be cut")
+    state, rows = list(loop.first), []
+    for start, stop in itertools.pairwise(ends):
+        if stop - start == 1:
+            values = one_step(loop, start, state)
+        else:
+            values = list(part_of(loop, op.name, start, stop - start, state).results)
         state = values[: op.carries]
         rows.append(values[op.carries :])
     return [*state, *(b.concat(parts, 0) for parts in zip(*rows, strict=True))]

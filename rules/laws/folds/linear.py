@@ -97,9 +97,9 @@ def times(*factors: Array) -> Array:
 
 
 class LinearStep:
-    """Takes a loop's step apart, or raises `NoLaw`."""
+    """Takes a loop's step apart, or raises `NoLaw`. With `whole_states`, no axis of a state is a key axis."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, whole_states: bool = False) -> None:
         if not nonnegative(loop.op.highs[0] - 1):
             raise NoLaw("it may have no steps")
         self.loop, self._inside, self._opened = loop, body_of(loop.wire), set[Wire]()
@@ -107,7 +107,7 @@ class LinearStep:
         for wire in self._inside:
             if owners := frozenset[int]().union(*(self._owners.get(w, ()) for w in wire.inputs)):
                 self._owners[wire] = owners
-        self.recurrences = [self._recurrence(slot) for slot in range(loop.op.carries)]
+        self.recurrences = [self._recurrence(slot, whole_states) for slot in range(loop.op.carries)]
 
     @property
     def cuts(self) -> frozenset[Wire]:
@@ -152,7 +152,7 @@ class LinearStep:
     def _is_outside(self, wire: Wire) -> bool:
         return self.loop.op.start not in wire.free
 
-    def _recurrence(self, slot: int) -> Recurrence:
+    def _recurrence(self, slot: int, whole_state: bool) -> Recurrence:
         carry, following = self.loop.carries[slot], self.loop.following[slot]
         if not is_float(carry.dtype):
             raise NoLaw(f"its state is {carry.dtype}")
@@ -163,7 +163,7 @@ class LinearStep:
         sums = self._first_sums(stops)
         outputs = [x.wire for x in self.loop.outputs]
         needed = list(walk(outputs, lambda w: w in sums or w in stops or self._is_outside(w)))
-        if stops.isdisjoint(needed) and sums:
+        if stops.isdisjoint(needed) and sums and not whole_state:
             layout = Layout(carry, _summed_axes(*next(iter(sums.items()))))
             gate = _gate(terms, carry)
             probes = {wire: self._probe(wire, parts, layout, gate) for wire, parts in sums.items()}
