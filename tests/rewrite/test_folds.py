@@ -124,7 +124,7 @@ def test_the_chunked_form_has_the_loops_values_and_gradients(gate):
 
 
 def test_a_nonlinear_step_has_its_input_projected_ahead_and_says_why_it_is_not_chunked():
-    form = rewrite.optimize(CELL.folded(256))
+    form = rewrite.optimize(CELL.folded(256), backend="torch")
     assert form.steps == ("folds: map fusion",)
     assert any("is not a(x)·s + b(x)" in note for note in form.notes)
 
