@@ -173,7 +173,8 @@ class CostModel:
         seconds *= min(1, as_loop.flops / found.skippable_flops) if found.skippable_flops else 1
         seconds *= rounds * target.units / max(found.programs, 1)
         arrays = [self.size(w) for w in {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}]
-        transfer = sum(arrays) / target.bandwidth(max(*arrays, sum(arrays) / 2))
+        written = sum(self.size(wire.sibling(k)) for k in range(wire.ports))
+        transfer = target.transfer(sum(arrays) - written, written, max(*arrays, sum(arrays) / 2))
         busy = max(seconds, transfer) + 0.25 * min(seconds, transfer)
         held = found.scratch_bytes * min(target.units, found.programs)
         return Cost(as_loop.flops, sum(arrays), held, busy + target.launch_seconds + target.host_seconds, 1)
@@ -263,7 +264,8 @@ class CostModel:
         if not self.target.gpu and (each := cpu_flops(wire)):
             seconds = each * self.count(wire.operands[0].shape) / self.target.vector_flops
         largest = max([self.size(wire), scratch, *reads])
-        transfer = moved / self.target.bandwidth(max(largest, moved / 2))
+        written = self.size(wire) + scratch
+        transfer = self.target.transfer(moved - written, written, max(largest, moved / 2))
         # A CPU overlaps the two only in part.
         busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
         if not self.target.gpu and self.size(wire) > self.target.reused_bytes and wire.in_loop:

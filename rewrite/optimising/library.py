@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 _ALONG_ROWS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
 _SLOW_ON_A_CPU = {
     **dict.fromkeys(("lt", "le", "eq", "isnan", "sqrt", "rsqrt"), 12),
-    **dict.fromkeys(("exp", "sigmoid", "silu", "gelu"), 20),
+    **dict.fromkeys(("exp", "sigmoid", "silu", "gelu", "softmax", "log_softmax", "layer_norm", "rms_norm"), 20),
     **dict.fromkeys(("log", "log1p", "expm1", "elu", "erf", "sin", "cos"), 32),
-    **dict.fromkeys(("where", "tanh", "gelu_tanh", "softplus", "pow", "topk"), 55),
+    **dict.fromkeys(("where", "tanh", "gelu_tanh", "softplus", "pow", "topk", "logsumexp"), 55),
 }
 
 
@@ -27,7 +27,7 @@ def cpu_flops(wire: Wire) -> int | None:
     """The operations that torch could do in the time that its call takes for one entry, if that is very long."""
     if isinstance(wire.op, ops.Cast) and wire.operands[0].dtype == "bool":
         return 30
-    return _SLOW_ON_A_CPU.get(wire.op.label) if isinstance(wire.op, ops.Map | ops.TopK) else None
+    return _SLOW_ON_A_CPU.get(wire.op.label) if isinstance(wire.op, ops.Map | ops.TopK | ops.Defined) else None
 
 
 def is_written_out(wire: Wire, costs: CostModel) -> bool:

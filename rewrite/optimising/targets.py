@@ -51,6 +51,13 @@ class Target:
         """Of the fastest level that holds this many bytes."""
         return next((rate for size, rate in self.memory if working_set <= size), self.memory[-1][1])
 
+    def transfer(self, read: float, written: float, working_set: float) -> float:
+        """The seconds that moving some bytes takes. A CPU's last rate is that of fresh pages, which reads never are."""
+        has_page_rate = not self.gpu and len(self.memory) > 2
+        reading = self.bandwidth(min(working_set, self.memory[-2][0]) if has_page_rate else working_set)
+        writing = self.bandwidth(working_set) if not has_page_rate or written > self.memory[-2][0] else reading
+        return read / reading + written * (2 if writing < reading else 1) / writing
+
 
 def _cpu() -> Target:
     cores, measured = torch.get_num_threads(), rates()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.passes.guards import unguarded
+from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
@@ -124,7 +125,7 @@ class Planner:
         return refusal_of(tiled.steps, [(self.region.root, tiled.wire)])
 
     def _for_c(self, online: bool) -> list[tuple[float, Tiled]]:
-        """A few plans that suit a C kernel. Loops of torch calls are searched only if those cannot use every core."""
+        """A few plans that suit a C kernel. Loops of torch calls are searched only if those are serial or slow."""
         root, costs = self.region.root, self.costs
         longest, others = self._row(root, self.axes)
         second, _ = self._row(root, others)
@@ -139,7 +140,8 @@ class Planner:
         found = self._search(_Space([lanes, (64, 128)], (0, 1), plan), None)
         made = walk([found[0][1].wire], self.outside.__contains__) if found else ()
         nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop and w not in self.outside]
-        if not nests or not all(costs.is_native(w) and not w.op.carries for w in nests):  # type: ignore[attr-defined]
+        is_parallel = all(costs.is_native(w) and not Loop.of(w).carries for w in nests)
+        if not nests or not is_parallel or found[0][0] > costs.total([root], self.outside).seconds:
             found += self._as_loops()._search(self._loops(online), None)
         return sorted(found, key=lambda pair: pair[0])
 

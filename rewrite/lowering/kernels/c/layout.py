@@ -219,5 +219,5 @@ def _access_cost(read: Read, lane: Symbol | None, chosen: Mapping[Tile, Symbol |
     return (
         conversion
         + divisions
-        + (0.5 if line.step == 0 else 1 if line.step == 1 else 3 if line.step == 2 else _LANE_BY_LANE)
+        + (0.5 if line.step == 0 else 1 if line.step == 1 else 3 if line.step in (2, -1) else _LANE_BY_LANE)
     )

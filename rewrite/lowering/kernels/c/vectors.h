@@ -49,6 +49,9 @@ INLINE flags lane_numbers(void) {
 }
 INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a & m) | ((flags)b & ~m)); }
 
+// Each lane beside the one whose number differs in some bits.
+#define SWAPPED(x, bits) ({ __typeof__(x) swapped = x; UNROLL EACH_LANE swapped[l] = x[l ^ bits]; swapped; })
+
 // The first n entries of p[0], p[step], ... Nothing beyond them is touched, and the other lanes read as zero.
 #ifdef __AVX512F__
 #define MASKED(type) (sizeof(type) == 4 && LANES == 16)
@@ -84,6 +87,10 @@ INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a &
         raw_##name x = {0};                                                 \
         if (step == 0) x = *p - x;                                          \
         else if (n == LANES && step == 1) x = *(const raw_##name *)p;       \
+        else if (n == LANES && step == -1) {                                \
+            raw_##name y = *(const raw_##name *)(p - (LANES - 1));          \
+            x = SWAPPED(y, (LANES - 1));                                    \
+        }                                                                   \
         else if (n == LANES && step == 2) {                                 \
             raw_##name y = *(const raw_##name *)(p + LANES - 1);            \
             x = EVERY_OTHER(*(const raw_##name *)p, y, 1, whole);           \
@@ -162,9 +169,6 @@ INLINE flags not_negative(long first, flag step) {
 }
 
 INLINE flags first_lanes(long n) { return lane_numbers() < (flag)n; }
-
-// Each lane beside the one whose number differs in some bits.
-#define SWAPPED(x, bits) ({ __typeof__(x) swapped = x; UNROLL EACH_LANE swapped[l] = x[l ^ bits]; swapped; })
 
 INLINE int all_hold(flags m, long n) {
     flag failed = 0;
