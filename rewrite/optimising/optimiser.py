@@ -18,6 +18,7 @@ from hypergraph.deadline import Deadline, OutOfTime, require_timeout
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import sizes_in
+from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature, capture, require_drop_in, state_of
 from rewrite.egraph.budget import Budget
@@ -31,10 +32,11 @@ from rewrite.optimising.calls import OwnCalls
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
-from rewrite.optimising.cost import Cost, CostModel
+from rewrite.optimising.cost import Cost, CostModel, is_loop
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
+from rewrite.optimising.sparsity import has_data
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
 from rewrite.proving.search import rulebook
@@ -149,7 +151,9 @@ class Optimiser:
 
     def is_guess(self, graph: Hypergraph) -> bool:
         """Whether the gain that is predicted for a graph rests on a price that may be far off."""
-        return self._calls is not None and self._calls.is_guess(graph)
+        guards = filter(None, map(unguarded, filter(is_loop, graph.wires)))
+        skips_by_data = any(has_data(needed.wire) for needed, _ in guards)
+        return skips_by_data or (self._calls is not None and self._calls.is_guess(graph))
 
     def candidates(self, variety: bool = False, rank: int = 0, room: float | None = None) -> list[Priced]:
         """Proved forms in order of preference, the original among them. `rank` and `room` are an `Explorer`'s."""

@@ -17,7 +17,7 @@ from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
 from rewrite.lowering import kernel_obstacle
-from rewrite.optimising.cost import CostModel
+from rewrite.optimising.cost import CostModel, is_loop
 from rewrite.optimising.tiling.grouping import WIDEST, Passes
 from rewrite.optimising.tiling.loops import Plan, as_scan, parallel_axes, tile
 from rewrite.optimising.tiling.pulling import Derivation
@@ -76,9 +76,9 @@ class Planner:
             for _, tiled in ranked[min(rank, len(ranked) - 1) :][:2]:
                 if (refusal := self._refusal(tiled)) is None:
                     return tiled
-            if self.skips and any(isinstance(w.op, ops.Scan) and unguarded(w) for w in walk([ranked[0][1].wire])):
-                # That the skipped steps are empty may be all that the checker could not see.
-                return dataclasses.replace(self, skips=False).best(must, rank)
+                if self.skips and any(map(unguarded, filter(is_loop, walk([tiled.wire])))):
+                    # That the skipped steps are empty may be all that the checker could not see.
+                    return dataclasses.replace(self, skips=False).best(must, rank)
         return refusal
 
     def for_gradients(self, kernel: Tiled) -> dict[Wire, Array]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from hypergraph import build as b
 from hypergraph import ops
+from hypergraph.dtypes import LOWEST
 from hypergraph.index import Shape, nonnegative, positions, terms_of
 from hypergraph.passes.guards import guarded
 from hypergraph.wire import Array, Wire
@@ -16,6 +17,7 @@ from rewrite.optimising.tiling.masks import needed_positions
 from rewrite.optimising.tiling.occupancy import occupied_range
 from rewrite.optimising.tiling.pulling import Puller
 from rules.proof import REACHED, Induction, Lemma
+from rules.signs import FINITE
 
 _LAW = "associativity: split reduction"
 COMBINE = {"contract": "add", "max": "maximum", "min": "minimum"}
@@ -125,7 +127,10 @@ class Streamer(Passes):
         summands = tuple((w.with_inputs(bare.get(v, v) for v in w.inputs), k) for w, k in group.axes.items())
         lows, highs = ((0,), (group.extent,)) if whole else occupied_range(summands, group.extent, cuts, self.signs)
         loop = ops.Scan(name, _aligned(lows, self.step) if self.costs.fused else lows, highs, self.step, len(summands))
-        needed = needed_positions(summands, cuts) if self.skips and not whole else None
+        # A maximum alone is cheap, and a shift from an earlier pass may be −∞, which makes the proof far harder.
+        is_shifted = any(not self.signs.of(w) <= FINITE for w in group.across if w.dtype in LOWEST and w.operands)
+        may_skip = self.skips and not whole and not is_shifted and not all(w.op.extreme for w in group.axes)
+        needed = needed_positions(summands, cuts) if may_skip else None
         return loop, needed if needed and is_sparse(needed, loop, self.costs.value) else None
 
     def _nested(self, x: Array) -> Array:
