@@ -176,8 +176,9 @@ class _Terms:
         if isinstance(wire.op, ops.Input):
             given, k = self.graph.meta.get("input_names", ()), self.graph.inputs.index(wire)
             return str(given[k]) if k < len(given) else f"argument {k}"
-        origin = self.graph.origin(wire)
-        sources = self.sources[wire]
+        if wire.dtype == "bool":
+            return "the mask"
+        origin, sources = self.graph.origin(wire), self.sources[wire]
         if not sources and origin.module:
             return f"the {origin.label} in {origin.module}"
         if len(sources) == 1 and isinstance(sources[0].op, ops.Weight) and _is_product(wire):

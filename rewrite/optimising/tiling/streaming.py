@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.dtypes import LOWEST
 from hypergraph.index import Shape, nonnegative, positions, terms_of
 from hypergraph.passes.guards import guarded
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Array, Wire
 from rewrite.optimising.sparsity import is_sparse
 from rewrite.optimising.tiling.grouping import NEUTRAL, Pass, Passes, accumulator
@@ -128,7 +128,8 @@ class Streamer(Passes):
         lows, highs = ((0,), (group.extent,)) if whole else occupied_range(summands, group.extent, cuts, self.signs)
         loop = ops.Scan(name, _aligned(lows, self.step) if self.costs.fused else lows, highs, self.step, len(summands))
         # A maximum alone is cheap, and a shift from an earlier pass may be −∞, which makes the proof far harder.
-        is_shifted = any(not self.signs.of(w) <= FINITE for w in group.across if w.dtype in LOWEST and w.operands)
+        earlier = group.across - downstream(self.cone(group.axes), group.axes)
+        is_shifted = any(not self.signs.of(w) <= FINITE for w in earlier if w.operands)
         may_skip = self.skips and not whole and not is_shifted and not all(w.op.extreme for w in group.axes)
         needed = needed_positions(summands, cuts) if may_skip else None
         return loop, needed if needed and is_sparse(needed, loop, self.costs.value) else None
