@@ -153,8 +153,11 @@ def survives(seed):
     exact, nudged = (observe(plain, *[copy.deepcopy(model).double()] * 2, xs) for xs in (wide, moved))
     state = copy.deepcopy(model.state_dict())
     module, form = optimised(case, model, example)
-    # A loop that leaves out masked tiles never multiplies their zeros by a NaN.
-    skips = case.large and case.route != "unoptimised"
+    # A loop that leaves out masked tiles never multiplies their zeros by a NaN, and nor does torch's fused attention.
+    if case.large:
+        skips = case.route != "unoptimised"
+    else:
+        skips = any(step is programs.causal_attention for step, _ in model.steps)
     for gradients in (False, True):
         model.load_state_dict(state)
         got = observe(case, module, model, args, gradients)

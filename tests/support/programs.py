@@ -97,6 +97,10 @@ def large_program(rng):
     return lambda *xs: whole(xs), shapes
 
 
+def causal_attention(x, y):
+    return F.scaled_dot_product_attention(x[None], y[None], y[None], is_causal=True)[0]
+
+
 SMOOTH = [
     *(torch.tanh, torch.sigmoid, torch.exp, torch.expm1, torch.erf, torch.neg, torch.square, torch.reciprocal),
     *(torch.sqrt, torch.rsqrt, torch.log, torch.log1p, F.gelu, F.silu, F.softplus, F.logsigmoid, F.elu, F.mish),
@@ -156,7 +160,7 @@ BINARY = [
     lambda x, y: x @ y.T @ y,
     lambda x, y: (x @ y.T / 3).softmax(-1) @ y,
     lambda x, y: torch.cat([x[:, :3], y[:, 3:]], 1),
-    lambda x, y: F.scaled_dot_product_attention(x[None], y[None], y[None], is_causal=True)[0],
+    causal_attention,
 ]
 LAYERS = [
     lambda: nn.Linear(COLUMNS, COLUMNS),

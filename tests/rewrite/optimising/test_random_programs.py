@@ -1,0 +1,15 @@
+import fuzz
+
+
+def first_seeds(count, wanted):
+    cases = map(fuzz.Case.of, range(2000))
+    return [case.seed for case in cases if case.route != "inductor" and wanted(case)][:count]
+
+
+def test_small_programs_behave_as_in_torch():
+    assert not list(fuzz.failures(first_seeds(24, lambda case: not case.large)))
+
+
+def test_large_programs_are_tiled_and_behave_as_in_torch():
+    seeds = first_seeds(4, lambda case: case.large and case.route in ("torch", "default"))
+    assert any("tiled" in fuzz.survives(seed).label for seed in seeds)
