@@ -76,7 +76,9 @@ class Case:
             if self.values == "zeros":
                 xs[-1][-1] = 0
         xs = [x.to(self.dtype) for x in xs]
-        if hard and self.strided:
+        # torch draws a dropout mask in the order of memory, which a form takes from its example.
+        draws = self.train and any(isinstance(layer, torch.nn.Dropout) for layer in model.modules())
+        if self.strided and (hard or draws):
             xs = [x.t().contiguous().t() if k % 2 else x.repeat_interleave(2, -1)[..., ::2] for k, x in enumerate(xs)]
         labels = torch.randint(programs.COLUMNS, (programs.ROWS,))
         if hard:
