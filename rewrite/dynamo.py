@@ -81,6 +81,7 @@ class _Compiled:
         return self._fixed[key](*args)
 
     def _for_free_sizes(self, args: Sequence[Any], sizes: list[int]) -> Callable[..., Any] | None:
+        form: Callable[..., Any]
         for tuned, form in reversed(self._free):
             if len(self._free) >= MAX_VARIANTS or all(n < _GROWTH * m for n, m in zip(sizes, tuned, strict=True)):
                 return form
@@ -110,12 +111,15 @@ class _Compiled:
 
         sizes = [dims or None for dims in self._dims] if free else None
         graph = _captured(function, packed(args), sizes)
-        options = self._options | ({} if _can_be_timed(graph, args, self._options) else {"measure": False})
+        options = dict(self._options)
+        if not _can_be_timed(graph, args, options):
+            options["measure"] = False
         trains = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
         if trains and options.pop("backward", _is_worth_deriving(graph, packed(args))):
             form = optimize(function, packed(args), dynamic_shapes=sizes, backward=True, **options)
         else:
-            form = optimize(graph, packed(args), **options | {"backward": False})
+            options["backward"] = False
+            form = optimize(graph, packed(args), **options)
         if form.graph.digest == graph.digest and form.graph is form.proof.left:
             return self._module.forward
         optimised, examples = form.module, list(map(_example, _outputs(self._module)))
@@ -174,7 +178,7 @@ def _free_dims(examples: Sequence[Any]) -> list[dict[int, Any]]:
     """For each input, its `dynamic_shapes`. A free integer counts as a vector of that length."""
     named: dict[Any, Any] = {}
 
-    def dim(size: torch.SymInt) -> Any:
+    def dim(size: Any) -> Any:
         symbol = private.expression(size)
         if not symbol.is_Symbol:
             return Dim.AUTO

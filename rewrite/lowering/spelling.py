@@ -98,7 +98,8 @@ def _as_syntax(name: str, args: Sequence[Any], text: Callable[[Any], str]) -> st
     if name == "aten.index.Tensor":
         return f"{grouped(text(args[0]))}[{listed(':' if x is None else text(x) for x in args[1])}]"
     if name == "aten.slice.Tensor":
-        x, dim, start, stop, step = [*args, *(None, 0, None, None, 1)[len(args) :]]
+        defaults: list[Any] = [None, 0, None, None, 1]
+        x, dim, start, stop, step = [*args, *defaults[len(args) :]]
         span = ":".join("" if end in (None, sys.maxsize) else text(end) for end in (start, stop))
         span += "" if step == 1 else f":{text(step)}"
         parts = [*[":"] * dim, span] if dim >= 0 else ["...", span, *[":"] * (-1 - dim)]
