@@ -76,7 +76,8 @@ class Matcher:
                     wire = value.array.wire
                     self._by_wire.setdefault(wire, []).append(value)
                     alike = self._by_edge.setdefault(_edge(wire), {}).setdefault(call.origin, [])
-                    if len(alike) < _MOST_ALIKE:
+                    # The calls after a selection differ further up, as in which expert's weights they read.
+                    if len(alike) < _MOST_ALIKE or any(x.array is None for x in call.operands):
                         alike.append(value)
 
     def match(self, wire: Wire, origin: Origin | None = None) -> Match | None:

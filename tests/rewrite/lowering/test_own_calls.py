@@ -196,3 +196,16 @@ def test_a_fast_path_that_no_trace_sees_is_not_lost():
         result = module(x)
     assert "aten::_transformer_encoder_layer_fwd" in {event.key for event in profile.key_averages()}
     torch.testing.assert_close(result, module(x))
+
+
+def test_every_expert_of_a_loop_keeps_its_selection_behind_a_rewrite():
+    def model(x, up):
+        out = torch.zeros_like(x)
+        for k in range(len(up)):
+            (rows,) = torch.where(x[:, k] > 0)
+            out.index_add_(0, rows, (x[rows] @ up[k]).relu())
+        return out
+
+    graph = capture(model, (torch.randn(4, 7), torch.randn(7, 7, 7)))
+    moved = graph.rebuild(lambda wire, _: b.pointwise("copy", wire.array) if wire is graph.inputs[0] else None)
+    assert lower(moved, own_calls="unchanged").source.count(".index_add_(") == 7
