@@ -31,8 +31,8 @@ def pays(graph: Hypergraph) -> bool:
     if not wide or not chains or has_groups:
         return False
     inside = sum(nominal(product(wire.shape)) for wire in wide)
-    ends = sum(nominal(product(x.shape)) for x in (*graph.inputs, *graph.outputs) if len(x.shape) == 4)
-    return inside >= ends
+    ends = [*(wire.shape for wire in graph.inputs), *(x.shape for x in graph.outputs)]
+    return inside >= sum(nominal(product(shape)) for shape in ends if len(shape) == 4)
 
 
 def is_last(x: Array) -> bool:

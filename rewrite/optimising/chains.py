@@ -211,7 +211,7 @@ def _chains(order: Sequence[Wire], stored: Set[Wire], chainable: Set[Wire]) -> l
 def _refined(root: Wire) -> list[Ix]:
     """The root's shape, with each axis split where the chain divides it, as a group norm does the channels."""
     divisors: dict[Ix, set[int]] = defaultdict(set)
-    pending, seen = [root.array], set()
+    pending, seen = [root.array], set[Array]()
     while pending and len(seen) < 256:
         x = pending.pop()
         if x in seen:

@@ -28,7 +28,7 @@ _PRODUCT_ROWS = 64
 
 def families(program: TileProgram) -> list[Family]:
     """In the order in which they first appear."""
-    joined = UnionFind()
+    joined: UnionFind[Symbol] = UnionFind()
     axes: dict[Symbol, None] = {}
     for statement in program.work():
         axes |= dict.fromkeys(tiles.domain(statement))

@@ -62,7 +62,7 @@ def test_flash_attention_is_derived_with_a_running_maximum_and_empty_tiles_skipp
     assert not any(w.op.label == "attention" for w in form.graph.wires)
     (inner,) = {w.op for w in form.graph.wires if isinstance(w.op, ops.Scan) and w.op.carries}
     assert inner.carries == 3 and not isinstance(inner.highs[0], int)
-    assert form.source.count("@triton.jit") == 1
+    assert form.source.count("@triton.jit\ndef kernel") == 1
 
 
 def test_a_long_reduction_is_shared_out_where_tiles_are_few():

@@ -166,7 +166,9 @@ class _Planner:
 
     def _best(self, statement: Work, chosen: Mapping[Tile, Symbol | None]) -> tuple[float, Symbol | None]:
         every = tiles.domain(statement)
-        own = [chosen[statement.tile]] if isinstance(statement, Assign) else list(statement.axes[::-1]) or [None]
+        own: Sequence[Symbol | None] = statement.axes[::-1] or (None,)
+        if isinstance(statement, Assign):
+            own = [chosen[statement.tile]]
         options = ((self._cost(statement, lane, chosen), lane) for lane in (*own, *every[len(statement.axes) :]))
         cost, lane = min(options, key=lambda option: option[0])
         return cost * self.runs[statement], lane

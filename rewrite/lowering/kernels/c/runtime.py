@@ -76,7 +76,8 @@ def is_plain(x: torch.Tensor) -> bool:
     """Whether a tensor is just numbers in this process's memory, of which no derivative is wanted."""
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.is_cpu or x.is_neg():
         return False
-    if (x.requires_grad and torch.is_grad_enabled()) or torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+    _, tangent = torch.autograd.forward_ad.unpack_dual(x)  # type: ignore[no-untyped-call]
+    if tangent is not None or (x.requires_grad and torch.is_grad_enabled()):
         return False
     try:
         return x.data_ptr() != 0 or x.numel() == 0
