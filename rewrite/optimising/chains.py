@@ -159,6 +159,8 @@ class Chains:
 
     def _is_worth_pricing(self, chain: _Chain) -> bool:
         costs, edges = self.costs, [w for w in chain.members if not is_view(w)]
+        if any(costs.count(w.shape) == 0 for w in (*edges, *chain.inputs)):
+            return False
         if len(edges) < 2 and not any(w.op.label in _BY_ROWS[:2] for w in edges):
             return False
         return self.always or not costs.native or any(is_large(w, costs) for w in edges)

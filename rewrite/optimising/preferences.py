@@ -17,7 +17,7 @@ _NOVELTY = 1.03
 """An edge that the original lacks is priced this much higher, so that noise in the model changes nothing."""
 _DOUBT = 1.25
 """Unless kernels were asked for, one must be predicted to beat the tuned library calls by this factor."""
-_IN_A_CHAIN = 0.35
+_IN_A_CHAIN = 0.5
 """About the share of its time that an edge still takes once it is fused with its neighbours, after the search."""
 _OPAQUE_SECONDS = 100.0
 

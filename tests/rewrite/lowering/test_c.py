@@ -1,3 +1,5 @@
+import ctypes
+import itertools
 import math
 import os
 import platform
@@ -16,7 +18,7 @@ from torch import nn
 import rewrite
 from hypergraph import build as b
 from rewrite.lowering import lower
-from rewrite.lowering.kernels.c import launching, runtime
+from rewrite.lowering.kernels.c import functions, launching, runtime
 from rewrite.lowering.module import load
 
 pytestmark = [
@@ -87,6 +89,21 @@ def test_kernels_stay_in_their_arrays_at_every_vector_width(name, narrowing, mon
     graph, flags = kernel_checks.GRAPHS[name](), narrowing.split() if platform.machine() == "x86_64" else []
     sanitise(monkeypatch, tmp_path, lower(graph, backend="c").source, *flags)
     assert "= run_c(" in cases.agrees(graph, SIZES, "c", TOLERANCES.get(name, 1e-4), [False])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
+def test_loads_and_stores_of_every_step_and_length(dtype):
+    name, memory = functions.storage(dtype), torch.arange(1, 129).to(getattr(torch, dtype))
+    text = f"""int lanes(void) {{ return LANES; }}
+    void kernel({name}_t *from, {name}_t *to, int step, int n) {{
+        store_{name}(to, step, n, load_{name}(from, step, n));
+    }}"""
+    library = runtime.build_c(f"#define DOUBLE 0\n{functions.header([text])}\n{text}")
+    for step, count in itertools.product((1, 2, 3, -1), range(library.lanes() + 1)):
+        found, wanted, places = torch.zeros_like(memory), torch.zeros_like(memory), 64 + step * torch.arange(count)
+        wanted[places] = memory[places]
+        library.kernel(*(ctypes.c_void_p(x[64:].data_ptr()) for x in (memory, found)), step, count)
+        assert torch.equal(found, wanted), (step, count)
 
 
 def test_an_index_out_of_range_raises_and_reads_nothing(monkeypatch, tmp_path):

@@ -53,15 +53,16 @@ INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a &
 #define SWAPPED(x, bits) ({ __typeof__(x) swapped = x; UNROLL EACH_LANE swapped[l] = x[l ^ bits]; swapped; })
 
 // The first n entries of p[0], p[step], ... Nothing beyond them is touched, and the other lanes read as zero.
-#ifdef __AVX512F__
-#define MASKED(type) (sizeof(type) == 4 && LANES == 16)
-#define LOAD_MASKED(x, p, n) { floats y = __builtin_ia32_loadups512_mask((const float *)p, (floats){0}, (1 << n) - 1); memcpy(&x, &y, least(sizeof x, sizeof y)); }
-#define STORE_MASKED(p, x, n) { floats y; memcpy(&y, &x, least(sizeof x, sizeof y)); __builtin_ia32_storeups512_mask((float *)p, y, (1 << n) - 1); }
-#endif
-#if !defined(__AVX512F__) || DOUBLE
-#undef MASKED
-#undef LOAD_MASKED
-#undef STORE_MASKED
+#if defined(__AVX512F__) && !DOUBLE
+#define MASKED(type) (sizeof(type) == 4)
+#define LOAD_MASKED(x, p, n) {                                                                    \
+    floats bits = __builtin_ia32_loadups512_mask((const float *)p, (floats){0}, (1 << (n)) - 1); \
+    memcpy(&x, &bits, least(sizeof x, sizeof bits)); }
+#define STORE_MASKED(p, x, n) {                       \
+    floats bits;                                      \
+    memcpy(&bits, &x, least(sizeof x, sizeof bits));  \
+    __builtin_ia32_storeups512_mask((float *)p, bits, (1 << (n)) - 1); }
+#else
 #define MASKED(type) 0
 #define LOAD_MASKED(x, p, n) ;
 #define STORE_MASKED(p, x, n) ;
