@@ -148,7 +148,8 @@ class Index:
     def __repr__(self) -> str:
         parts = []
         for monomial, c in sorted(self.terms, key=lambda term: (not term[0], term[1] < 0)):
-            factors = [str(abs(c))] * (abs(c) != 1 or not monomial) + [repr(a) for a in monomial]
+            coefficient = [] if abs(c) == 1 and monomial else [str(abs(c))]
+            factors = [*coefficient, *map(repr, monomial)]
             parts.append(("- " if c < 0 else "+ ") + " * ".join(factors))
         text = " ".join(parts)
         return text[2:] if text[0] == "+" else "-" + text[2:]

@@ -47,7 +47,8 @@ def calculation(proof: Proof, most: int | None = None) -> str:
     for number, lines, again, _ in shown[:most]:
         listed = ", ".join(map(str, again)) if len(again) <= 4 else f"{again[0]}, {again[1]}, … {again[-1]}"
         text += [f"{number:>2}. {lines[0]}", *(f"    {line}" for line in lines[1:])]
-        text += [f"    and likewise in step{'s' * (len(again) > 1)} {listed}"] * bool(again)
+        if again:
+            text.append(f"    and likewise in {'steps' if len(again) > 1 else 'step'} {listed}")
     if hidden := sum(1 + len(entry.again) for entry in shown[len(shown) if most is None else most :]):
         text.append(f"    and {hidden} more steps: print the proof to see them")
     if not text:

@@ -138,7 +138,7 @@ def apart(axes: Iterable[int]) -> list[tuple[int, ...]]:
 
 def _typical(x: Ix) -> dict[Symbol, int]:
     return {
-        s: int(max(s.least, min(s.most, 128))) if s.kind != "axis" and s.least > 0 else 128 * (s.kind == "size")
+        s: int(max(s.least, min(s.most, 128))) if s.kind != "axis" and s.least > 0 else (128 if s.kind == "size" else 0)
         for s in symbols_of(x)
     }
 
