@@ -36,6 +36,7 @@ from rewrite.optimising.cost import Cost, CostModel, is_loop
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
+from rewrite.optimising.recomputing import recomputing
 from rewrite.optimising.sparsity import has_data
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
@@ -97,6 +98,8 @@ class Optimiser:
     ) -> None:
         self.source, self.options, self.progress = source, options, progress or (lambda _: None)
         self.notes: list[str] = []
+        self.gradients = range(0)
+        """For a model together with its backward pass, the outputs that are gradients."""
         self.progress("capturing")
         self.graph = graph = capture(source, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
         require_drop_in(graph)
@@ -191,13 +194,25 @@ class Optimiser:
             budget = Budget(self.deadline.share(_SEARCH_SHARE))
             attempt = dataclasses.replace(explorer.anew(), budget=budget, refused=refused, progress=self.progress)
             with self.deadline.share(_EXTRACTION_SHARE).enforced():
-                candidates = tuple(dict.fromkeys(segments.explore(attempt, certifier.roots)))
+                candidates = tuple(dict.fromkeys(self._explore(attempt)))
             log = attempt.log
             result = SearchResult(candidates, log.lines(), tuple(log.for_gradients.items()), budget.deadline.passed)
             self.progress("checking the proof")
             found = self._priced(result) or found
             if certifier.refused == refused or self.deadline.passed:
                 return result, found
+
+    def _explore(self, explorer: Explorer) -> list[Candidate]:
+        roots = self._certifier.roots
+        if not self.gradients:
+            return segments.explore(explorer, roots)
+        # The passes are searched together first, so that the backward one can use what the forward one has anyway.
+        (together,) = explorer.explore(roots, tile=False)
+        apart = recomputing(together.roots, self.gradients, self.costs)
+        if apart.roots == together.roots:
+            return segments.explore(explorer, roots)
+        found = segments.explore(explorer, apart.roots)
+        return [*(Candidate(c.roots, together.steps + apart.steps + c.steps) for c in found), together]
 
     def _priced(self, result: SearchResult) -> list[Priced]:
         """The candidates that the checker accepts, each with its chains fused if there are to be kernels."""

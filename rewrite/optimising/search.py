@@ -88,6 +88,7 @@ def _joint(
     sources = training.asked_for(forward)
     example = [*forward.inputs, *training.cotangents_for(forward)] if forward.inputs else []
     joint = Optimiser(training.joint_graph(graph, sources), example, None, None, forward.options, forward.progress)
+    joint.gradients = range(len(graph.outputs), len(joint.graph.outputs))
     return joint, sources
 
 
