@@ -60,7 +60,7 @@ def build_c(source: str) -> ctypes.CDLL:
 @functools.cache
 def c_kernel(source: str, double: bool) -> Any:
     try:
-        return build_c(f"#define DOUBLE {int(double)}\n{C_HEADER}\n{source}").kernel
+        return build_c("\n".join([f"#define DOUBLE {int(double)}", C_HEADER, source])).kernel
     except OSError as error:
         warnings.warn(f"a C kernel cannot be built, so torch does its work: {error}", stacklevel=2)
         return None
