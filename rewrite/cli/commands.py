@@ -204,8 +204,8 @@ def check(proof: str, models: tuple[str, ...], request: Request, as_json: bool) 
     try:
         with working(f"checking {proof}"):
             opened, example = open_models(models, request) if models else ([], Example())
-            graphs = [graph_of(model, example) for model in opened]
             loaded = proof_file.load(proof)
+            graphs = [graph_of(model, example, into_operators=loaded.conventions) for model in opened]
             if graphs:
                 from rewrite.proving.checking import compares_writes, require_about  # These bring in torch.
                 from rewrite.proving.writes import without_writes

@@ -72,9 +72,14 @@ def model_options(command: Command) -> Command:
     return gathered
 
 
-def graph_of(model: Any, example: Example) -> Hypergraph:
+def graph_of(model: Any, example: Example, into_operators: bool = False) -> Hypergraph:
+    """With `into_operators`, custom operators that launch Triton kernels are read, as `prove` reads them."""
     if isinstance(model, Term | Hypergraph):
         return model.graph() if isinstance(model, Term) else model
+    if into_operators:
+        from rewrite.proving.sides import Call
+
+        return Call(example.args, **example.options).capture(model)
     from rewrite.capturing import capture
 
     return capture(model, example.args, **example.options)

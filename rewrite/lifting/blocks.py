@@ -6,10 +6,12 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import triton.language as tl
 
+from hypergraph.exact import Exact, Irrational, snap
 from hypergraph.index import Ix
 from rewrite.lifting import terms as t
 from rewrite.lifting.errors import Unreadable
@@ -88,8 +90,19 @@ def static(x: Any) -> Any:
 class Arithmetic:
     """Operators on blocks and Python numbers. `source` is the line that is being read."""
 
-    def __init__(self, exact: Callable[[float], Any]) -> None:
-        self.exact, self.source = exact, ""
+    def __init__(self) -> None:
+        self.source = ""
+        self.notes: dict[str, None] = {}
+        """What the reading takes for granted."""
+
+    def exact(self, value: float) -> Exact:
+        exact = snap(value)
+        if isinstance(exact, Fraction) and isinstance(single := snap(value, True), Irrational) and single.ln2:
+            # Kernels spell log₂(e) to the few digits that float32 holds.
+            exact = single
+        if math.isfinite(value) and exact != value and exact != Fraction(repr(value)):
+            self.notes[f"the literal {value:.17g} is read as {exact}"] = None
+        return exact
 
     def block(self, x: Any) -> Block:
         if isinstance(x, Block):
@@ -125,7 +138,9 @@ class Arithmetic:
         for k, (number, other) in enumerate(((a, b), (b, a))):
             yields = _RANK[kind_of(types[k])] <= _RANK[kind_of(types[1 - k])]
             if not isinstance(number, Block) and isinstance(other, Block) and yields:
-                types[k] = types[1 - k]
+                types[k] = own = types[1 - k]
+                if kind_of(own) == "int" and not own.get_int_min_value() <= number <= own.get_int_max_value():
+                    raise Unreadable(f"{number} does not fit {own}")
         floats = [d for d in types if d.is_floating()]
         if not floats:
             dtype = max(types, key=lambda d: (d.primitive_bitwidth, d.is_int_unsigned()))
@@ -171,12 +186,16 @@ class Arithmetic:
             step = self.block(b)
             if step.buffer or step.term.kind == "float":
                 raise Unreadable(f"it moves a pointer by a {step.dtype}")
+            if "load" in step.term.ops and step.dtype.primitive_bitwidth <= 32 and a.buffer.span > 2**31:
+                raise Unreadable(f"a loaded offset of {step.dtype} cannot reach all of {a.buffer.name}")
             offset = t.convert(step.exact, "int").ix
             return a.holding(t.integer(a.term.ix + (offset if op == "add" else -offset)), common_shape(a, step))
         x, y = self.promoted(a, b, divides=op in ("truediv", "mod"))
         if op == "truediv":
             x, y = self.real(x), self.real(y)
         term = self._binary(op, x, y)
+        if op in ("add", "sub", "mul") and x.dtype == tl.int32 and "load" in term.ops:
+            self.notes["the kernel's 32-bit arithmetic on loaded integers does not overflow"] = None
         return Block(term, common_shape(x, y), tl.int1 if term.kind == "bool" else x.dtype)
 
     def _binary(self, op: str, x: Block, y: Block) -> Term:

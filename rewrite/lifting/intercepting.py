@@ -116,7 +116,7 @@ def launches_a_kernel(function: Any) -> bool:
 
 
 def _reaches(code: CodeType, scope: Mapping[str, Any], depth: int = 3) -> bool:
-    if scope.get("__name__", "").startswith("torch.") and not code.co_freevars:
+    if str(scope.get("__name__")).startswith("torch.") and not code.co_freevars:
         return False
     names = (*code.co_names, *code.co_freevars)
     found = [scope[name] for name in names if name in scope]

@@ -69,6 +69,8 @@ class Launch:
 
     def _lift(self, variant: Variant) -> Lifted:
         grid = [self._number(n) for n in variant.grid]
+        if not 0 < len(grid) <= 3 or not all(isinstance(n, int) and n >= 0 for n in grid):
+            raise Unreadable(f"{self.source}: {tuple(grid)} is not a grid")
         if 0 in grid:
             return Lifted({}, {}, (), ())
         try:

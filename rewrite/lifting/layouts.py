@@ -127,6 +127,11 @@ class View:
     def limits(self) -> tuple[float, float]:
         return self.buffer.limits
 
+    def position(self, entry: Sequence[Ix]) -> list[Ix]:
+        """Where an entry of the buffer lies in the view."""
+        strides = self.buffer.strides
+        return [sum((entry[k] * (strides[k] // strides[group[-1]]) for k in group), 0) for group in self.groups]
+
 
 @dataclass(frozen=True, eq=False)
 class Counter:

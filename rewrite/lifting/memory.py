@@ -23,6 +23,7 @@ from rewrite.lifting.simplifying import facts, find, given, simplify, value_at
 from rewrite.lifting.terms import FALSE, TRUE, Term
 
 _FAR = 1 << 40
+_VALID = "the indices into {} that the kernel loads ({}) are valid"
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Memory:
             if t.is_static(self.placed(access).address):
                 self.outside(access)
                 self._races(access)
-            elif writes:
+            elif writes and access.kind in ("load", "store"):
                 raise Unreadable(
                     f"{access.source}: it writes to {access.buffer.name} and addresses it by loaded values, "
                     "so programs may collide"
@@ -123,6 +124,8 @@ class Memory:
         if any(n > 1 and not stride for n, stride in zip(buffer.shape, buffer.strides, strict=True)):
             raise Unreadable(f"{access.source}: it writes to {buffer.name}, which is an expanded tensor")
         target, writers = t.variable("address", buffer.span), []
+        if not t.is_static(self.placed(access).address):
+            return [self._scattering(access, target)]
         try:
             inverses = invert(self.placed(access), target) if buffer.span else []
         except Unreadable as error:
@@ -137,6 +140,18 @@ class Memory:
             hit = t.reduce("max", inverse.variables, inverse.mask)
             writers.append(Writer(access, inverse, target, hit, not owners.isdisjoint(inverse.variables)))
         return writers
+
+    def _scattering(self, access: Access, target: Ix) -> Writer:
+        """An atomic through a loaded index. Every instance counts towards an entry, if it lands there."""
+        placed, buffer = self.placed(access), access.buffer
+        view, position, inside = buffer.gathering(placed.address)
+        if access.kind == "store" or find(t.every([placed.mask, t.negation(inside)])) is not None:
+            raise Unreadable(
+                f"{access.source}: it writes through a loaded index, and may collide or leave {buffer.name}"
+            )
+        self.notes[_VALID.format(buffer.name, access.source)] = None
+        lands = t.every([placed.mask, *map(t.equal, position, view.position(buffer.position(target)[0]))])
+        return Writer(access, Inverse(access.variables, 0, lands, lambda term: term), target, TRUE, shared=True)
 
     def _value(self, writer: Writer) -> Term:
         access, inverse = writer.access, writer.inverse
@@ -273,9 +288,7 @@ class Memory:
                 ]
                 inside = t.every([inside, *limits])
                 if not (ix.nonnegative(p, known) and ix.nonnegative(n - 1 - p, known)):
-                    self.notes[f"the indices into {buffer.name} that the kernel loads ({access.source}) are valid"] = (
-                        None
-                    )
+                    self.notes[_VALID.format(buffer.name, access.source)] = None
         value = t.node("gather", buffer.kind, [TRUE], position, view)
         if inside is TRUE:
             return value

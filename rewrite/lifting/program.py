@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import triton.language as tl
 
-from hypergraph.exact import Exact, Irrational, snap
 from hypergraph.index import Ix
 from rewrite.lifting import terms as t
 from rewrite.lifting.blocks import Arithmetic, Block, common_shape, lanes
@@ -21,24 +18,14 @@ from rewrite.lifting.terms import Term
 
 class Program(Arithmetic):
     def __init__(self, grid: Sequence[int]) -> None:
-        super().__init__(self._exact)
+        super().__init__()
         self.grid = (*grid, 1, 1)[:3]
         self.ids = tuple(t.variable(f"program{k}", n) for k, n in enumerate(self.grid))
         self.counters: tuple[Counter, ...] = ()
         self.path: Term = t.TRUE
         """The condition under which the present statement runs."""
         self.accesses: list[Access] = []
-        self.notes: dict[str, None] = {}
         self._serials = itertools.count()
-
-    def _exact(self, value: float) -> Exact:
-        exact = snap(value)
-        if isinstance(exact, Fraction) and isinstance(single := snap(value, True), Irrational) and single.ln2:
-            # Kernels spell log₂(e) to the few digits that float32 holds.
-            exact = single
-        if math.isfinite(value) and exact != value and exact != Fraction(repr(value)):
-            self.notes[f"the literal {value:.17g} is read as {exact}"] = None
-        return exact
 
     def name(self, stem: str) -> str:
         return f"{stem}@{next(self._serials)}"
@@ -50,6 +37,8 @@ class Program(Arithmetic):
         if not isinstance(pointer, Block) or pointer.buffer is None:
             raise Unreadable("it loads or stores through something that is not a pointer into an argument")
         live = self.cast(True if mask is None else mask, tl.int1)
+        if value is not None and pointer.dtype.element_ty == tl.int1:
+            value = self.cast(value, tl.int8)  # A tensor of booleans holds bytes.
         blocks = [pointer, live, *([] if value is None else [self.cast(value, pointer.dtype.element_ty)])]
         shape = common_shape(*blocks)
         access = Access(

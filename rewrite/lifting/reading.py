@@ -312,7 +312,9 @@ class Reader:
         if name in self.frame.surroundings:
             found = self.frame.surroundings[name]
             own = getattr(found.fn if isinstance(found, sources.JIT) else found, "__name__", None)
-            return self._builtin(own) if own in FUNCTIONS and sources.is_library(found) else plain(found)
+            if own in FUNCTIONS and sources.is_library(found):
+                return self._library(own, getattr(found, "fn", found).__module__)
+            return plain(found)
         if name in ("range", "print"):
             return self._builtin(name)
         if name in ("min", "max"):
@@ -325,6 +327,10 @@ class Reader:
         if any(isinstance(x, Block) for x in operands):
             return functools.reduce(functools.partial(self.p.binary, f"{name}imum"), operands)
         return getattr(builtins, name)(*operands)
+
+    def _library(self, name: Any, module: str) -> Builtin:
+        """libdevice has a `max` and a `min` of two operands."""
+        return self._builtin(f"{name}imum" if name in ("max", "min") and "libdevice" in module else name)
 
     def _builtin(self, name: Any, *first: Any) -> Builtin:
         return Builtin(functools.partial(FUNCTIONS[name], self.p, *first))
@@ -344,8 +350,7 @@ class Reader:
                     return permute(self.p, owner)
             return Builtin(lambda *args, **kwargs: self._apply(getattr(tl, name), (owner, *args), kwargs))
         if inspect.ismodule(owner) and sources.is_library(owner) and name in FUNCTIONS and hasattr(owner, name):
-            # libdevice has a `max` and a `min` of two operands.
-            return self._builtin(f"{name}imum" if name in ("max", "min") and "libdevice" in owner.__name__ else name)
+            return self._library(name, owner.__name__)
         if name == "value" and not hasattr(owner, name):
             return owner  # It was a `tl.constexpr`, which `plain` has taken off.
         return plain(getattr(owner, name))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import collections
+import contextlib
 import inspect
 import textwrap
 from collections.abc import Mapping
@@ -51,7 +53,11 @@ def series(call: ast.Call) -> tuple[str, ast.expr] | None:
 def surroundings(function: Any) -> Mapping[str, Any]:
     """The globals of a function, and what it closes over."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {**function.__globals__, **{name: cell.cell_contents for name, cell in cells}}
+    closed = {}
+    for name, cell in cells:
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            closed[name] = cell.cell_contents
+    return collections.ChainMap(closed, function.__globals__)
 
 
 def is_constant(parameter: inspect.Parameter) -> bool:

@@ -36,6 +36,9 @@ def untiled(op: str, variables: Sequence[Symbol], body: Term, avoid: Iterable[Sy
             return t.reduce(op, (*others, *t.variables_of([both])), merged, source)
     for v in variables:
         others = [u for u in variables if u is not v]
+        if (only := _pinned(v, body, t.identity(op, body.kind))) is not None:
+            value = t.where(t.within(only, t.extent(v)), t.substitute(body, {v: only}), t.identity(op, body.kind))
+            return t.reduce(op, others, value, source)
         if (moved := _shifted(op, v, body, addresses, taken)) is not None:
             return t.reduce(op, (*others, *moved[0]), moved[1], source)
     return None
@@ -101,6 +104,14 @@ def _nested(op: str, outer: Sequence[Symbol], body: Term, taken: set[Symbol]) ->
         if distributes and (found := _nested(op, outer, factor, taken)) is not None:
             return found[0], t.mul(found[1], other, body.source)
     return None
+
+
+def _pinned(v: Symbol, body: Term, identity: Term) -> Ix | None:
+    """The one value of a variable at which the body is not masked."""
+    guarded = body.op == "where" and body.args[2] is identity
+    tests = [x.index[0] for x in t.conjuncts(body.args[0]) if x.op == "holds" and x.static] if guarded else []
+    lines = (ix.linear_in(x, v) for x in tests if -x in tests)
+    return next((-line[1] for line in lines if line and line[0] == 1), None)
 
 
 def _shifted(

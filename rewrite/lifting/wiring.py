@@ -12,13 +12,13 @@ from hypergraph import index as ix
 from hypergraph import ops
 from hypergraph.graph import Origin
 from hypergraph.index import Atom, Floor, Ix, Symbol
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, walk
 from rewrite.lifting import points
 from rewrite.lifting import terms as t
 from rewrite.lifting.formulas import Formula, Joined
 from rewrite.lifting.layouts import Buffer, View
 from rewrite.lifting.terms import Datum, Term
-from rewrite.lifting.undefined import undefined
+from rewrite.lifting.undefined import cause_of, undefined
 
 _MOST_GARBAGE = 65521
 
@@ -96,7 +96,18 @@ class Wiring:
         every, (body,) = [*variables, *self._axes(term.bound, in_order=True)], term.args
         if term.op != "sum":
             return b.reduce(term.op, self._spread(body, every), range(len(variables), len(every)))
-        return b.contract([self._spread(x, every) for x in _factors(body)], len(term.bound))
+        return b.contract([self._spread(x, every) for x in self._factors(body)], len(term.bound))
+
+    def _factors(self, body: Term) -> Sequence[Term]:
+        """The operands of a contraction. A mask joins a factor that has its axes, so no product is stored."""
+        if body.op == "where" and body.args[2] is t.ZERO and body.args[1].op == "mul":
+            mask, product, _ = body.args
+            for x, other in (product.args, product.args[::-1]):
+                # A zero would not hide memory that nothing wrote.
+                is_defined = other.op == "read" and not any(map(cause_of, walk([self.arrays[other.attribute].wire])))
+                if mask.symbols <= x.symbols and is_defined:
+                    return t.where(mask, x, t.ZERO, body.source), other
+        return body.args if body.op == "mul" else [body]
 
     def _index(self, x: Ix, variables: Sequence[Symbol]) -> Array:
         shape = _shape(variables)
@@ -164,16 +175,6 @@ def _is_affine(x: Ix) -> bool:
     atoms = [a for m, _ in ix.terms_of(x) for a in m]
     plain = all(_is_affine(a.top) if isinstance(a, Floor) else isinstance(a, Symbol) for a in atoms)
     return plain and all(len(m) <= 1 for m, _ in ix.terms_of(x))
-
-
-def _factors(body: Term) -> Sequence[Term]:
-    """The operands of a contraction. A mask joins a factor that has its axes, so that the product is never stored."""
-    if body.op == "where" and body.args[2] is t.ZERO and body.args[1].op == "mul":
-        mask, product, _ = body.args
-        for x, other in (product.args, product.args[::-1]):
-            if mask.symbols <= x.symbols and other.op == "read":
-                return t.where(mask, x, t.ZERO, body.source), other
-    return body.args if body.op == "mul" else [body]
 
 
 def _viewed(x: Array, view: View) -> Array:
