@@ -130,7 +130,7 @@ def _trace(
     notes += done.kernels.notes
     if done.kernels.launches:
         remedy = "Register its wrapper with torch.library.custom_op, which keeps it as a call."
-        unkept.append(("a Triton kernel is read for its values alone, with no gradient", remedy))
+        unkept.append(("Triton kernels are read for their values, and autograd does not see them", remedy))
     for call, kind in backwards:
         name = call.function.__qualname__
         if kind == "other":
@@ -198,7 +198,7 @@ class _Attempt:
         self.watcher = Watcher(self.owner, _Attempt._run.__code__)
         self.watcher.marks_gradients = marks
         self.applications: dict[Hashable, Application] = {}
-        self.kernels = Kernels()
+        self.kernels = Kernels(differentiated=marks)
         self.error: Exception | None = None
         self.uses_flex = False
         self.state = PythonState(model)

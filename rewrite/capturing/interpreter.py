@@ -41,7 +41,7 @@ from rewrite.capturing.sizes import SizeError, Sizes
 from rewrite.capturing.slots import Slot, Step, may_be_shared, recipe_of
 from rewrite.capturing.transcript import Recorder, ambient_autocast
 from rewrite.capturing.writing import written_through
-from rewrite.lifting import UNWRITTEN, undefined
+from rewrite.lifting import UNWRITTEN, cause_of, undefined
 
 _IGNORED = frozenset({"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"})
 _VIEW_OR_COPY = frozenset(["reshape", "reshape_as", "flatten", "ravel", "contiguous"])
@@ -163,7 +163,8 @@ class Interpreter:
         known = self._differentiable
         for wire in walk([root], known.__contains__):
             if wire not in known:
-                flows = wire.op.variable or is_source(wire) or any(known[w] for w in wire.inputs)
+                is_variable = wire.op.variable and not cause_of(wire)
+                flows = is_variable or is_source(wire) or any(known[w] for w in wire.inputs)
                 inexact = is_float(wire.dtype) or "complex" in wire.dtype
                 known[wire] = flows and inexact and wire.op != ops.Map("detach")
         return known[root]

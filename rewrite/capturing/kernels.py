@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from hypergraph import build as b
 from hypergraph.wire import Array
 from rewrite.capturing import private
 from rewrite.capturing.operators.registry import Call, handles
@@ -36,27 +37,35 @@ def _has_kernels() -> bool:
 
 @functools.cache
 def _operator() -> Callable[..., list[Tensor]]:
-    def launch(tensors: list[Tensor], number: int) -> list[Tensor]:
+    def launch(tensors: list[Tensor], number: int, differentiated: bool) -> list[Tensor]:
         return [x.new_empty(x.shape) for x in (tensors[buffer.number] for buffer in _launches[number].written)]
 
-    torch.library.define("rewrite::launch", "(Tensor[] tensors, int number) -> Tensor[]")
+    torch.library.define("rewrite::launch", "(Tensor[] tensors, int number, bool differentiated) -> Tensor[]")
     torch.library.register_fake("rewrite::launch", launch)
     operator: Callable[..., list[Tensor]] = torch.ops.rewrite.launch.default
     return operator
 
 
 @handles("rewrite::launch")
-def _launch(call: Call, tensors: Sequence[Array], number: int) -> list[Array]:
+def _launch(call: Call, tensors: Sequence[Array], number: int, differentiated: bool) -> list[Array]:
+    launch = _launches[number]
     try:
-        return _launches[number].results(tensors, call.context.note, call.context.attribute)
+        results = launch.results(tensors, call.context.note, call.context.attribute)
     except (ValueError, RecursionError) as error:
-        raise Unreadable(f"{_launches[number].source}: its formula could not be made into wires: {error}") from error
+        raise Unreadable(f"{launch.source}: its formula could not be made into wires: {error}") from error
+    if not differentiated:
+        return results
+    # Autograd does not see a kernel. A tensor that one writes to keeps the gradient of what it held before.
+    detach, olds = call.context.detach, [tensors[buffer.number] for buffer in launch.written]
+    pairs = zip(map(detach, results), olds, strict=True)
+    return [new if detach(old) == old else b.add(new, b.sub(old, detach(old))) for new, old in pairs]
 
 
 class Kernels:
     """The launches of one trace. A graph can be made from the trace for as long as they are kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, differentiated: bool = False) -> None:
+        self.differentiated = differentiated
         self.launches: list[Launch] = []
         self._asked: list[str] = []
 
@@ -84,7 +93,8 @@ class Kernels:
         launch = _launches[number := next(_numbers)] = Launch(variants, private.share_storage)
         self.launches.append(launch)
         tensors, launch.tensors = launch.tensors, []
-        for buffer, value in zip(launch.written, _operator()(tensors, number) if launch.written else (), strict=True):
+        values = _operator()(tensors, number, self.differentiated) if launch.written else ()
+        for buffer, value in zip(launch.written, values, strict=True):
             target = tensors[buffer.number]
             base = target if private.base(target) is None else private.base(target)
             # A kernel writes where autograd would not let a torch call, as an optimiser does to a parameter.

@@ -107,7 +107,7 @@ class Watcher(TorchFunctionMode):
                 if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                     # A literal that is made on the meta device would lose its value.
                     return func(*args, **kwargs | {"device": "cpu"}).to("meta")
-                if body := kernels.opened(func):
+                if not self.marks_gradients and (body := kernels.opened(func)):
                     return body(*args, **kwargs)
                 func = for_tracing(func, args)
                 result = replay.call(func, args, kwargs) if replay else func(*args, **kwargs)

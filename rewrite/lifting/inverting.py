@@ -36,6 +36,8 @@ class Inverse:
     address: Ix
     mask: Term
     carry: Callable[[Term], Term]
+    crowded: int | None = None
+    """An address that many instances write, if the variables that are left are not free of the address."""
 
     def changed(self, old: Sequence[Symbol], new: Sequence[Ix], change: Callable[[Term], Term], valid: Term) -> Inverse:
         mask = simplify(t.every([change(self.mask), valid]))
@@ -187,19 +189,25 @@ def _fitter(variables: Sequence[Symbol], used: Values) -> Callable[[Term], Term]
 
 
 def _by_positions(state: Inverse, target: Ix, access: Access) -> Iterator[Inverse]:
-    """One inverse for the first instance that writes at each address, one for the second, and so on."""
+    """One inverse for the first instance that writes at each address, one for the second, and so on.
+
+    If there are many, there is one inverse, whose mask picks them out from among all instances.
+    """
     variables, span = sorted(ix.symbols_of(state.address)), access.buffer.span
     addresses = points.tabulate(t.integer(state.address), variables)
     mask = t.every(x for x in t.conjuncts(state.mask) if x.symbols <= set(variables))
     waiting = np.flatnonzero(points.tabulate(mask, variables) & (addresses >= 0) & (addresses < span))
     if span > points.MOST_POINTS:
         raise Unreadable("its addresses are not affine, and the tensor is too large to go through")
-    for layer in range(_MOST_WRITERS + 1):
-        if not waiting.size:
-            return
+    writers = np.bincount(addresses.flat[waiting], minlength=1)
+    if writers.max() > _MOST_WRITERS:
+        crowded = int(writers.argmax())
+        if span * addresses.size > points.MOST_POINTS:
+            raise Unreadable(f"{writers.max()} lanes or programs write {access.buffer.name}[{crowded}]")
+        yield Inverse(state.variables, 0, t.every([state.mask, t.equal(state.address, target)]), state.carry, crowded)
+        return
+    for layer in range(writers.max()):
         reached, first = np.unique(addresses.flat[waiting], return_index=True)
-        if layer == _MOST_WRITERS:
-            raise Unreadable(f"more than {layer} lanes or programs write {access.buffer.name}[{reached[0]}]")
         columns = []
         for k, column in enumerate([1, *np.unravel_index(waiting[first], addresses.shape)]):
             table = np.zeros(span, np.int64)

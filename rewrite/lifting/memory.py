@@ -127,7 +127,7 @@ class Memory:
         if not t.is_static(self.placed(access).address):
             return [self._scattering(access, target)]
         try:
-            inverses = invert(self.placed(access), target) if buffer.span else []
+            inverses = invert(self._inside(access), target) if buffer.span else []
         except Unreadable as error:
             raise Unreadable(f"{access.source}: {error}") from None
         for inverse in inverses:
@@ -140,6 +140,13 @@ class Memory:
             hit = t.reduce("max", inverse.variables, inverse.mask)
             writers.append(Writer(access, inverse, target, hit, not owners.isdisjoint(inverse.variables)))
         return writers
+
+    def _inside(self, access: Access) -> Access:
+        """Without the instances that miss the tensor, among them those whose offsets have wrapped round."""
+        placed = self.placed(access)
+        wraps = any(monomial and c % 2**32 == 0 for monomial, c in ix.terms_of(placed.address))
+        inside = t.within(placed.address, access.buffer.span) if wraps else TRUE
+        return dataclasses.replace(placed, mask=t.every([placed.mask, inside]))
 
     def _scattering(self, access: Access, target: Ix) -> Writer:
         """An atomic through a loaded index. Every instance counts towards an entry, if it lands there."""
@@ -169,7 +176,9 @@ class Memory:
             value = simplify(value, given(frozenset(), inverse.mask))
         if value.symbols.isdisjoint(inverse.variables):
             return value
-        position = find(self.placed(access).mask) or {}
+        placed = self.placed(access)
+        there = TRUE if inverse.crowded is None else t.equal(placed.address, inverse.crowded)
+        position = find(t.every([placed.mask, there])) or {}
         breach = self._noted(access, position, "where other lanes or programs may write other values")
         return t.where(t.compare("eq", over("max"), over("min")), over("max"), _garbage(breach, value, writer.target))
 

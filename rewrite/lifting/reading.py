@@ -15,7 +15,7 @@ from typing import Any
 
 import triton.language as tl
 
-from rewrite.lifting import loops, sources
+from rewrite.lifting import loops, reductions, sources  # noqa: F401  (`reductions` adds to FUNCTIONS)
 from rewrite.lifting import terms as t
 from rewrite.lifting.blocks import Block, lanes, static
 from rewrite.lifting.errors import Unreadable, Unroll

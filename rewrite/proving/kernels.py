@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
+from hypergraph import ops
+from hypergraph.build import HOLDS
 from hypergraph.deadline import Deadline, OutOfTime
+from hypergraph.dtypes import is_float
 from hypergraph.evaluate import Values
-from hypergraph.wire import walk
+from hypergraph.index import Ix, Shape, nonnegative
+from hypergraph.wire import Array, Wire, walk
 from rewrite.lifting import BREACH, UNDEFINED, cause_of
 from rewrite.proving.gaps import largest
 from rewrite.proving.locating import describe
 from rewrite.proving.points import Run, Undefined
 from rewrite.proving.problem import MOST_EFFORT, Problem
-from rewrite.proving.verdict import Verdict
+from rewrite.proving.verdict import Counterexample, Verdict
 
 _CLOSE = 1e-6
+_MOST_VISITS = 10_000
 
 
 def left_open(problem: Problem, deadline: Deadline) -> Verdict | None:
@@ -28,28 +35,81 @@ def left_open(problem: Problem, deadline: Deadline) -> Verdict | None:
     sides = [[w for w in walk(x.wire for x in graph.results) if cause_of(w)] for graph in graphs]
     if not (leaves := [*sides[0], *sides[1]]):
         return None
-    reason = "the graphs could not be evaluated"
-    sizes = problem.sampler.sizes(3)
+    sizes, reason = problem.sampler.sizes(3), "the graphs could not be evaluated"
     with contextlib.suppress(OutOfTime):
         if problem.effort(sizes) <= MOST_EFFORT and (ordinary := problem.ordinary(sizes, deadline)):
             point, run = ordinary
             for leaf in leaves:
                 for value in _other_values(point.values[leaf]):
-                    entry = _first_change(problem, run, Run(point.with_values({leaf: value}), deadline))
-                    if entry is not None:
-                        where = describe(graphs, [graph.results[entry[0]].wire for graph in graphs])
-                        finding = f"That reaches {problem.result_name(entry[0])} at {entry[1]}."
-                        example = problem.counterexample(point, where, deadline, finding=finding)
-                        return Verdict(
-                            "different", f"a result is not defined: {cause_of(leaf)}", counterexample=example
+                    if entry := _first_change(problem, run, Run(point.with_values({leaf: value}), deadline)):
+                        return _different(
+                            problem, leaf, *entry, partial(problem.counterexample, point, deadline=deadline)
                         )
             if set(sides[0]).isdisjoint(sides[1]):
                 return None
             reason = "both sides have it"
+    for number, x in enumerate(problem.results):
+        for corner in _corners(x.shape):
+            if found := _undefined_at(x.wire, x.at(corner)):
+                given = problem.sides[0].graph, problem.sides[1].graph
+                states = (side.state for side in problem.sides)
+                example = partial(Counterexample, problem.call.args, problem.call.kwargs or {}, *states, graphs=given)
+                return _different(problem, found, number % len(problem.left.results), corner, example)
     if all(w.dtype == "bool" and not w.shape for w in leaves) and set(sides[0]).isdisjoint(sides[1]):
         return None  # These are an autotuner's choices, which a proof covers one by one.
     causes = "".join(f"\n  {cause_of(w)}" for w in dict.fromkeys(leaves))
     return Verdict("unknown", f"a result may depend on the following, and {reason}:{causes}")
+
+
+def _different(
+    problem: Problem, leaf: Wire, result: int, entry: Sequence[Ix], example: Callable[..., Counterexample]
+) -> Verdict:
+    graphs = problem.left, problem.right
+    where = describe(graphs, [graph.results[result].wire for graph in graphs])
+    found = example(where=where, finding=f"That reaches {problem.result_name(result)} at {list(entry)}.")
+    return Verdict("different", f"a result is not defined: {cause_of(leaf)}", counterexample=found)
+
+
+def _corners(shape: Shape) -> list[Shape]:
+    """The last entry and the first. Offsets overflow, and tiles are ragged, at the far end."""
+    return list(dict.fromkeys([tuple(n - 1 for n in shape), (0,) * len(shape)])) if 0 not in shape else []
+
+
+def _undefined_at(root: Wire, entry: Shape) -> Wire | None:
+    """An undefined leaf that certainly enters one entry of a wire. It needs no values, so it works at any size."""
+    pending, seen = [(root, entry)], set()
+    while pending and len(seen) < _MOST_VISITS:
+        wire, at = place = pending.pop()
+        if place in seen or not is_float(wire.dtype):
+            continue
+        seen.add(place)
+        if cause_of(wire):
+            return wire
+        operands, batch = wire.operands, at[: wire.degree]
+        if wire.op == ops.Map("where"):
+            truth = _truth(operands[0], at)
+            pending += [] if truth is None else [(x.wire, x.at(at)) for x in [operands[1 if truth else 2]]]
+        elif isinstance(wire.op, ops.Concat):
+            starts = itertools.accumulate((x.shape[-1] for x in operands), initial=0)
+            offsets = ((x, at[-1] - start) for x, start in zip(operands, starts, strict=False))
+            pending += [
+                (x.wire, x.at((*batch, k))) for x, k in offsets if nonnegative(k) and nonnegative(x.shape[-1] - 1 - k)
+            ]
+        elif isinstance(wire.op, ops.Map | ops.Cast | ops.Contract | ops.Reduce):
+            pending += [(x.wire, x.at(batch + inner)) for x in operands for inner in _corners(x.shape[wire.degree :])]
+    return None
+
+
+def _truth(mask: Array, entry: Shape) -> bool | None:
+    """One entry of a mask, if positions alone decide it."""
+    at = mask.at(entry)
+    if mask.wire is HOLDS and isinstance(at[0], int):
+        return at[0] >= 0
+    if mask.wire.op in (ops.Map("and"), ops.Map("or")) and None not in (
+        parts := [_truth(x, at) for x in mask.wire.operands]
+    ):
+        return all(parts) if mask.wire.op.label == "and" else any(parts)
+    return None
 
 
 def _other_values(values: Values) -> Iterator[Values]:

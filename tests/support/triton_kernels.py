@@ -404,3 +404,18 @@ def partial_sums(x):
     partial = x.new_empty(3, x.shape[1])
     column_sums_kernel[(3,)](x, partial, *x.shape, triton.cdiv(len(x), 3), BLOCK=8)
     return partial.sum(0)
+
+
+@triton.jit
+def index_add_kernel(ids, src, out, tokens, width, BT: tl.constexpr, BW: tl.constexpr):
+    token, col = tl.program_id(0) * BT + tl.arange(0, BT), tl.arange(0, BW)[None, :]
+    live = (token < tokens)[:, None] & (col < width)
+    row = tl.load(ids + token, mask=token < tokens, other=0)
+    tl.atomic_add(out + row[:, None] * width + col, tl.load(src + token[:, None] * width + col, mask=live), mask=live)
+
+
+@case(lambda ids, x: x.new_zeros(5, 6).index_add(0, ids, x), lambda: torch.randint(5, (10,)), (10, 6))
+def index_add(ids, x):
+    out = x.new_zeros(5, x.shape[1])
+    index_add_kernel[(triton.cdiv(len(x), 4),)](ids, x, out, *x.shape, BT=4, BW=8)
+    return out

@@ -31,6 +31,8 @@ def rows_kernel(src, dst, width, FAULT: tl.constexpr):
     y = x + tl.sum(x)
     if FAULT == "overlap":
         tl.store(dst + at, y, mask=at < 2 * width)
+    elif FAULT == "crowded":
+        tl.store(dst + tl.where(col < 3, 0, at), y, mask=live)
     elif FAULT == "unwritten":
         tl.store(dst + at, y, mask=col < width - 1)
     else:
@@ -88,6 +90,7 @@ def test_a_counterexample_replays_in_the_interpreter():
         ("unwritten", "writes dst[5], which is entry [0, 5]"),
         ("race", "program (1, 0, 0) reads dst[0], which program (0, 0, 0) writes"),
         ("one address", "writes dst[0]"),
+        ("crowded", "writes dst[0], where other lanes or programs may write other values"),
         ("overflow", "program (1, 0, 0) reads src[-4294967290], since its offset overflows int32"),
     ],
 )
@@ -95,6 +98,12 @@ def test_a_breach_that_reaches_the_result_is_a_difference(fault, text):
     verdict = rewrite.prove(reference, rows(fault), (X,))
     assert verdict.status == "different" and line_after(fault) in verdict.reason and text in verdict.reason, verdict
     assert not verdict.counterexample.right_state and not verdict.unmatched
+
+
+def test_an_overflow_is_found_in_tensors_too_large_to_evaluate():
+    verdict = rewrite.prove(reference, rows(""), (torch.empty(360_000_000, 6, device="meta"),))
+    assert verdict.status == "different" and "test_faults.py" in verdict.reason
+    assert any("overflows int32" in line for line in verdict.warnings), verdict
 
 
 def test_a_kernel_with_an_undefined_result_does_not_equal_itself():

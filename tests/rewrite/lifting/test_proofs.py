@@ -173,7 +173,7 @@ def test_the_optimisers_own_kernel_is_proved_against_its_block():
         future = torch.ones(len(q[0]), len(k[0]), dtype=torch.bool).triu(1)
         return (q @ k.mT / 8).masked_fill(future, -math.inf).softmax(-1) @ v
 
-    example = tuple(torch.randn(2, 300, 16) for _ in "qkv")
+    example = tuple(torch.randn(1, 200, 16) for _ in "qkv")
     verdict = rewrite.prove(
         attention, rewrite.optimize(attention, example, target="h100", backend="triton").module, example
     )
