@@ -68,7 +68,8 @@ def intercepting(launch: Callable[[Sequence[Variant]], None]) -> Iterator[list[s
 
 
 def _subclasses(base: type) -> list[Any]:
-    return [found for child in base.__subclasses__() for found in (child, *_subclasses(child))]
+    children: list[type] = base.__subclasses__()
+    return [found for child in children for found in (child, *_subclasses(child))]
 
 
 def _variants(

@@ -116,8 +116,8 @@ def _regrouped(state: Inverse) -> Inverse | None:
                 both = state.fresh(low.name, t.extent(high) * count)
                 return state.substituted({high: both // count, low: both % count}, [both])
         for v, slope in slopes.items():
-            count = ix.exact_quotient(atom.bottom, slope)
-            if isinstance(count, int) and 1 < count < t.extent(v):
+            period = ix.exact_quotient(atom.bottom, slope)
+            if isinstance(period, int) and 1 < (count := period) < t.extent(v):
                 upper, lower = state.fresh(f"{v.name}/", -(-t.extent(v) // count)), state.fresh(f"{v.name}%", count)
                 return state.substituted({v: upper * count + lower}, [upper, lower])
     return None
@@ -172,7 +172,8 @@ def _fitter(variables: Sequence[Symbol], used: Values) -> Callable[[Term], Term]
             (m, c) for m, c in ix.terms_of(x) if all(a.symbols <= set(variables) and t.is_static(a.ix) for a in m)
         )
         found = points.tabulate(t.integer(own), variables)[used]
-        *slopes, constant = map(int, np.round(np.linalg.lstsq(positions, found, rcond=None)[0]))
+        solution: Values = np.linalg.lstsq(positions, found, rcond=None)[0]
+        *slopes, constant = (round(float(c)) for c in solution)
         if (positions @ [*slopes, constant] == found).all():
             return sum((c * v.ix for c, v in zip(slopes, variables, strict=True)), constant) + t.map_atoms(
                 x - own, atom
@@ -209,7 +210,7 @@ def _by_positions(state: Inverse, target: Ix, access: Access) -> Iterator[Invers
     for layer in range(writers.max()):
         reached, first = np.unique(addresses.flat[waiting], return_index=True)
         columns = []
-        for k, column in enumerate([1, *np.unravel_index(waiting[first], addresses.shape)]):
+        for k, column in enumerate((np.ones_like(first), *np.unravel_index(waiting[first], addresses.shape))):
             table = np.zeros(span, np.int64)
             table[reached] = column
             columns.append(Table(f"{access}.{layer}.{k}", table).at(target))

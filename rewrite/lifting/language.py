@@ -47,7 +47,8 @@ class Range:
 
 @defines("range")
 def loop_range(p: Program, arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **hints: Any) -> Range:
-    return Range(*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step)
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    return Range(start, stop, 1 if step is None else step)
 
 
 @defines("static_range")

@@ -126,8 +126,7 @@ class Launch:
             return False
         if max(math.prod(one.shape), math.prod(other.shape)) > points.MOST_POINTS:
             return True
-        first, second = (np.asarray(x.start + x.address(np.indices(x.shape, sparse=True))) for x in (one, other))
-        return bool(np.isin(first, second).any())
+        return bool(np.isin(_addresses(one), _addresses(other)).any())
 
     def results(
         self, operands: Sequence[Array], note: Callable[[str], None], attribute: Callable[[Array, Origin], None]
@@ -135,8 +134,8 @@ class Launch:
         """The new values of the written tensors. Configurations that give other wires are chosen among by a leaf."""
         for buffer, stand_in in self.stand_ins.items():
             if _leaves(operands[buffer.number]) != _leaves(operands[stand_in.number]):
-                names = f"{buffer.name} and {stand_in.name}"
-                raise Unreadable(f"{self.source}: {names} share memory only in the example. Give it separate tensors")
+                pair = f"{buffer.name} and {stand_in.name}"
+                raise Unreadable(f"{self.source}: {pair} share memory only in the example. Give it separate tensors")
         outcomes: dict[tuple[Array, ...], list[str]] = {}
         for settings, lifted in self.lifted.items():
             arrays = dict(zip(self.buffers, operands, strict=True))
@@ -154,8 +153,8 @@ class Launch:
             outcomes.setdefault(tuple(new), []).append(settings)
         (first, usual), *others = outcomes.items()
         results = list(first)
-        for values, settings in others:
-            cause = f"the autotuner of {self.name} may choose {settings[0]} or {usual[0]}, and the choice matters"
+        for values, names in others:
+            cause = f"the autotuner of {self.name} may choose {names[0]} or {usual[0]}, and the choice matters"
             chosen = undefined(f"{os.path.basename(self.source)}: {cause}", (), "bool")
             results = [x if x == y else b.where(chosen, x, y) for x, y in zip(values, results, strict=True)]
         return results
@@ -173,6 +172,11 @@ class Launch:
 
 def _is_unwritten(x: Array) -> bool:
     return (cause_of(x.wire) or "").startswith(UNWRITTEN)
+
+
+def _addresses(x: Buffer) -> points.Values:
+    position = [t.variable(f"o{k}", n) for k, n in enumerate(x.shape)]
+    return points.tabulate(t.integer(x.start + x.address(position)), t.variables_of(position))
 
 
 def _same_entries(one: Buffer, other: Buffer) -> bool:

@@ -112,8 +112,8 @@ def _operand(reduction: str, term: Term, carry: Carry) -> Term | None:
     if term is carry.stand_in:
         return t.identity(reduction, term.kind)
     if term.kind == "int" and reduction == "sum":
-        g = t.integer(term.ix - carry.stand_in.ix)
-        return None if carry in _carries_in(g) else g
+        stride = t.integer(term.ix - carry.stand_in.ix)
+        return None if carry in _carries_in(stride) else stride
     if term.op == "where" and carry not in _carries_in(term.args[0]):
         yes, no = (_operand(reduction, x, carry) for x in term.args[1:])
         return yes and no and t.where(term.args[0], yes, no, term.source)

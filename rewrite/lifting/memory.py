@@ -184,7 +184,8 @@ class Memory:
 
     def _races(self, access: Access) -> list[tuple[Writer, Breach | None]]:
         """The stores that touch what an access does, each with the breach if they are another program's."""
-        placed, found = self.placed(access), []
+        placed = self.placed(access)
+        found: list[tuple[Writer, Breach | None]] = []
         stores = [x for x in self.writes(access.buffer) if x.kind == "store" and x is not access]
         for writer in (w for x in stores for w in self._writers(x)):
             inside = t.within(placed.address, access.buffer.span)

@@ -384,7 +384,8 @@ class Reader:
 
     def _logic(self, node: ast.BoolOp) -> Any:
         """Constants cut it short, as in Python. Blocks are all worked out, and joined entry by entry."""
-        conjunction, blocks, value = isinstance(node.op, ast.And), [], None
+        conjunction, value = isinstance(node.op, ast.And), None
+        blocks: list[Any] = []
         for part in node.values:
             if isinstance(value := self.value(part), Block):
                 blocks.append(self.p.cast(value, tl.int1))

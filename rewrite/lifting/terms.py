@@ -169,7 +169,7 @@ def integer(x: Ix) -> Term:
 
 
 def number(value: Exact | int) -> Term:
-    if isinstance(value, Irrational) and (value.root, value.pi, value.ln2) == (1, 0, 0):
+    if isinstance(value, Irrational) and value == Irrational(value.ratio):
         value = value.ratio
     exact = Fraction(value) if isinstance(value, int) else math.nan if value != value else value
     return node("constant", "float", attribute=exact)
@@ -197,7 +197,7 @@ def holds(x: Ix) -> Term:
         if isinstance(atom, Datum) and atom.term.static and atom.term.op in ("minimum", "maximum", "where"):
             cases = [holds(x + c * (y.ix - atom.ix)) for y in atom.term.args[-2:]]
             if atom.term.op == "where":
-                return where(atom.term.args[0], *cases)
+                return where(atom.term.args[0], cases[0], cases[1])
             return every(cases) if (atom.term.op == "minimum") == (c > 0) else some(cases)
     return node("holds", "bool", index=[x])
 

@@ -52,7 +52,7 @@ def left_open(problem: Problem, deadline: Deadline) -> Verdict | None:
         for corner in _corners(x.shape):
             if found := _undefined_at(x.wire, x.at(corner)):
                 given = problem.sides[0].graph, problem.sides[1].graph
-                states = (side.state for side in problem.sides)
+                states = problem.sides[0].state, problem.sides[1].state
                 example = partial(Counterexample, problem.call.args, problem.call.kwargs or {}, *states, graphs=given)
                 return _different(problem, found, number % len(problem.left.results), corner, example)
     if all(w.dtype == "bool" and not w.shape for w in leaves) and set(sides[0]).isdisjoint(sides[1]):
@@ -77,7 +77,8 @@ def _corners(shape: Shape) -> list[Shape]:
 
 def _undefined_at(root: Wire, entry: Shape) -> Wire | None:
     """An undefined leaf that certainly enters one entry of a wire. It needs no values, so it works at any size."""
-    pending, seen = [(root, entry)], set()
+    pending = [(root, entry)]
+    seen: set[tuple[Wire, Shape]] = set()
     while pending and len(seen) < _MOST_VISITS:
         wire, at = place = pending.pop()
         if place in seen or not is_float(wire.dtype):
