@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
@@ -13,11 +14,11 @@ from hypergraph.broadcast import finest
 from hypergraph.definitions import CONVOLUTIONS
 from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.graph import Hypergraph
-from hypergraph.index import Ix, Symbol, axis, linear_in, nonnegative, product, symbols_of
+from hypergraph.index import Ix, Shape, Symbol, axis, linear_in, nonnegative, product, symbols_of
 from hypergraph.passes.users import users
 from hypergraph.signs import ANY
 from hypergraph.wire import Array, Wire, walk
-from rules.definedness import domain_of, may_be_undefined, with_nan_comparisons
+from rules.definedness import domain_of, is_comparison, may_be_undefined, with_nan_comparisons
 from rules.masks import read_masks
 from rules.signs import SignAnalysis
 
@@ -38,7 +39,8 @@ def read(graph: Hypergraph, empty_rows: bool = False, fills: Collection[Fraction
         if wire.op == ops.Map("where") and wire not in peeking and any(map(_is_nan, wire.operands[1:])):
             notes.append(f"{graph.origin(wire).shareable} is defined: it never selects its NaN")
     plain = graph.rebuild(lambda wire, operands: (_sealed if wire in peeking else _plain)(wire, operands))
-    plain = with_nan_comparisons(plain, needed(plain))
+    if any(is_comparison(w) and is_float(w.operands[0].dtype) for w in plain.wires):
+        plain = with_nan_comparisons(plain, needed(plain))
     updates = tuple((real(target), value) for target, value in plain.updates)
     return dataclasses.replace(plain, inputs=tuple(map(real, graph.inputs)), updates=updates), notes
 
@@ -172,7 +174,13 @@ def is_injective(x: Array) -> bool:
 
 def covers(x: Array) -> bool:
     """Whether an array certainly reads every entry of its wire: its axes spell the positions out as digits."""
-    x = finest(x)
+    return _covers(x.index, x.shape, x.wire.shape)
+
+
+@functools.lru_cache(1 << 12)
+def _covers(index: Shape, shape: Shape, whole: Shape) -> bool:
+    """Layers repeat their reindexings, so the answer is kept for any wire of that shape."""
+    x = finest(Array(b.argument(0, whole).wire, index, shape))
     used: set[Symbol] = set()
     extents = {axis(k, n): n for k, n in enumerate(x.shape)}
     for part, size in zip(x.index, x.wire.shape, strict=True):

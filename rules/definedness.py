@@ -160,7 +160,7 @@ def with_nan_comparisons(graph: Hypergraph, needed: Collection[Wire]) -> Hypergr
             return None
         return b.pointwise("and", b.pointwise(wire.op.label, *operands), b.pointwise("not", nan))
 
-    return graph.rebuild(compared) if any(map(is_comparison, graph.wires)) else graph
+    return graph.rebuild(compared)
 
 
 def _nan_at(wire: Wire, operands: list[Array | None], signs: SignAnalysis) -> Array | None:
