@@ -103,8 +103,8 @@ class Streamer(Passes):
             body = [self._nested(x) for x in body]
         made = scan(body, [*map(puller.read, outputs)])
         results, ridden = dict(zip(wires, made, strict=False)), []
-        for (rider, k), claim, x in zip(riders.items(), joined, made[len(wires) :], strict=True):
-            back = b.materialise(claim.array.move(0, k))
+        for (rider, k), whole, x in zip(riders.items(), joined, made[len(wires) :], strict=True):
+            back = b.materialise(whole.array.move(0, k))
             derivation.steps.append(Lemma("symmetry: axis order", rider, back, frozenset([rider])))
             ridden.append(b.materialise(x.move(0, k)))
         change = {name: results[peak].wire for name, peak in group.stabilisers.items()}

@@ -63,7 +63,7 @@ def two_way_loops(roots: Sequence[Wire], costs: CostModel, signs: SignAnalysis, 
             continue
         done |= large
         first, second = by_axes
-        found = []
+        found: list[TwoWay] = []
         for across, down in ((first, second), (second, first)):
             riders = _riders(by_axes[across], across - down)
             if riders and downstream(wires, by_axes[down].keys()).isdisjoint(riders):

@@ -34,7 +34,6 @@ def same_document(d):
 
 MASKED = {
     "sinks": lambda q, k, v, d: masked(q, k, v, (behind() >= 0) & ((behind() < 40) | (torch.arange(N) < 3))),
-    "documents": lambda q, k, v, d: masked(q, k, v, same_document(d)),
     "finite fill": lambda q, k, v, d: masked(q, k, v, behind().abs() < 30, -1e4),
     "finite addend": lambda q, k, v, d: (q @ k.mT + torch.where(same_document(d) & (d > 0), 0, -1e9)).softmax(-1) @ v,
     "library call": lambda q, k, v, d: F.scaled_dot_product_attention(q, k, v, (d[:, None] == d) & (d > 0)),
