@@ -92,7 +92,7 @@ def _solved_in_halves(half: _Level, whole: _Level, slot: int, tables: frozenset[
     blocks, pair, state = half.blocks[slot], whole.fold.op.start.ix, whole.fold.carries
     own, joint = half.steps[slot], whole.steps[slot]
     assert own.wanted and own.solved and joint.wanted and joint.solved and blocks.feedback and blocks.feedback.feedback
-    wanted, solved = [], []
+    wanted, solved = list[Array](), list[Array]()
     for block in (2 * pair, 2 * pair + 1):
         arrays = [own.wanted, own.solved, *half.fold.following]
         x, y, *after = instances(arrays, {half.fold.op.start: block}, half.fold.holding(state))

@@ -156,7 +156,7 @@ class LinearStep:
         carry, following = self.loop.carries[slot], self.loop.following[slot]
         if not is_float(carry.dtype):
             raise NoLaw(f"its state is {carry.dtype}")
-        if self._owners.get(following.wire) != {slot}:
+        if self._owners.get(following.wire) != frozenset([slot]):
             raise NoLaw("its step mixes two states, or does not read the one that it replaces")
         terms = self._expanded(following, {carry.wire}, opens=True)
         stops = {carry.wire, following.wire} if following.is_whole else {carry.wire}

@@ -71,7 +71,7 @@ class MaskedSum:
         if op == ops.Map("exp") and (exponent := self._unmasked(inlined(x)[0], -math.inf)):
             return [b.pointwise("exp", exponent)]
         shown = self._unmasked(x, 0) if op == ops.Map("where") else None
-        return shown and [shown]
+        return [shown] if shown else None
 
     def _unmasked(self, x: Array, fill: float) -> Array | None:
         """What `x` holds under the mask, if it holds `fill` elsewhere."""
@@ -83,8 +83,8 @@ class MaskedSum:
         if x.wire.op == ops.Map("add") and fill == -math.inf:
             terms = inlined(x)
             for k, term in enumerate(terms):
-                if shown := self._unmasked(term, fill):
-                    return b.add(*terms[:k], shown, *terms[k + 1 :])
+                if rest := self._unmasked(term, fill):
+                    return b.add(*terms[:k], rest, *terms[k + 1 :])
         return None
 
     def _is_mask(self, x: Array) -> bool:
