@@ -103,3 +103,22 @@ def _recurrent(
     stacked = [b.concat([last[slot].insert(0) for last in ends], 0) for slot in range(len(starts))]
     stacked = [last.reshape(kind.shape) for last, kind in zip(stacked, call.types[1:], strict=True)]
     return [x.move(0, 1) if batch_first else x, *stacked]
+
+
+@handles(" ".join(f"{name}_cell" for name in _CELLS))
+def _cell(
+    call: Call,
+    x: Array,
+    first: Array | list[Array],
+    of_input: Array,
+    of_state: Array,
+    input_bias: Array | None,
+    state_bias: Array | None,
+) -> Array | list[Array]:
+    """One step. torch's own spelling would have to be traced anew at each step of a loop."""
+    state = first if isinstance(first, list) else [first]
+    operands = (x, *state, of_input, of_state, input_bias, state_bias)
+    require({y.dtype for y in operands if y} == {kind.dtype for kind in call.types} == {call.dtype})
+    given, recalled = _linear(x, of_input, input_bias), _linear(state[0], of_state, state_bias)
+    following = _CELLS[call.name.removesuffix("_cell")](given, recalled, state)
+    return following if isinstance(first, list) else following[0]
