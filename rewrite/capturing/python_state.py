@@ -12,7 +12,7 @@ import gc
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -44,6 +44,9 @@ class PythonState:
     def __init__(self, model: object) -> None:
         self._saved = [_generator(random, "random"), _generator(np.random, "numpy.random")]
         self._caches: list[Any] = []
+        self._named = {"forward", "__call__", "__getitem__", "__getattr__"}
+        """The names in the code that has been reached. No other member of a class can run."""
+        self._unnamed: dict[str, list[tuple[str, Any]]] = collections.defaultdict(list)
         seen: dict[int, object] = {}
         pending = collections.deque([("", model)])
         while pending:
@@ -99,11 +102,15 @@ class PythonState:
                 return [(name, thing.__wrapped__)]
             case type() if _is_the_models(thing.__module__):
                 self._saved.append(_class(thing))
-                members = [(f"{thing.__name__}.{key}", x) for key, x in vars(thing).items() if _runs_in_a_call(key)]
-                return [*members, (name, thing.__bases__)]
+                for key, member in vars(thing).items():
+                    self._unnamed[key].append((f"{thing.__name__}.{key}", member))
+                return [*self._members(vars(thing).keys() & self._named), (name, thing.__bases__)]
             case _ if isinstance(thing, nn.Module | SimpleNamespace) or _is_the_models(type(thing).__module__):
                 return self._attributes(name, thing)
         return []
+
+    def _members(self, names: Iterable[str]) -> list[tuple[str, Any]]:
+        return [member for name in sorted(names) for member in self._unnamed.pop(name, ())]
 
     def _attributes(self, name: str, owner: object) -> list[tuple[str, Any]]:
         attributes = getattr(owner, "__dict__", {})
@@ -121,6 +128,8 @@ class PythonState:
         reached: list[tuple[str, Any]] = [*zip(code.co_freevars, function.__closure__ or (), strict=True)]
         reached.append((f"the default arguments of {function.__name__}", function.__defaults__))
         names = _names(code)
+        reached += self._members(names - self._named)
+        self._named |= names
         spaces = [function.__globals__]
         for name in names & function.__globals__.keys():
             if isinstance(module := function.__globals__[name], ModuleType) and _is_the_models(module.__name__):
@@ -137,14 +146,11 @@ def _is_the_models(module: object) -> bool:
     return name.partition(".")[0] not in _NOT_THE_MODELS and not is_ours
 
 
-def _runs_in_a_call(member: str) -> bool:
-    return member in ("__call__", "__getitem__") or not member.startswith("__")
-
-
 @functools.lru_cache(1 << 12)
 def _names(code: CodeType) -> frozenset[str]:
     inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(code.co_names).union(*inner)
+    # A string may be given to `getattr`.
+    return frozenset(code.co_names).union(*inner, (x for x in code.co_consts if isinstance(x, str)))
 
 
 def _dotted(owner: str, name: str) -> str:
@@ -163,7 +169,10 @@ def _entries(entries: dict[Any, Any], name_of: Callable[[Any], str | None]) -> _
     before = dict(dict.items(entries))
 
     def keys() -> list[Any]:
-        return _differing(before, dict(dict.items(entries))) if before or entries else []
+        is_untouched = len(before) == len(entries) and all(
+            dict.get(entries, k, _ABSENT) is x for k, x in before.items()
+        )
+        return [] if is_untouched else _differing(before, dict(dict.items(entries)))
 
     def restore() -> None:
         for key in keys():
