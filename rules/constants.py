@@ -26,6 +26,8 @@ EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float
 _MOST_ENTRIES = 1 << 25
 _COARSEST = 2.0**-6
 """However badly a formula rounds, two constants are apart if they differ by more than this share of their size."""
+_LOUDEST = 4.0
+"""The largest amplitude that a wave is credited with. A larger entry may be a mask's fill, which excuses no other."""
 
 
 def is_constant(wire: Wire) -> bool:
@@ -76,7 +78,8 @@ class RoundingBounds(Interpreter[Values]):
         # The error of a wave grows with its angle, and so with the position along the table's longest axis.
         is_matrix = sum(n > 1 for n in values.shape) > 1
         position = np.indices(values.shape, sparse=True)[int(np.argmax(values.shape))] if is_matrix else 0
-        return np.asarray(relative + (2 + position) * EPSILON[wire.dtype] * np.abs(finite).max())
+        amplitude = min(np.abs(finite).max(), _LOUDEST)
+        return np.asarray(relative + (2 + position) * EPSILON[wire.dtype] * amplitude)
 
     def on_contract(self, wire: Wire, op: ops.Op) -> Values:
         sizes = [np.abs(self.exact.read(x)) for x in wire.operands]

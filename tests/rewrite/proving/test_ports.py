@@ -131,6 +131,13 @@ def test_the_checker_compares_the_constants_itself():
         rewrite.check(dataclasses.replace(proof, constants=((wire, x.narrow(0, 3, 4, -1)), *rest)))
 
 
+def test_a_fill_in_a_table_does_not_excuse_a_difference_in_its_other_entries():
+    table = X.masked_fill(STEPS[:, None] < STEPS[:3], -1e9)
+    shifted = table + (STEPS[:, None] == 3) * STEPS[:3]
+    sides = (lambda x, at: (x + table[at]).softmax(-1)), (lambda x, at: (x + shifted[at]).softmax(-1))
+    assert rewrite.prove(*sides, (X, STEPS % 3)).status == "different"
+
+
 def test_a_finite_fill_under_padding_is_an_assumption():
     verdict = decided(padded(-1e9))
     assert verdict and any("-1e+09 is read as −∞" in line for line in verdict.assumptions)
