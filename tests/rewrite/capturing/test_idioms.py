@@ -69,6 +69,26 @@ def test_a_loop_over_the_experts_that_were_chosen():
             capture(model, (X,))
 
 
+def by_turn(x, hit=lambda counts: counts > 0, order=None, stride=0):
+    chosen, out, turn = (x > 0).T, torch.zeros_like(x), 0
+    experts = hit(chosen.sum(-1)).nonzero()
+    for expert in order(experts) if order else experts:
+        (rows,) = torch.where(chosen[expert[0]])
+        out.index_add_(0, rows, x[rows] + turn)
+        turn += stride
+    return out
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"hit": lambda counts: counts > 1}, "count is zero"), ({"order": enumerate}, "zip"), ({"stride": 1}, "turn")],
+)
+def test_a_loop_over_experts_is_refused_if_the_skipped_steps_would_matter(options, reason):
+    capture(by_turn, (X,))
+    with pytest.raises(RewriteError, match=reason):
+        capture(lambda x: by_turn(x, **options), (X,))
+
+
 def pruned(m, x):
     m.w.data *= m.w.data > 0
     m.w.data = m.w.data.clamp(max=0.5)
