@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hypergraph import build as b
+from hypergraph import ops
 from hypergraph.dtypes import is_float
 from hypergraph.graph import Hypergraph
 from hypergraph.passes.transform import substituted
@@ -19,6 +20,8 @@ _FUNCTION = """\
 # The function's arguments are the inputs and then these weights. The backward pass reads those in READ, and gives
 # the gradients of those in DERIVED.
 ARGUMENTS, READ, DERIVED = {names}, {read}, {derived}
+# For each result, the arguments that its gradient reaches.
+FOLLOWS = {follows}
 
 
 def forward(weights, *inputs):
@@ -40,19 +43,30 @@ class Differentiated(torch.autograd.Function):
         returned = {{y.untyped_storage().data_ptr() for y in results}}
         saved = [x.clone() if x.untyped_storage().data_ptr() in returned else x for x in saved]
         ctx.save_for_backward(*(tensors[k] for k in READ), *saved)
-        return tuple(y.detach() for y in results)
+        results = tuple(y.detach() for y in results)
+        fixed = [y for y, places in zip(results, FOLLOWS) if not any(ctx.needs_input_grad[k] for k in places)]
+        ctx.mark_non_differentiable(*fixed)
+        ctx.set_materialize_grads(False)
+        ctx.types = [(y.shape, y.dtype, y.device) for y in results]
+        return results
 
     @staticmethod
     def backward(ctx, *cotangents):
         if torch.is_grad_enabled():
             raise RuntimeError("a form made with backward=True has no second derivative. Make it without.")
+        # An optimiser passes over a weight with no gradient, but decays one whose gradient is zero.
+        reached = {{k for g, places in zip(cotangents, FOLLOWS) if g is not None for k in places}}
+        cotangents = [
+            torch.zeros(shape, dtype=dtype, device=device) if g is None else g
+            for g, (shape, dtype, device) in zip(cotangents, ctx.types)
+        ]
         held = ctx.saved_tensors
         weights = {{ARGUMENTS[k - {inputs}]: x for k, x in zip(READ, held) if k >= {inputs}}}
         inputs = [x for k, x in zip(READ, held) if k < {inputs}]
         with torch.autocast(held[0].device.type if held else "cpu", enabled=False):
             found = backward_pass(weights, *inputs, *held[len(READ) :], *(cotangents[k] for k in {floats}))
         gradients = dict(zip(DERIVED, found if isinstance(found, tuple) else (found,)))
-        return tuple(gradients.get(k) for k in range(len(ctx.needs_input_grad)))"""
+        return tuple(gradients.get(k) if k in reached else None for k in range(len(ctx.needs_input_grad)))"""
 
 
 class Passes(NamedTuple):
@@ -92,8 +106,22 @@ def reads_what_is_written(passes: Passes) -> bool:
     return not written.isdisjoint([*passes.read, *walk(x.wire for x in passes.backward.outputs)])
 
 
+def followed_sources(graph: Hypergraph, sources: Sequence[Wire]) -> list[list[Wire]]:
+    """For each output, the sources that autograd would reach from it."""
+
+    def stops(wire: Wire) -> bool:
+        return wire.op == ops.Map("detach") or not (is_float(wire.dtype) or "complex" in wire.dtype)
+
+    cones = (set(walk([x.wire], stops)) for x in graph.outputs)
+    return [[source for source in sources if source in cone] for cone in cones]
+
+
 def with_backward(
-    plain: Lowered, passes: Passes, sources: Sequence[Wire], lowered: Callable[[Hypergraph], Lowered]
+    plain: Lowered,
+    passes: Passes,
+    sources: Sequence[Wire],
+    follows: Sequence[Sequence[Wire]],
+    lowered: Callable[[Hypergraph], Lowered],
 ) -> Lowered:
     """`plain` runs where no gradient is asked for, or one that is not among those of `sources`."""
     parts = [plain, lowered(passes.forward), lowered(passes.backward)]
@@ -110,6 +138,7 @@ def with_backward(
         names=tupled(map(quoted, names)),
         read=tuple(read),
         derived=tuple(map(place, sources)),
+        follows=tuple(tuple(map(place, own)) for own in follows),
         inputs=len(inputs),
         outputs=len(outputs),
         floats=tuple(k for k, x in enumerate(outputs) if is_float(x.dtype)),

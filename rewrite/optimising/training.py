@@ -19,7 +19,7 @@ from rewrite.capturing import state_of
 from rewrite.capturing.gradients import without_marks
 from rewrite.lowering import Lowered, lower
 from rewrite.lowering.module import load
-from rewrite.lowering.training import passes_of, reads_what_is_written, with_backward
+from rewrite.lowering.training import followed_sources, passes_of, reads_what_is_written, with_backward
 from rewrite.optimising.cost import duration
 from rewrite.optimising.form import Form
 from rewrite.optimising.measuring import obstacle, seconds_per_call
@@ -89,7 +89,7 @@ def as_drop_in(joint: Form, plain: Form, forward: Optimiser, sources: Sequence[W
     def lowered(to_run: bool) -> Lowered:
         backend = forward.running_backend if to_run else joint.backend
         write = functools.partial(lower, backend=backend, target=forward.costs.target)
-        return with_backward(plain._lower(to_run), passes, sources, write)
+        return with_backward(plain._lower(to_run), passes, sources, followed_sources(forward.graph, sources), write)
 
     saved = len(passes.forward.outputs) - len(forward.graph.outputs)
     note = f"the backward pass is derived, and the proof covers it; the forward pass saves {saved} arrays for it"

@@ -126,3 +126,22 @@ def test_the_compile_backend_derives_the_backward_pass():
         found = torch.compile(loss, backend="rewrite", options={"backward": True})(*args)
     assert "Differentiated" in type(found.grad_fn).__name__
     torch.testing.assert_close(torch.autograd.grad(found, args), torch.autograd.grad(loss(*args), args))
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.auxiliary, self.monitor = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        y = self.main(x).tanh()
+        return y, self.auxiliary(y), self.monitor(y).detach()
+
+
+def test_what_has_no_gradient_in_the_model_has_none_in_its_form():
+    model, x = Heads(), torch.randn(4, 8)
+    results = derived(model, (x,)).module(x)
+    assert [y.requires_grad for y in results] == [True, True, False]
+    results[0].sum().backward()
+    assert [layer.weight.grad is None for layer in model.children()] == [False, True, True]
+    torch.testing.assert_close(model.main.weight.grad, *torch.autograd.grad(model(x)[0].sum(), model.main.weight))
