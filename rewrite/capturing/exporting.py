@@ -118,8 +118,8 @@ def _trace(
         if done.error and done.watcher.asked_at and not isinstance(done.error, Unreadable):
             return for_export()
         done.require_success()
-        if done.watcher.differentiates and not done.watcher.marks_gradients:
-            done = attempt(entrywise=(), marks=True)
+        if done.watcher.differentiates:
+            done = attempt(entrywise=(), marks=True, differentiates=True)
             done.require_success()
         applications = () if done.watcher.marks_gradients else done.applications.values()
         # A backward is tried by running it, which one that goes with a kernel may not survive.
@@ -179,7 +179,7 @@ class _Attempt:
     """One run of the model under `torch.export`, and what was seen of it.
 
     If `eager`, the model is told that it is not being traced. `entrywise` is as for `intercepting`.
-    With `marks`, custom backward passes are traced too.
+    With `marks`, custom backward passes are traced too. `differentiates` says that the model will ask for gradients.
     """
 
     def __init__(
@@ -191,12 +191,13 @@ class _Attempt:
         eager: bool,
         entrywise: Collection[Hashable],
         marks: bool = False,
+        differentiates: bool = False,
     ) -> None:
         self.model, self.owner = model, getattr(model, "__self__", model)
         self.eager, self.entrywise, self.has_free_sizes = eager, entrywise, any(specs)
         self.given = self.signature = signature
         self.watcher = Watcher(self.owner, _Attempt._run.__code__)
-        self.watcher.marks_gradients = marks
+        self.watcher.marks_gradients, self.watcher.differentiates = marks, differentiates
         self.applications: dict[Hashable, Application] = {}
         self.kernels = Kernels(differentiated=marks)
         self.error: Exception | None = None
@@ -212,7 +213,7 @@ class _Attempt:
                 self.watcher.replay.restore(self.program.graph_module)
             self.watcher.experts.require_idle_steps(self.program.graph_module)
             restore_operators(self.program)
-            gradients.mark_sources(self.program)
+            gradients.mark_sources(self.program, self.watcher.returned_itself)
         except Exception as error:
             self.error = error
         finally:

@@ -23,15 +23,15 @@ from hypergraph.differentiating import CUSTOM, derived
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
-from rewrite.capturing.private import tree_leaves, tree_map_only
+from rewrite.capturing.private import OpOverload, schema, tree_leaves, tree_map_only
 
 _LIBRARY = torch.library.Library("hypergraph_rewrite", "FRAGMENT")  # type: ignore[no-untyped-call]
 _wanted: ContextVar[bool] = ContextVar("gradients", default=False)
 
 
-def _define(schema: str, like: Callable[..., Any]) -> Any:
-    name = schema.partition("(")[0]
-    _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
+def _define(signature: str, like: Callable[..., Any]) -> Any:
+    name = signature.partition("(")[0]
+    _LIBRARY.define(signature)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, like, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     return getattr(torch.ops.hypergraph_rewrite, name).default
 
@@ -151,15 +151,29 @@ def with_first_of_ties(result: Any, x: Tensor, dim: int) -> Any:
     return type(result)((with_backward(result.values, [x], backward), result.indices))
 
 
-def mark_sources(program: ExportedProgram) -> None:
+def mark_sources(program: ExportedProgram, returned_itself: Sequence[bool]) -> None:
     """Give each computed tensor whose gradient is asked for a wire of its own, from where it is made."""
+
+    def maker(node: Any) -> Node:
+        """A call such as `contiguous` may give back its argument, which from then on goes by that call's node."""
+        while (call := (node.meta.get("custom") or {}).get("call")) and returned_itself[int(call)]:
+            if not isinstance(node.target, OpOverload) or schema(node.target).is_mutable:
+                break
+            node = node.args[0]
+        first: Node = node
+        return first
+
     for module in program.graph_module.modules():
-        nodes = list(module.graph.nodes) if isinstance(module, GraphModule) else []
-        sources: list[Node] = [source for node in nodes if node.target is _GRADIENT for source in node.args[0]]
-        for source in (source for source in dict.fromkeys(sources) if source.op != "placeholder"):
+        requests = (
+            [node for node in module.graph.nodes if node.target is _GRADIENT] if isinstance(module, GraphModule) else []
+        )
+        for request in requests:
+            request.update_arg(0, [maker(source) for source in request.args[0]])
+        sources = dict.fromkeys(source for request in requests for source in request.args[0])
+        for source in (source for source in sources if source.op != "placeholder"):
             with module.graph.inserting_after(source):
                 mark = module.graph.call_function(_SOURCE, (source,))
-            source.replace_all_uses_with(mark, lambda user, mark=mark: user is not mark)  # type: ignore[misc]
+            source.replace_all_uses_with(mark, lambda user, mark=mark: user is not mark)
             mark.meta = dict(source.meta)
 
 

@@ -69,6 +69,8 @@ class Watcher(TorchFunctionMode):
         self.differentiates = False
         """Whether the model has asked for a gradient."""
         self.tracks_gradients = True
+        self.returned_itself: list[bool] = []
+        """While gradients are asked for: whether each call gave back the very tensor that it was given."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -94,7 +96,11 @@ class Watcher(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("__get__", "size", "dim") and args and not _is_view_property(func):
             return func(*args, **kwargs)
         place = self._place(sys._getframe(1))
-        is_marked = func is gradients.traced_grad or (self.marks_gradients and func in _PICKS_ONE)
+        follows_tensors = self.marks_gradients and self.differentiates
+        is_marked = follows_tensors or func is gradients.traced_grad or (self.marks_gradients and func in _PICKS_ONE)
+        if follows_tensors:
+            place["call"] = str(len(self.returned_itself))
+            self.returned_itself.append(False)
         replay = None if self.experts.step or is_marked else self.replay
         replay = replay if replay and replay.is_in_loop(tuple(place.values()), func, args) else None
         self.calls += 1 / LOOP_ALLOWANCE if replay else 1
@@ -118,6 +124,8 @@ class Watcher(TorchFunctionMode):
                     result = result[0], *(end.reshape_as(start) for end, start in zip(result[1:], args[1], strict=True))
         finally:
             self._in_operator = False
+        if follows_tensors:
+            self.returned_itself[int(place["call"])] = bool(args) and result is args[0]
         if func in (torch.nonzero, Tensor.nonzero):
             self.experts.saw_nonzero(args[0], result)
         for assignment in self.assignments:

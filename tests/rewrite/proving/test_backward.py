@@ -121,3 +121,19 @@ def test_gradient_follows_a_custom_backward():
     s = x.sigmoid()
     inner = g * x * (1 - F.silu(x).tanh() ** 2) * (s + s * s * (1 - s))
     torch.testing.assert_close(torch.from_numpy(found), inner + g * F.silu(x).tanh())
+
+
+@pytest.mark.parametrize("same", [torch.flatten, torch.Tensor.contiguous, lambda h: F.dropout(h, 0.5, False)])
+def test_a_call_that_returns_its_argument_does_not_hide_the_earlier_uses(same):
+    def model(x):
+        with torch.enable_grad():
+            h = x.detach().requires_grad_()
+            return torch.autograd.grad((h * 2 + same(h) * 3).sum(), h)[0]
+
+    assert_equivalent(model, lambda x: torch.full_like(x, 5), (X[0],))
+
+
+@pytest.mark.parametrize("shape", [(6,), (2, 3)])
+def test_gradients_that_differ_are_found_with_no_example_to_run(shape):
+    x = torch.empty(shape, device="meta")
+    assert rewrite.prove(lambda x: x * 2, lambda x: x + x.detach(), (x,), backward=True).status == "different"
