@@ -48,7 +48,8 @@ class OwnCalls:
                 cost = self._cost(match, list(edges.values()), spelled_out)
                 if cost.seconds < spelled_out.seconds:
                     share = cost.seconds / spelled_out.seconds
-                    found[wire] = OwnCall(match.pattern.calls[-1], inputs, tuple(edges.values()), cost, share)
+                    calls = match.pattern.calls
+                    found[wire] = OwnCall(calls[-1], inputs, tuple(edges.values()), cost, share, len(calls) > 1)
         return found
 
     def wasted_copies(self) -> Cost:

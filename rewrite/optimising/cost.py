@@ -87,6 +87,8 @@ class OwnCall(NamedTuple):
     edges: tuple[Wire, ...]
     cost: Cost
     share: float
+    selects: bool
+    """Whether it computes only the rows that a mask selects, where its edges compute all."""
 
 
 @dataclass

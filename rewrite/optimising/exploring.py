@@ -166,7 +166,16 @@ class Explorer:
     def _tile(self, search: Search, graphs: Sequence[tuple[Wire, ...]], signs: SignAnalysis) -> dict[Wire, bool]:
         """Add tiled forms to the e-graph. Returns the wires that need not be stored, each with whether it must not."""
         costs = self.costs
-        every = (region for roots in graphs for region in regions(roots, costs))
+        selections = [call for call in costs.own_calls(graphs[0], {}).values() if call.selects and self.room is None]
+        # Each extraction builds wires of its own, so those of a selection are known by their shapes.
+        selected = {w.shape for call in selections for w in call.edges}
+
+        def is_hopeless(region: Region) -> bool:
+            """Tiles of all the rows do not beat whole arrays of the selected ones, unless those are very large."""
+            is_modest = costs.count(region.peak.shape) <= 8 * costs.count(region.root.shape)
+            return is_modest and region.peak.shape in selected
+
+        every = (region for roots in graphs for region in regions(roots, costs) if not is_hopeless(region))
         found = dict.fromkeys(region for region in every if not _is_chain(region, costs, self.room is not None))
         search.add(region.root for region in found)
         tiled: dict[Region, bool] = {}
