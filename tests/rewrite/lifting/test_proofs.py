@@ -179,3 +179,24 @@ def test_the_optimisers_own_kernel_is_proved_against_its_block():
     )
     assert verdict and any("the kernel" in line for line in verdict.assumptions), verdict
     assert not any("unrolled" in line for line in verdict.assumptions)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(2, "equal"), (3, "different")])
+def test_a_backward_kernel_is_proved_with_its_forward(factor, status):
+    def scaled(x, by):
+        out = torch.empty_like(x)
+        double_kernel[(1,)](x, out, len(x), BLOCK=16, FACTOR=by)
+        return out
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return scaled(x, 2)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return scaled(gradient, factor)
+
+    example = (torch.empty(13, device="meta"),)
+    assert rewrite.prove(lambda x: x + x, lambda x: Double.apply(x), example, backward=True).status == status
+    assert rewrite.prove(lambda x: x + x, lambda x: scaled(x, 2), example, backward=True).status == "different"
