@@ -24,6 +24,8 @@ def _one_step(real: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     batch_first = rest[-1]
     steps = x.transpose(0, 1) if batch_first else x
     output, *states = real(steps[:1], *rest[:-1], False)
+    # torch 2.11 traces an LSTM's last states with an axis too many.
+    states = [state.new_empty(start.shape) for state, start in zip(states, private.tree_leaves(rest[0]), strict=True)]
     output = output.new_empty((steps.shape[0], *output.shape[1:]))
     return output.transpose(0, 1) if batch_first else output, *states
 

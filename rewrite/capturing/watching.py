@@ -119,9 +119,6 @@ class Watcher(TorchFunctionMode):
                 result = replay.call(func, args, kwargs) if replay else func(*args, **kwargs)
                 if self.marks_gradients and func in _PICKS_ONE and isinstance(result, tuple) and args[0].dim():
                     result = gradients.with_first_of_ties(result, args[0], args[1] if args[1:] else kwargs["dim"])
-                if func is torch.lstm and len(args[1]) == 2:
-                    # torch 2.11 traces the last states with an axis too many.
-                    result = result[0], *(end.reshape_as(start) for end, start in zip(result[1:], args[1], strict=True))
         finally:
             self._in_operator = False
         if follows_tensors:

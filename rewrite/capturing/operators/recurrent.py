@@ -101,7 +101,6 @@ def _recurrent(
             outputs.append(_backwards(hidden) if direction else hidden)
         x = b.concat(outputs, -1)
     stacked = [b.concat([last[slot].insert(0) for last in ends], 0) for slot in range(len(starts))]
-    stacked = [last.reshape(kind.shape) for last, kind in zip(stacked, call.types[1:], strict=True)]
     return [x.move(0, 1) if batch_first else x, *stacked]
 
 
