@@ -32,7 +32,7 @@ from rewrite.optimising.calls import OwnCalls
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
-from rewrite.optimising.cost import Cost, CostModel, is_loop
+from rewrite.optimising.cost import Cost, CostModel, is_loop, schedule
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
@@ -232,12 +232,22 @@ class Optimiser:
                 label = label_of(unfused, certifier.read, proof.steps, self.costs)
                 if unfused.results != certifier.read.results:
                     label = label._replace(trades=trades(cost, self.original_cost))
+                elif loops := self._own_loops(unfused):
+                    is_compiled = any(map(self.costs.is_native, loops))
+                    label = label._replace(kinds=("loops compiled" if is_compiled else "loops rolled",))
                 if proof is not proofs[0]:
                     label = label._replace(kinds=(*label.kinds, "chains fused"))
                 found.append(Priced(proof, cost, label, unfused, dict(result.for_gradients) | plain))
         except OutOfTime:
             self.notes.append("a form was left out, as the time ran out while its proof was checked")
         return found
+
+    def _own_loops(self, graph: Hypergraph) -> list[Wire]:
+        """The model's Python loops, which the original runs call by call. A recurrent layer is one call."""
+        roots = self.costs.roots(graph)
+        calls = self.costs.own_calls(roots, graph.origins)
+        wires = schedule(roots, set(), calls) if self._calls else []
+        return [w for w in wires if isinstance(w.op, ops.Scan) and w not in calls]
 
     def finished(self, candidates: Iterable[Priced]) -> Iterator[Form]:
         """The candidates that behave in floating point, as forms."""

@@ -20,14 +20,14 @@ def arguments(*shapes, dtype="float32"):
 
 
 def body(source):
-    return source[source.index("def forward(weights") :]
+    return source[source.index("def forward(weights") : source.index("# Helpers")]
 
 
 @pytest.mark.parametrize("name", POINTWISE)
 def test_pointwise_functions(name):
     function = POINTWISE[name]
-    xs = arguments((3, 4), (4,), (3, 1), dtype="bool" if function.on == "bool" else "float32")
-    operands = [x if x.dtype == "bool" else b.add(b.pointwise("abs", x), 0.5) for x in xs][: function.arity or 3]
+    xs = arguments((3, 4), (4,), (3, 1), dtype={"bool": "bool", "integer": "int64"}.get(function.on, "float32"))
+    operands = [x if x.dtype != "float32" else b.add(b.pointwise("abs", x), 0.5) for x in xs][: function.arity or 3]
     if name == "where":
         operands[0] = b.pointwise("lt", operands[0], 1)
     outputs = [b.pointwise(name, *operands)]
@@ -54,7 +54,8 @@ def test_random_contractions(seed):
 
 def test_a_linear_layer_is_one_call():
     (x,), w, bias = arguments((2, 5, 8)), b.weight("w", (6, 8)), b.weight("b", (6,))
-    assert "F.linear(x0, w, b)" in agrees(graph_of([x], b.add(b.matmul(x, w.move(0, 1)), bias)))
+    source = agrees(graph_of([x], b.add(b.matmul(x, w.move(0, 1)), bias)))
+    assert 'F.linear(x0, weights["w"], weights["b"])' in source
 
 
 @pytest.mark.parametrize("output", ["ijz", "jzi", "zij", "izj"])
