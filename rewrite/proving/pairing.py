@@ -55,6 +55,9 @@ class ByValue:
             bisect.bisect(self.marks, ((size, total * (1 + s * _TOLERANCE)), s * len(self.wires))) for s in (-1, 1)
         )
         alike = [self.wires[k] for k in sorted((k for _, k in self.marks[low:high]), reverse=True)]
+        # One number throughout, such as the ones of a flag, is in many wires that have nothing to do with each other.
+        if size > 1 and np.all(target == target.flat[0]):
+            alike = [w for w in alike if w.op == wire.op and not isinstance(wire.op, ops.Cast)]
         sources = sorted((w for w in alike if w.dtype == wire.dtype), key=lambda w: w.op != wire.op)[:4]
         for source in sources:
             if view := self._view(source, wire, target):
@@ -71,6 +74,8 @@ class ByValue:
         if value is None or value.dtype.kind != "f" or wire.free or wire.op in COMPUTES_NOTHING or not wire.operands:
             return []
         telling = np.unique(value[np.isfinite(value) & (value != 0)])
+        if len(telling) == 1 and value.size > 1 and telling[0] == 1:
+            return []
         found: set[int] | None = None
         for x in telling[:: max(1, len(telling) // 4)]:
             low, high = np.searchsorted(pool, [x - abs(x) * _TOLERANCE / 100, x + abs(x) * _TOLERANCE / 100])

@@ -33,9 +33,13 @@ def scattered_back(x, keys):
     return torch.zeros_like(x).index_copy(0, order, x[order].tanh())
 
 
+def sorted_choices(x):
+    return x.topk(2).indices.flatten().sort().values
+
+
 def groups_by_counting(x, shift=0):
-    ends = torch.histc(x.argmax(-1).sort().values.float(), 3, 0, 2).cumsum(0, dtype=torch.int32)
-    return (torch.arange(4)[:, None] + shift >= ends).sum(1)
+    ends = torch.histc(sorted_choices(x).float(), 3, 0, 2).cumsum(0, dtype=torch.int32)
+    return (torch.arange(8)[:, None] + shift >= ends).sum(1)
 
 
 def attend(x, hidden, fill):
@@ -76,7 +80,7 @@ AS_ONE = {
 EQUAL = {
     "a sort and its inverse": (lambda x, keys: x.tanh(), unsorted, X, KEYS),
     "a scatter along a sort": (lambda x, keys: x.tanh(), scattered_back, X, KEYS),
-    "a counting sort": (lambda x: x.argmax(-1).sort().values, groups_by_counting, X),
+    "a counting sort": (sorted_choices, groups_by_counting, X),
     "left padding": padded(LOWEST),
     "a rescaled norm": (lambda x: F.rms_norm(x, (3,), eps=1e-5), rescaled, X),
     "the logarithm of a square": (lambda x: (x**2).log(), lambda x: 2 * x.abs().log(), X),
@@ -94,7 +98,7 @@ DIFFERENT = {
     "a table that is shifted": (live, lambda x: x * COSINES[1:5, :3], X),
     "a literal with too few digits": (F.gelu, lambda x: x / 2 * (1 + (x * 0.7071).erf()), X),
     "the wrong inverse": (lambda x, keys: x.tanh(), lambda x, keys: unsorted(x, keys, descending=True), X, KEYS),
-    "groups that end early": (lambda x: x.argmax(-1).sort().values, lambda x: groups_by_counting(x, 1), X),
+    "groups that end early": (sorted_choices, lambda x: groups_by_counting(x, 1), X),
     "padding that shows": padded(-1e9, masked=1),
 }
 
