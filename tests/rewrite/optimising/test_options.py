@@ -24,7 +24,7 @@ def stack():
 
 
 def test_a_form_says_which_activations_survive(stack):
-    form = rewrite.optimize(*stack)
+    form = rewrite.optimize(*stack, backend="torch")
     assert form.activations == ("1", "2") and form.lost_activations == ("0",)
     with pytest.warns(UserWarning, match="keep="):
         form.module.get_submodule("0").register_forward_hook(print)
@@ -32,7 +32,7 @@ def test_a_form_says_which_activations_survive(stack):
 
 def test_hooks_fire_on_kept_activations(stack):
     model, args = stack
-    form, seen = rewrite.optimize(model, args, keep=["0", "[2]"]), []
+    form, seen = rewrite.optimize(model, args, keep=["0", "[2]"], backend="torch"), []
     assert not form.lost_activations
     rewrite.check(form.proof, model, form.graph, args)
     hidden, want = model[0](*args), model(*args)
@@ -71,7 +71,7 @@ def test_bad_options_are_named(stack, options, message):
 def test_a_memory_limit_gives_a_form_that_fits():
     with torch.device("meta"):
         workload = WORKLOADS["gaussian_kernel_sum"](1024)
-    free = rewrite.optimize(workload.model, workload.args)
+    free = rewrite.optimize(workload.model, workload.args, backend="torch")
     limit = free.cost.peak_bytes / 3
     bounded = rewrite.optimize(workload.model, workload.args, memory_limit=limit)
     assert bounded.cost.peak_bytes <= limit
