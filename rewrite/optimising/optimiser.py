@@ -23,9 +23,10 @@ from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature, capture, require_drop_in, state_of
 from rewrite.egraph.budget import Budget
 from rewrite.lowering import BACKENDS, Lowered, lower
+from rewrite.lowering.guarding import for_finite_inputs
 from rewrite.lowering.kernels.c.launching import compiler_problem
 from rewrite.optimising import cache as disk
-from rewrite.optimising import segments
+from rewrite.optimising import constants, segments
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cache import SearchResult
 from rewrite.optimising.calls import OwnCalls
@@ -205,7 +206,15 @@ class Optimiser:
     def _explore(self, explorer: Explorer) -> list[Candidate]:
         roots = self._certifier.roots
         if not self.gradients:
-            return segments.explore(explorer, roots)
+            live = constants.without_dead_work(roots)
+            # Only a form that saves most of the time is worth a test of its inputs and a second path.
+            if (
+                self.keep
+                or not live.steps
+                or 2 * self.costs.total(live.roots).seconds > self.costs.total(roots).seconds
+            ):
+                return segments.explore(explorer, roots)
+            return [Candidate(c.roots, live.steps + c.steps) for c in segments.explore(explorer, live.roots)]
         # The passes are searched together first, so that the backward one can use what the forward one has anyway.
         (together,) = explorer.explore(roots, tile=False)
         apart = recomputing(together.roots, self.gradients, self.costs)
@@ -269,7 +278,10 @@ class Optimiser:
             options["as_kernel"] = lambda scan: self.kernels or costs.is_native(scan)
             calls: Any = "all" if chosen is self.graph and self._is_verbatim else "unchanged"
             options |= {"for_gradients": candidate.for_gradients, "account": _account(candidate, costs.target)}
-            return lower(chosen, backend=backend, own_calls=calls, **options)
+            fast = lower(chosen, backend=backend, own_calls=calls, **options)
+            if all(step.law != constants.LAW for step in candidate.proof.steps):
+                return fast
+            return for_finite_inputs(fast, lower(self.graph, original=source, own_calls="all"))
 
         def code(backend: str) -> str:
             return lowered(backend).source

@@ -34,3 +34,35 @@ def test_a_chain_needs_far_less_arithmetic_and_keeps_its_values_and_gradients(na
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
     gradients = [torch.autograd.grad(y.square().sum(), args) for y in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-3)
+
+
+def centred(h):
+    return F.gelu(h - h.mean(1, keepdim=True))
+
+
+CONSTANTS = {
+    "softmax": lambda h: h.amax(1, keepdim=True).softmax(1) * 2,
+    "centring": lambda h: centred(h.amax(1, keepdim=True)),
+    "norm": lambda h: F.layer_norm(h.amax(1, keepdim=True), (1,)),
+    "clamps": lambda h: h.clamp(max=0).clamp(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_a_constant_result_costs_nothing_and_keeps_its_nans_and_gradients(name):
+    def model(x, w):
+        return CONSTANTS[name](x @ w)
+
+    x, w = torch.randn(256, 512), torch.randn(512, 256)
+    form = rewrite.forms(model, (x, w), backend="torch", limit=1)[0]
+    assert form.cost.flops < form.original_cost.flops / 100
+    torch.testing.assert_close(form.module(x, w), model(x, w), atol=1e-3, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, w.requires_grad_()).sum(), w) for f in (form.module, model)))
+    x[3, 0] = torch.nan
+    torch.testing.assert_close(form.module(x, w.detach()), model(x, w.detach()), equal_nan=True)
+
+
+def test_clamps_that_leave_room_are_kept():
+    args = torch.randn(256, 512), torch.randn(512, 256)
+    form = rewrite.forms(lambda x, w: (x @ w).clamp(max=1).clamp(min=0), args, backend="torch", limit=1)[0]
+    assert form.cost.flops > form.original_cost.flops / 2
