@@ -90,11 +90,13 @@ def top(w: Writer, wire: Wire, op: ops.TopK) -> Array:
     axes = layout([x], [wire.degree])
     at, count = axes.index(wire.degree), w.spell(op.k)
     text = view(w, x, apart(axes), full=True) + (".byte()" if x.dtype == "bool" else "")
-    if op.nan_last and op.stable:
+    # A whole ranking is a sort, which on a CPU keeps ties in order even unasked. That decides who gets a gradient.
+    stable = op.stable or op.k == wire.targets[0]
+    if op.nan_last and stable:
         text += f".neg().argsort(dim={at}, stable=True).narrow({at}, 0, {count})"
     elif op.nan_last:
         text += f".neg().topk({count}, {at}, largest=False).indices"
-    elif not op.stable:
+    elif not stable:
         text += f".topk({count}, {at}).indices"
     elif op.k == 1:
         text += f".argmax({at}, keepdim=True)"

@@ -10,6 +10,10 @@ def test_small_programs_behave_as_in_torch():
     assert not list(fuzz.failures(first_seeds(24, lambda case: not case.large)))
 
 
+def test_tied_entries_of_a_sort_get_torchs_gradients():
+    fuzz.survives(1108)
+
+
 def test_large_programs_are_tiled_and_behave_as_in_torch():
     seeds = first_seeds(4, lambda case: case.large and case.route in ("torch", "default"))
     assert any("tiled" in fuzz.survives(seed).label for seed in seeds)
