@@ -196,7 +196,9 @@ class Explorer:
                 search.include([Use("Yoneda sliding: select part", *pair) for pair in parts], parts)
                 self.log.blocked |= dict.fromkeys(outcome.blocked)
                 if costs.fused or costs.native:
-                    library = self._library_call(search, region.root, outcome.wire) if costs.native else {}
+                    # A user who names a backend gets our own tiles in both passes, as with Triton.
+                    may_call = costs.native and not self.kernels
+                    library = self._library_call(search, region.root, outcome.wire) if may_call else {}
                     self.log.for_gradients |= library or planner.for_gradients(outcome)
                 tiled[region] = must and not _is_ruinous(outcome.wire, planner)
         classes = search.engine.classes()
