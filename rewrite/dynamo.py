@@ -81,9 +81,9 @@ class _Compiled:
         return self._fixed[key](*args)
 
     def _for_free_sizes(self, args: Sequence[Any], sizes: list[int]) -> Callable[..., Any] | None:
-        form: Callable[..., Any]
-        for tuned, form in reversed(self._free):
-            if len(self._free) >= MAX_VARIANTS or all(n < _GROWTH * m for n, m in zip(sizes, tuned, strict=True)):
+        is_last = len(self._free) >= MAX_VARIANTS
+        for tuned, form in self._free[::-1]:
+            if is_last or all(n < _GROWTH * m for n, m in zip(sizes, tuned, strict=True)):
                 return form
         try:
             self._free.append((sizes, self._optimised(args, free=True)))
