@@ -213,7 +213,7 @@ class _Attempt:
                 self.watcher.replay.restore(self.program.graph_module)
             self.watcher.experts.require_idle_steps(self.program.graph_module)
             restore_operators(self.program)
-            gradients.mark_sources(self.program, self.watcher.returned_itself)
+            gradients.mark_sources(self.program)
         except Exception as error:
             self.error = error
         finally:
@@ -239,6 +239,7 @@ class _Attempt:
     def _run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         args, kwargs = self.given.call(inputs)
         before, watcher = _buffers(self.owner), self.watcher
+        watcher.tracer = private.current_tracer()
         watcher.replay = replay = Replay()
         tracks = (lambda: watcher.tracks_gradients) if watcher.marks_gradients else None
         with (

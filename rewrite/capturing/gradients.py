@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +24,7 @@ from hypergraph.differentiating import CUSTOM, derived
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire
+from rewrite.capturing import private
 from rewrite.capturing.private import OpOverload, schema, tree_leaves, tree_map_only
 
 _LIBRARY = torch.library.Library("hypergraph_rewrite", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -151,24 +153,32 @@ def with_first_of_ties(result: Any, x: Tensor, dim: int) -> Any:
     return type(result)((with_backward(result.values, [x], backward), result.indices))
 
 
-def mark_sources(program: ExportedProgram, returned_itself: Sequence[bool]) -> None:
+@contextlib.contextmanager
+def keeping_names(tracer: Any, arguments: Any) -> Iterator[None]:
+    """Keep the nodes that stand for a call's arguments, unless it writes to them.
+
+    A call such as `float` may give back its very argument, and the trace then knows that tensor by the call's node.
+    Its gradient would miss the earlier uses, or, if the call was under `no_grad`, the later ones.
+    """
+    before = [(x, private.node_of(tracer, x)) for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+    yield
+    for x, node in before:
+        latest = private.node_of(tracer, x)
+        if node is not None and latest is not None and latest is not node and not _is_a_write(latest):
+            private.set_node(tracer, x, node)
+
+
+def _is_a_write(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_a_write(node.all_input_nodes[0])
+    return not isinstance(node.target, OpOverload) or schema(node.target).is_mutable
+
+
+def mark_sources(program: ExportedProgram) -> None:
     """Give each computed tensor whose gradient is asked for a wire of its own, from where it is made."""
-
-    def maker(node: Any) -> Node:
-        """A call such as `contiguous` may give back its argument, which from then on goes by that call's node."""
-        while (call := (node.meta.get("custom") or {}).get("call")) and returned_itself[int(call)]:
-            if not isinstance(node.target, OpOverload) or schema(node.target).is_mutable:
-                break
-            node = node.args[0]
-        first: Node = node
-        return first
-
     for module in program.graph_module.modules():
-        requests = (
-            [node for node in module.graph.nodes if node.target is _GRADIENT] if isinstance(module, GraphModule) else []
-        )
-        for request in requests:
-            request.update_arg(0, [maker(source) for source in request.args[0]])
+        nodes = list(module.graph.nodes) if isinstance(module, GraphModule) else []
+        requests = (node for node in nodes if node.target is _GRADIENT)
         sources = dict.fromkeys(source for request in requests for source in request.args[0])
         for source in (source for source in sources if source.op != "placeholder"):
             with module.graph.inserting_after(source):

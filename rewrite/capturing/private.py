@@ -184,6 +184,10 @@ def tensor_at(root: nn.Module, path: list[str]) -> Tensor | None:
     return owner._buffers.get(path[-1]) if value is None else value
 
 
+def has_gradient_hooks(x: Tensor) -> bool:
+    return bool(_attribute("_backward_hooks")(x))
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     """Its own, or those that were registered for all modules."""
     full, legacy = _attribute("_get_backward_hooks")(module)()

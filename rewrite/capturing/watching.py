@@ -55,6 +55,7 @@ class Watcher(TorchFunctionMode):
         # Tracing as far as the limit takes minutes, so each module counts as a call beforehand.
         check_size(len(self.paths))
         self.root, self.calls = root, 0.0
+        self.tracer: Any = None
         self.replay: Replay | None = None
         self.conditions: list[Any] = []
         self.assignments: list[Assignment] = []
@@ -69,8 +70,6 @@ class Watcher(TorchFunctionMode):
         self.differentiates = False
         """Whether the model has asked for a gradient."""
         self.tracks_gradients = True
-        self.returned_itself: list[bool] = []
-        """While gradients are asked for: whether each call gave back the very tensor that it was given."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -98,9 +97,8 @@ class Watcher(TorchFunctionMode):
         place = self._place(sys._getframe(1))
         follows_tensors = self.marks_gradients and self.differentiates
         is_marked = follows_tensors or func is gradients.traced_grad or (self.marks_gradients and func in _PICKS_ONE)
-        if follows_tensors:
-            place["call"] = str(len(self.returned_itself))
-            self.returned_itself.append(False)
+        is_frozen = not self.tracks_gradients or torch.is_inference_mode_enabled()
+        names = gradients.keeping_names(self.tracer, (args, kwargs) if follows_tensors or is_frozen else ())
         replay = None if self.experts.step or is_marked else self.replay
         replay = replay if replay and replay.is_in_loop(tuple(place.values()), func, args) else None
         self.calls += 1 / LOOP_ALLOWANCE if replay else 1
@@ -109,7 +107,7 @@ class Watcher(TorchFunctionMode):
             raise _seed_refusal(f"before {place['source']}")
         self._in_operator = True
         try:
-            with annotate(place), preserve_node_meta():
+            with annotate(place), preserve_node_meta(), names:
                 if func in (torch.tensor, torch.as_tensor) and args and _goes_to_meta(args[0], kwargs):
                     # A literal that is made on the meta device would lose its value.
                     return func(*args, **kwargs | {"device": "cpu"}).to("meta")
@@ -121,8 +119,6 @@ class Watcher(TorchFunctionMode):
                     result = gradients.with_first_of_ties(result, args[0], args[1] if args[1:] else kwargs["dim"])
         finally:
             self._in_operator = False
-        if follows_tensors:
-            self.returned_itself[int(place["call"])] = bool(args) and result is args[0]
         if func in (torch.nonzero, Tensor.nonzero):
             self.experts.saw_nonzero(args[0], result)
         for assignment in self.assignments:

@@ -17,6 +17,7 @@ from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.index import compute, sizes_in
 from hypergraph.wire import Array, Wire, walk
+from rewrite.capturing import private
 from rewrite.capturing.signature import put_together, take_apart
 from rewrite.lowering import lower
 from rewrite.proving.sides import Call, Side
@@ -92,6 +93,8 @@ def with_gradients(
     graphs, weights = graphs or (proof.left, proof.right), proof.weights
     if any(type(model).__module__.startswith("hypergraph.") for model in models):
         raise RewriteError("backward=True compares torch models. For terms and graphs, prove their gradient()s equal.")
+    for model in models:
+        _require_no_hooks(getattr(model, "__self__", model))
     left, right = (parameters_of(getattr(model, "__self__", model)) for model in models)
     mapped = [(target, x) for target, x in weights if target.op.label in right]
     used = {name for graph in graphs for name in graph.weights}
@@ -108,6 +111,17 @@ def with_gradients(
         back = _transposed(mapped, sources)
     targets = [target.op.label for target, _ in mapped]
     return (WithGradients(models[0], names), WithGradients(models[1], names, targets, back)), _example(graphs[0], call)
+
+
+def _require_no_hooks(model: Any) -> None:
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    hooked = [path or "the model" for path, module in modules if private.has_backward_hooks(module)]
+    hooked += [name for name, x in parameters_of(model).items() if private.has_gradient_hooks(x)]
+    if hooked:
+        raise RewriteError(
+            f"backward=True cannot follow the backward hooks of {hooked[0]}. "
+            "Remove them, or write their effect with detach()."
+        )
 
 
 def parameters_of(model: Any) -> dict[str, Tensor]:

@@ -123,7 +123,9 @@ def test_gradient_follows_a_custom_backward():
     torch.testing.assert_close(torch.from_numpy(found), inner + g * F.silu(x).tanh())
 
 
-@pytest.mark.parametrize("same", [torch.flatten, torch.Tensor.contiguous, lambda h: F.dropout(h, 0.5, False)])
+@pytest.mark.parametrize(
+    "same", [torch.flatten, lambda h: F.dropout(h, 0.5, False), lambda h: torch.broadcast_tensors(X[1], h)[1]]
+)
 def test_a_call_that_returns_its_argument_does_not_hide_the_earlier_uses(same):
     def model(x):
         with torch.enable_grad():
@@ -137,3 +139,21 @@ def test_a_call_that_returns_its_argument_does_not_hide_the_earlier_uses(same):
 def test_gradients_that_differ_are_found_with_no_example_to_run(shape):
     x = torch.empty(shape, device="meta")
     assert rewrite.prove(lambda x: x * 2, lambda x: x + x.detach(), (x,), backward=True).status == "different"
+
+
+@pytest.mark.parametrize("region", [torch.no_grad, torch.inference_mode])
+def test_a_call_that_returns_its_argument_in_a_region_without_gradients_does_not_hide_the_later_uses(region):
+    def scaled(x):
+        with region():
+            scale = x.float().sum()
+        return x * scale.clone()
+
+    assert_equivalent(scaled, lambda x: x * x.detach().sum(), (X,), backward=True)
+
+
+@pytest.mark.parametrize("hook", [lambda m: m.weight.register_hook, lambda m: m.register_full_backward_pre_hook])
+def test_backward_hooks_are_refused(hook):
+    plain, hooked = nn.Linear(4, 4), nn.Linear(4, 4)
+    hook(hooked)(lambda *_: None)
+    with pytest.raises(rewrite.RewriteError, match="backward hooks"):
+        rewrite.prove(plain, hooked, (X,), backward=True)
