@@ -101,6 +101,7 @@ class Optimiser:
         self.notes: list[str] = []
         self.gradients = range(0)
         """For a model together with its backward pass, the outputs that are gradients."""
+        self.cotangents: tuple[Wire, ...] = ()
         self.progress("capturing")
         self.graph = graph = capture(source, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes)
         require_drop_in(graph)
@@ -217,7 +218,7 @@ class Optimiser:
             return [Candidate(c.roots, live.steps + c.steps) for c in segments.explore(explorer, live.roots)]
         # The passes are searched together first, so that the backward one can use what the forward one has anyway.
         (together,) = explorer.explore(roots, tile=False)
-        apart = recomputing(together.roots, self.gradients, self.costs)
+        apart = recomputing(together.roots, self.gradients, self.cotangents, self.costs)
         if apart.roots == together.roots:
             return segments.explore(explorer, roots)
         found = segments.explore(explorer, apart.roots)

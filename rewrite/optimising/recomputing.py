@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.definitions import define, unfold
+from hypergraph.passes.users import downstream
 from hypergraph.wire import Wire, walk
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.cost import CostModel
@@ -22,16 +23,19 @@ _SWELL = 4
 """An intermediate is large from where it has this many times the entries of each of its inputs."""
 
 
-def recomputing(roots: Sequence[Wire], gradients: range, costs: CostModel) -> Candidate:
+def recomputing(roots: Sequence[Wire], gradients: range, cotangents: Collection[Wire], costs: CostModel) -> Candidate:
     """The same roots, of which those at the places `gradients` share no large wire with the others."""
-    large = _large(list(walk(root for k, root in enumerate(roots) if k not in gradients)), costs)
+    wires = list(walk(roots))
+    late = downstream(wires, cotangents)
+    early = [wire for wire in wires if wire not in late]
+    large = _large(early, costs)
     steps: list[Lemma] = []
     spelled = {w: _with_row_totals(w, large, costs) for w in large if w.op.label in ("softmax", "log_softmax")}
     for wire, body in spelled.items():
         steps.append(Lemma("definition: spell out", wire, body, frozenset(wire.inputs)))
         inside = [w for w in walk([body], wire.inputs.__contains__) if w not in wire.inputs]
         large.update(dict.fromkeys(w for w in inside if w.operands and w.shape == wire.shape))
-    forward = set(walk([*(root for k, root in enumerate(roots) if k not in gradients), *spelled.values()]))
+    forward = set(walk([*early, *spelled.values()]))
     image: dict[Wire, Wire] = {}
 
     def apart(source: Wire) -> Wire:

@@ -89,6 +89,7 @@ def _joint(
     example = [*forward.inputs, *training.cotangents_for(forward)] if forward.inputs else []
     joint = Optimiser(training.joint_graph(graph, sources), example, None, None, forward.options, forward.progress)
     joint.gradients = range(len(graph.outputs), len(joint.graph.outputs))
+    joint.cotangents = joint.graph.inputs[len(graph.inputs) :]
     return joint, sources
 
 

@@ -92,7 +92,7 @@ def as_drop_in(joint: Form, plain: Form, forward: Optimiser, sources: Sequence[W
         return with_backward(plain._lower(to_run), passes, sources, followed_sources(forward.graph, sources), write)
 
     saved = len(passes.forward.outputs) - len(forward.graph.outputs)
-    note = f"the backward pass is derived, and the proof covers it; the forward pass saves {saved} arrays for it"
+    note = f"the backward pass is derived, and the proof covers it; arrays that the forward pass saves: {saved}"
     return dataclasses.replace(joint, _lower=lowered).noted(note)
 
 
