@@ -217,7 +217,7 @@ class Optimiser:
                 return segments.explore(explorer, roots)
             return [Candidate(c.roots, live.steps + c.steps) for c in segments.explore(explorer, live.roots)]
         # The passes are searched together first, so that the backward one can use what the forward one has anyway.
-        (together,) = explorer.explore(roots, tile=False)
+        (together,) = dataclasses.replace(explorer, room=None).explore(roots, tile=False)
         apart = recomputing(together.roots, self.gradients, self.cotangents, self.costs)
         if apart.roots == together.roots:
             return segments.explore(explorer, roots)
