@@ -9,42 +9,42 @@ from hypergraph.ops import Op, Position
 from hypergraph.wire import Array, Wire
 
 
-def apply(op: Op, operands: Sequence[Array], degree: int) -> Array:
-    """`op`, repeated along the first `degree` axes of the operands.
+def apply(op: Op, operands: Sequence[Array], batch_rank: int) -> Array:
+    """`op`, repeated along the first `batch_rank` axes of the operands.
 
-    The edge gets no tiled axis that all operands ignore, and an axis that is read as `i // n` and `i % n`
+    The edge gets no batch axis that all operands ignore, and an axis that is read as `i // n` and `i % n`
     becomes two. The array that is returned undoes both, so it has the shape that the caller expects.
     """
-    tiled = operands[0].shape[:degree]
-    if any(x.shape[:degree] != tiled or 0 in x.shape for x in operands):
-        return Wire(op, operands, degree).array
+    batch = operands[0].shape[:batch_rank]
+    if any(x.shape[:batch_rank] != batch or 0 in x.shape for x in operands):
+        return Wire(op, operands, batch_rank).array
     reduces = op.reduces and all(x.shape == operands[0].shape for x in operands)
     k = 0
-    while k < (operands[0].rank if reduces else degree):
+    while k < (operands[0].rank if reduces else batch_rank):
         extent = operands[0].shape[k]
-        if k >= degree and extent == 1:
+        if k >= batch_rank and extent == 1:
             operands = [x.select(k, 0) for x in operands]
         elif parts := _factors([x for x in operands if not _is_mask(x)], k):
             operands = [_split(x, k, *parts) for x in operands]
-            degree += k < degree
+            batch_rank += k < batch_rank
             k = 0
         else:
             k += 1
-    fine = operands[0].shape[:degree]
-    unused = [k for k in range(degree) if not any(x.uses(k) for x in operands)]
+    fine = operands[0].shape[:batch_rank]
+    unused = [k for k in range(batch_rank) if not any(x.uses(k) for x in operands)]
     for k in reversed(unused):
         operands = [x.select(k, 0) for x in operands]
-    result = Wire(op, operands, degree - len(unused)).array
+    result = Wire(op, operands, batch_rank - len(unused)).array
     for k in unused:
         result = result.insert(k, fine[k])
-    return result if fine == tiled else result.reshape(tiled + result.shape[degree:])
+    return result if fine == batch else result.reshape(batch + result.shape[batch_rank:])
 
 
 def reapply(wire: Wire, operands: Sequence[Array]) -> Array:
-    """The edge of `wire` on other operands, with the same target axes and any tiled ones."""
+    """The edge of `wire` on other operands, with the same target axes and any batch ones."""
     if not wire.op.broadcasts:
         return Wire(wire.op, operands, 0, wire.port).array
-    return apply(wire.op, operands, operands[0].rank - (wire.operands[0].rank - wire.degree))
+    return apply(wire.op, operands, operands[0].rank - (wire.operands[0].rank - wire.batch_rank))
 
 
 def finest(x: Array) -> Array:

@@ -163,10 +163,10 @@ def through_copy(wire: Wire) -> Array:
 
 def contract(operands: Sequence[Array], targets: int) -> Array:
     """The product of arrays of one shape, summed over the last `targets` axes."""
-    first, degree = operands[0], operands[0].rank - targets
-    if len(operands) == 1 and all(n == 1 for n in first.shape[degree:]):
-        return first.reshape(first.shape[:degree])
-    return apply(ops.Contract(), operands, degree)
+    first, batch_rank = operands[0], operands[0].rank - targets
+    if len(operands) == 1 and all(n == 1 for n in first.shape[batch_rank:]):
+        return first.reshape(first.shape[:batch_rank])
+    return apply(ops.Contract(), operands, batch_rank)
 
 
 def einsum(operands: Sequence[tuple[Array, Sequence[Hashable]]], output: Sequence[Hashable]) -> Array:

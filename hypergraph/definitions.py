@@ -21,7 +21,7 @@ from hypergraph.wire import Array, Wire
 
 @dataclass(frozen=True)
 class Definition:
-    """`body(degree, *operands, **params)` spells the operator out, over `degree` leading tiled axes."""
+    """`body(batch_rank, *operands, **params)` spells the operator out, over `batch_rank` batch axes."""
 
     body: Callable[..., Array]
     safe: Callable[[Wire], bool]
@@ -31,11 +31,11 @@ class Definition:
 DEFINITIONS: dict[str, Definition] = {}
 
 
-def define(name: str, operands: Sequence[Array], degree: int, **params: Any) -> Array:
-    """One edge for a defined operator. The operands must share their first `degree` axes."""
-    result = DEFINITIONS[name].body(degree, *operands, **params)
-    op = ops.Defined(name, ops.Type(result.shape[degree:], result.dtype), tuple(sorted(params.items())))
-    return apply(op, operands, degree)
+def define(name: str, operands: Sequence[Array], batch_rank: int, **params: Any) -> Array:
+    """One edge for a defined operator. The operands must share their first `batch_rank` axes."""
+    result = DEFINITIONS[name].body(batch_rank, *operands, **params)
+    op = ops.Defined(name, ops.Type(result.shape[batch_rank:], result.dtype), tuple(sorted(params.items())))
+    return apply(op, operands, batch_rank)
 
 
 @lru_cache(1 << 12)
@@ -45,7 +45,7 @@ def unfold(wire: Wire) -> Array:
     assert isinstance(op, ops.Defined)
     if op.name not in DEFINITIONS:
         raise AxisError(f"there is no defined operator called {op.name!r}")
-    result = DEFINITIONS[op.name].body(wire.degree, *wire.operands, **dict(op.params))
+    result = DEFINITIONS[op.name].body(wire.batch_rank, *wire.operands, **dict(op.params))
     if result.type != wire.type:
         raise AxisError(f"{op.name} gives {result.dtype}{list(result.shape)}, not {wire.dtype}{list(wire.shape)}")
     return result
@@ -77,21 +77,21 @@ def _log_total(shifted: Array) -> Array:
 
 
 @definition()
-def _softmax(degree: int, x: Array) -> Array:
+def _softmax(batch_rank: int, x: Array) -> Array:
     wide = _wide(x)
     weights = b.pointwise("exp", b.sub(wide, _peak(wide)))
     return b.cast(b.div(weights, b.reduce("sum", weights, [-1], keep=True)), x.dtype)
 
 
 @definition()
-def _log_softmax(degree: int, x: Array) -> Array:
+def _log_softmax(batch_rank: int, x: Array) -> Array:
     wide = _wide(x)
     shifted = b.sub(wide, _peak(wide))
     return b.cast(b.sub(shifted, _log_total(shifted)), x.dtype)
 
 
 @definition()
-def _logsumexp(degree: int, x: Array) -> Array:
+def _logsumexp(batch_rank: int, x: Array) -> Array:
     wide = _wide(x)
     # The floor under the shift gives a row of −∞ the result −∞, as in torch.
     shift = b.pointwise("clamp_min", _peak(wide), LOWEST[wide.dtype])
@@ -110,41 +110,41 @@ def prefixes(x: Array, fill: float) -> Array:
 
 
 @definition(safe=lambda _: False)
-def _cumsum(degree: int, x: Array) -> Array:
+def _cumsum(batch_rank: int, x: Array) -> Array:
     return b.reduce("sum", prefixes(x, 0), [-1])
 
 
 @definition(safe=lambda _: False)
-def _cumprod(degree: int, x: Array) -> Array:
+def _cumprod(batch_rank: int, x: Array) -> Array:
     return b.reduce("prod", prefixes(x, 1), [-1])
 
 
 @definition(safe=lambda _: False)
-def _cummax(degree: int, x: Array) -> Array:
+def _cummax(batch_rank: int, x: Array) -> Array:
     return b.reduce("max", prefixes(x, -math.inf), [-1])
 
 
 @definition(safe=lambda _: False)
-def _logcumsumexp(degree: int, x: Array) -> Array:
-    return DEFINITIONS["logsumexp"].body(degree + 1, prefixes(x, -math.inf))
+def _logcumsumexp(batch_rank: int, x: Array) -> Array:
+    return DEFINITIONS["logsumexp"].body(batch_rank + 1, prefixes(x, -math.inf))
 
 
-def _normalised(degree: int, x: Array, eps: Exact) -> Array:
-    squares = b.reduce("mean", b.mul(x, x), range(degree, x.rank), keep=True)
+def _normalised(batch_rank: int, x: Array, eps: Exact) -> Array:
+    squares = b.reduce("mean", b.mul(x, x), range(batch_rank, x.rank), keep=True)
     return b.mul(x, b.pointwise("rsqrt", b.add(squares, eps)))
 
 
 @definition()
-def _rms_norm(degree: int, x: Array, *gain: Array, eps: Exact) -> Array:
-    return b.cast(b.mul(_normalised(degree, _wide(x), eps), *map(_wide, gain)), x.dtype)
+def _rms_norm(batch_rank: int, x: Array, *gain: Array, eps: Exact) -> Array:
+    return b.cast(b.mul(_normalised(batch_rank, _wide(x), eps), *map(_wide, gain)), x.dtype)
 
 
 @definition()
-def _layer_norm(degree: int, x: Array, *affine: Array, eps: Exact) -> Array:
+def _layer_norm(batch_rank: int, x: Array, *affine: Array, eps: Exact) -> Array:
     """`affine` is nothing, a gain, or a gain and a bias."""
     wide = _wide(x)
-    centred = b.sub(wide, b.reduce("mean", wide, range(degree, x.rank), keep=True))
-    scaled = b.mul(_normalised(degree, centred, eps), *map(_wide, affine[:1]))
+    centred = b.sub(wide, b.reduce("mean", wide, range(batch_rank, x.rank), keep=True))
+    scaled = b.mul(_normalised(batch_rank, centred, eps), *map(_wide, affine[:1]))
     return b.cast(b.add(scaled, *map(_wide, affine[1:])), x.dtype)
 
 
@@ -166,7 +166,7 @@ def _may_be_empty(masks: Sequence[Array], causal: bool) -> bool:
 
 @definition(safe=lambda wire: not _may_be_empty(wire.operands[3:], dict(getattr(wire.op, "params", ()))["causal"]))
 def _attention(
-    degree: int, q: Array, k: Array, v: Array, *mask: Array, scale: Exact, causal: bool, for_gradient: bool = False
+    batch_rank: int, q: Array, k: Array, v: Array, *mask: Array, scale: Exact, causal: bool, for_gradient: bool = False
 ) -> Array:
     """As `scaled_dot_product_attention`. A mask says where to look if boolean, and is added otherwise.
 
@@ -187,7 +187,7 @@ def _attention(
 
 @definition()
 def _convolution(
-    degree: int,
+    batch_rank: int,
     x: Array,
     kernel: Array,
     *,
@@ -198,16 +198,16 @@ def _convolution(
 ) -> Array:
     """Targets: `x[channel, *space]` and `kernel[out, channel / groups, *window]`, as in torch."""
     for k, width in enumerate(padding):
-        x = b.pad(x, degree + 1 + k, width, width)
-    outs, ins, *window = kernel.shape[degree:]
+        x = b.pad(x, batch_rank + 1 + k, width, width)
+    outs, ins, *window = kernel.shape[batch_rank:]
     per_group = exact_quotient(outs, groups)
-    if per_group is None or ins * groups != x.shape[degree]:
-        raise AxisError(f"a kernel of {list(kernel.shape[degree:])} in {groups} groups misfits {list(x.shape)}")
-    spans = zip(x.shape[degree + 1 :], window, stride, dilation, strict=True)
+    if per_group is None or ins * groups != x.shape[batch_rank]:
+        raise AxisError(f"a kernel of {list(kernel.shape[batch_rank:])} in {groups} groups misfits {list(x.shape)}")
+    spans = zip(x.shape[batch_rank + 1 :], window, stride, dilation, strict=True)
     space = [(n - d * (w - 1) - 1) // s + 1 for n, w, s, d in spans]
-    shape = (*x.shape[:degree], outs, *space, ins, *window)
+    shape = (*x.shape[:batch_rank], outs, *space, ins, *window)
     p = positions(shape)
-    batch, out, at, offset = p[:degree], p[degree], p[degree + 1 : x.rank], p[x.rank + 1 :]
+    batch, out, at, offset = p[:batch_rank], p[batch_rank], p[batch_rank + 1 : x.rank], p[x.rank + 1 :]
     taps = [i * s + w * d for i, s, w, d in zip(at, stride, offset, dilation, strict=True)]
     windows = x.reindex(shape, (*batch, out // per_group * ins + p[x.rank], *taps))
     return b.contract([windows, kernel.reindex(shape, (*batch, out, *p[x.rank :]))], 1 + len(window))
@@ -218,7 +218,7 @@ CONVOLUTIONS = ("convolution", "transposed_convolution")
 
 @definition(safe=lambda _: False)
 def _transposed_convolution(
-    degree: int,
+    batch_rank: int,
     x: Array,
     kernel: Array,
     *,
@@ -230,7 +230,7 @@ def _transposed_convolution(
 ) -> Array:
     """A convolution with the flipped kernel, over `x` spread out with zeros. The kernel's axes are a convolution's."""
     for k, (step, cropped, extra, gap) in enumerate(zip(stride, padding, output_padding, dilation, strict=True)):
-        number, taps = degree + 1 + k, kernel.shape[degree + 2 + k]
+        number, taps = batch_rank + 1 + k, kernel.shape[batch_rank + 2 + k]
         shape = (*x.shape[:number], (x.shape[number] - 1) * step + 1, *x.shape[number + 1 :])
         at = list(positions(shape))
         is_hit = b.holds(shape, -(at[number] % step))
@@ -240,18 +240,18 @@ def _transposed_convolution(
         x = x.narrow(number, cropped, x.shape[number] - 2 * cropped)
         kernel = kernel.narrow(number + 1, taps - 1, taps, -1)
     plain = {"stride": (1,) * len(stride), "padding": (0,) * len(stride)}
-    return define("convolution", [x, kernel], degree, **plain, dilation=dilation, groups=groups)
+    return define("convolution", [x, kernel], batch_rank, **plain, dilation=dilation, groups=groups)
 
 
 @definition(safe=lambda _: False)
-def _dispatch(degree: int, x: Array, choice: Array, matrices: Array) -> Array:
+def _dispatch(batch_rank: int, x: Array, choice: Array, matrices: Array) -> Array:
     """`matrices[choice] @ x`, on targets `x[in]` and `matrices[count, out, in]`. Each matrix runs on its own rows."""
-    chosen = b.gather(matrices.move(degree, -1), [choice.insert(-1).insert(-1)])
+    chosen = b.gather(matrices.move(batch_rank, -1), [choice.insert(-1).insert(-1)])
     return b.contract(b.broadcast(x.insert(-2), chosen), 1)
 
 
 @definition(safe=lambda _: False)
-def _fourier(degree: int, x: Array) -> Array:
+def _fourier(batch_rank: int, x: Array) -> Array:
     """The discrete Fourier transform of a real `x[n]`, as `[n, 2]`: real and imaginary parts."""
     places = b.cast(b.arange(x.shape[-1]), "float64")
     angles = b.div(b.mul(places.insert(1), places, Irrational(Fraction(2), pi=Fraction(1))), x.shape[-1])
@@ -261,7 +261,7 @@ def _fourier(degree: int, x: Array) -> Array:
 
 
 @definition(safe=lambda _: False)
-def _triangular_solve(degree: int, matrix: Array, values: Array, *, unit: bool) -> Array:
+def _triangular_solve(batch_rank: int, matrix: Array, values: Array, *, unit: bool) -> Array:
     """The `x[n, m]` with `matrix @ x = values`, where only the lower triangle counts. If `unit`, the diagonal is 1."""
     count = matrix.shape[-1]
     if not isinstance(count, int):

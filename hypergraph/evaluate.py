@@ -68,10 +68,10 @@ class Evaluator(Interpreter[Values]):
         return super().edge(wire)
 
     def on_other(self, wire: Wire, op: ops.Op) -> Any:
-        return op.compute([self.read(x) for x in wire.operands], wire.degree, self.shape(wire.shape))
+        return op.compute([self.read(x) for x in wire.operands], wire.batch_rank, self.shape(wire.shape))
 
     def on_map(self, wire: Wire, op: ops.Op) -> Any:
-        return op.compute([self._compact(x) for x in wire.operands], wire.degree, self.shape(wire.shape))
+        return op.compute([self._compact(x) for x in wire.operands], wire.batch_rank, self.shape(wire.shape))
 
     def on_cast(self, wire: Wire, op: ops.Cast) -> Any:
         return self.on_opaque(wire, op) if op.quantises else self.on_map(wire, op)

@@ -72,7 +72,7 @@ def drawing(graph: Hypergraph, unnamed: Collection[str] = ()) -> nx.DiGraph[Any]
             op = dataclasses.replace(op, name="")
         elif isinstance(op, ops.Draw) or (isinstance(op, ops.Opaque) and op in turns):
             op = dataclasses.replace(op, serial=turns.get(op, 0))
-        result.add_node(wire, label=(op, wire.degree, wire.port, inputs.get(wire)))
+        result.add_node(wire, label=(op, wire.batch_rank, wire.port, inputs.get(wire)))
         for number, x in enumerate(wire.operands):
             reading((wire, number), x, "operand" if op in _COMMUTATIVE else number)
             result.add_edge((wire, number), wire)

@@ -183,7 +183,7 @@ class _Indexed:
         return self._edge(wire, at, depth - 1) if depth else Text("…")
 
     def _edge(self, wire: Wire, at: Shape, depth: int) -> Text:
-        op, rank = wire.op, wire.degree
+        op, rank = wire.op, wire.batch_rank
         if isinstance(op, ops.Scan):
             return Text(f"scan[{op.name}](…){_brackets(at, wire.shape)}")
         # Target axes of one size share their letters, as those of a contraction must.

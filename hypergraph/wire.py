@@ -36,7 +36,7 @@ _interning = threading.RLock()
 class Wire:
     """Result `port` of a hyperedge. Wires are interned: two with the same structure are one object.
 
-    The first `degree` axes of the edge are its *batch* axes: every operand and result starts with them, and the
+    The first `batch_rank` axes of the edge are its *batch* axes: every operand and result starts with them, and the
     operator is repeated along them. The other axes are its *targets*. So `out[p] = op(a[p], b[p], ...)`,
     and as each operand is an `Array`, each is read through a reindexing of its own.
     """
@@ -47,7 +47,7 @@ class Wire:
     operands: tuple[Array, ...]
     inputs: tuple[Wire, ...]
     """The wire of each operand."""
-    degree: int
+    batch_rank: int
     port: int
     ports: int
     shape: Shape
@@ -61,12 +61,12 @@ class Wire:
     free: frozenset[Symbol]
     """The sizes and loop symbols that the value depends on. A `Carry` depends on its loop."""
 
-    def __new__(cls, op: Op, operands: Sequence[Array] = (), degree: int = 0, port: int = 0) -> Wire:
-        key = (op, tuple(operands), degree, port)
+    def __new__(cls, op: Op, operands: Sequence[Array] = (), batch_rank: int = 0, port: int = 0) -> Wire:
+        key = (op, tuple(operands), batch_rank, port)
         self = cls._interned.get(key)
         if self is None:
             self = super().__new__(cls)
-            self.op, self.operands, self.degree, self.port = key
+            self.op, self.operands, self.batch_rank, self.port = key
             self.inputs = tuple(x.wire for x in self.operands)
             self._derive()
             with _interning:  # Another thread may have made the same wire meanwhile.
@@ -74,14 +74,18 @@ class Wire:
         return self
 
     def _derive(self) -> None:
-        op, operands, degree = self.op, self.operands, self.degree
-        tiled = operands[0].shape[:degree] if operands else ()
-        if len(tiled) != degree or (degree and not op.broadcasts) or any(x.shape[:degree] != tiled for x in operands):
-            raise AxisError(f"the operands of {op.label} do not share {degree} batch axes")
-        results = op.infer([Type(x.shape[degree:], x.dtype) for x in operands])
+        op, operands, batch_rank = self.op, self.operands, self.batch_rank
+        batch = operands[0].shape[:batch_rank] if operands else ()
+        if (
+            len(batch) != batch_rank
+            or (batch_rank and not op.broadcasts)
+            or any(x.shape[:batch_rank] != batch for x in operands)
+        ):
+            raise AxisError(f"the operands of {op.label} do not share {batch_rank} batch axes")
+        results = op.infer([Type(x.shape[batch_rank:], x.dtype) for x in operands])
         if not 0 <= self.port < len(results):
             raise AxisError(f"{op.label} has no result number {self.port}")
-        self.ports, self.shape, self.dtype = len(results), tiled + results[self.port].shape, results[self.port].dtype
+        self.ports, self.shape, self.dtype = len(results), batch + results[self.port].shape, results[self.port].dtype
         self.depth = max((x.wire.depth + 1 for x in operands), default=0)
         self.varies = op.variable or any(x.wire.varies for x in operands)
         free = [x.free for x in operands]
@@ -91,8 +95,10 @@ class Wire:
         elif isinstance(op, Carry):
             free.append(free_in((op.loop.ix,)))
         self.free = free_in(self.shape).union(*free)
-        text = f"({_text(op)},{degree},{self.port},({','.join(_reading(x.index, x.shape) for x in operands)}))".encode(
-            errors="surrogatepass"
+        text = (
+            f"({_text(op)},{batch_rank},{self.port},({','.join(_reading(x.index, x.shape) for x in operands)}))".encode(
+                errors="surrogatepass"
+            )
         )
         self.digest = hashlib.blake2b(text + b"".join(x.wire.digest for x in operands), digest_size=20).digest()
 
@@ -101,9 +107,14 @@ class Wire:
         return Type(self.shape, self.dtype)
 
     @property
+    def degree(self) -> int:
+        """Another name for `batch_rank`."""
+        return self.batch_rank
+
+    @property
     def targets(self) -> Shape:
         """The target axes of the first operand."""
-        return self.operands[0].shape[self.degree :] if self.operands else ()
+        return self.operands[0].shape[self.batch_rank :] if self.operands else ()
 
     @property
     def is_pointwise(self) -> bool:
@@ -122,12 +133,12 @@ class Wire:
 
     def sibling(self, port: int) -> Wire:
         """Another result of the same edge."""
-        return Wire(self.op, self.operands, self.degree, port)
+        return Wire(self.op, self.operands, self.batch_rank, port)
 
     def with_inputs(self, wires: Iterable[Wire]) -> Wire:
         """The same edge, reading other wires of the same types in the same way."""
         operands = [Array(w, x.index, x.shape) for w, x in zip(wires, self.operands, strict=True)]
-        return Wire(self.op, operands, self.degree, self.port)
+        return Wire(self.op, operands, self.batch_rank, self.port)
 
     def __copy__(self) -> Wire:
         return self

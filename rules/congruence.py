@@ -70,7 +70,7 @@ class Congruence(Generic[Reason]):
 
     def _twin(self, wire: Wire) -> Wire:
         reads = tuple((self._class[x.wire], x.index, x.shape) for x in wire.operands)
-        return self._edges.setdefault((wire.op, wire.degree, wire.port, reads), wire)
+        return self._edges.setdefault((wire.op, wire.batch_rank, wire.port, reads), wire)
 
     def _join(self, pending: list[tuple[Wire, Wire, Reason | None]]) -> None:
         while pending:

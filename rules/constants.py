@@ -84,7 +84,7 @@ class RoundingBounds(Interpreter[Values]):
     def on_contract(self, wire: Wire, op: ops.Op) -> Values:
         sizes = [np.abs(self.exact.read(x)) for x in wire.operands]
         swollen = [size + self.read(x) for size, x in zip(sizes, wire.operands, strict=True)]
-        plain, most = (op.compute(xs, wire.degree, self.shape(wire.shape)) for xs in (sizes, swollen))
+        plain, most = (op.compute(xs, wire.batch_rank, self.shape(wire.shape)) for xs in (sizes, swollen))
         return np.asarray(most - plain + EPSILON.get(wire.dtype, 0) * plain)
 
     def on_other(self, wire: Wire, op: ops.Op) -> Values:
@@ -94,7 +94,7 @@ class RoundingBounds(Interpreter[Values]):
         for k, x in enumerate(wire.operands):
             if is_float(x.dtype) and not op.jumps:
                 moves = ([*operands[:k], operands[k] + sign * self.read(x), *operands[k + 1 :]] for sign in (1, -1))
-                bound = bound + np.fmax(*(np.abs(op.compute(xs, wire.degree, value.shape) - value) for xs in moves))
+                bound = bound + np.fmax(*(np.abs(op.compute(xs, wire.batch_rank, value.shape) - value) for xs in moves))
         return bound
 
     def _last_place(self, wire: Wire) -> Values:
@@ -142,7 +142,7 @@ def _replaced(graph: Hypergraph, constants: Mapping[Wire, Array]) -> Hypergraph:
                 params[name] = value
         if params == dict(op.params):
             return None
-        return Wire(dataclasses.replace(op, params=tuple(params.items())), operands, wire.degree).array
+        return Wire(dataclasses.replace(op, params=tuple(params.items())), operands, wire.batch_rank).array
 
     return graph.rebuild(change)
 

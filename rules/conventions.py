@@ -89,7 +89,7 @@ def _plain(wire: Wire, operands: list[Array]) -> Array | None:
         case ops.Cast(dtype=dtype) if dtype in LOWEST:
             return b.cast(operands[0], "float32")
         case ops.Defined(result=result) if _real_type(result) != result:
-            return Wire(dataclasses.replace(op, result=_real_type(result)), operands, wire.degree).array
+            return Wire(dataclasses.replace(op, result=_real_type(result)), operands, wire.batch_rank).array
         case ops.Opaque(results=results):
             op = dataclasses.replace(
                 op, results=tuple(map(_real_type, results)), serial=op.serial if op.random else None

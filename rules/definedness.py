@@ -175,7 +175,7 @@ def _nan_at(wire: Wire, operands: list[Array | None], signs: SignAnalysis) -> Ar
     if has_fixed_domain and -1 not in domain_of(wire) and not signs.read(x) <= _NOT_NEGATIVE:
         operands = [*operands, b.pointwise("lt", x, 0)]
     nan = _either(operands)
-    return nan and b.reduce("max", nan, range(wire.degree, x.rank))
+    return nan and b.reduce("max", nan, range(wire.batch_rank, x.rank))
 
 
 def _either(conditions: Iterable[Array | None]) -> Array | None:

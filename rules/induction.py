@@ -249,5 +249,5 @@ def _replaced(arrays: Sequence[Array], equal: Mapping[Wire, Array], cuts: Collec
 
     for wire in walk((x.wire for x in arrays), ends) if equal else ():
         if not ends(wire) and any(w in image for w in wire.inputs):
-            image[wire] = Wire(wire.op, [moved(x, image) for x in wire.operands], wire.degree, wire.port).array
+            image[wire] = Wire(wire.op, [moved(x, image) for x in wire.operands], wire.batch_rank, wire.port).array
     return [moved(x, image) for x in arrays]

@@ -179,4 +179,6 @@ def _can_be_empty(peak: Array, analysis: SignAnalysis) -> Literal["by data", "by
 
 def _has_data(wire: Wire) -> bool:
     """Whether a wire is more than a mask: it sums something, or is a leaf or a defined operator."""
-    return isinstance(wire.op, ops.Input | ops.Weight | ops.Defined) or any(x.rank > wire.degree for x in wire.operands)
+    return isinstance(wire.op, ops.Input | ops.Weight | ops.Defined) or any(
+        x.rank > wire.batch_rank for x in wire.operands
+    )

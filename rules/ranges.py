@@ -61,7 +61,7 @@ def _as_function(index: Wire) -> tuple[Wire, Array] | None:
     image: dict[Wire, Wire] = {}
     reads: set[Array] = set()
     for wire in walk([index], lambda w: not isinstance(w.op, ops.Map | ops.Contract)):
-        if isinstance(wire.op, ops.Map | ops.Contract) and wire.operands[0].rank == wire.degree:
+        if isinstance(wire.op, ops.Map | ops.Contract) and wire.operands[0].rank == wire.batch_rank:
             operands = []
             for x in wire.operands:
                 if isinstance(x.wire.op, ops.Input | ops.Weight) and x.dtype == "int64" and covers(x):

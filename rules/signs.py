@@ -180,7 +180,7 @@ def _is_below_peak(total: Wire) -> bool:
             return True
         if isinstance(op, ops.Map) and op.name in ("copy", "detach", "maximum", "clamp_min"):
             pending += [peak.over(y) for y in operands]
-        elif op == ops.Reduce("max") and (row := operands[0]).wire is x.wire and row.rank == peak.wire.degree + 1:
+        elif op == ops.Reduce("max") and (row := operands[0]).wire is x.wire and row.rank == peak.wire.batch_rank + 1:
             along = (p for p, n in zip(positions(x.shape), x.shape, strict=True) if n == row.shape[-1])
             if any(row.at((*peak.index, p)) == x.index for p in along):
                 return True

@@ -88,7 +88,7 @@ def instances(arrays: Sequence[Array], values: Mapping[Symbol, Ix], carries: Map
         if not wire.operands:
             require(wire.free.isdisjoint(values))
             continue
-        made = Wire(wire.op, [instance(x) for x in wire.operands], wire.degree, wire.port)
+        made = Wire(wire.op, [instance(x) for x in wire.operands], wire.batch_rank, wire.port)
         if made.shape != tuple(substitute(n, values) for n in wire.shape):
             raise ProofError(f"the size of {wire.op.label} may not depend on the position of an induction")
         image[wire] = made.array

@@ -74,7 +74,7 @@ def _reduce(wire: Wire, gradient: Array) -> Iterator[Share]:
     # The product of the other entries, with no division by a zero.
     is_zero = b.pointwise("eq", x, 0)
     zeros, nonzero = b.cast(is_zero, "int64"), b.where(is_zero, 1, x)
-    others = b.div(b.reduce("prod", nonzero, range(wire.degree, x.rank), keep=True), nonzero)
+    others = b.div(b.reduce("prod", nonzero, range(wire.batch_rank, x.rank), keep=True), nonzero)
     yield Share(x, [gradient, b.where(b.pointwise("eq", _total(zeros, wire), zeros), others, 0)])
 
 
@@ -95,9 +95,9 @@ def _gather(wire: Wire, gradient: Array) -> Iterator[Share]:
         is_picked = b.pointwise("eq", _over_targets(b.cast(indices[0], "int64"), wire), b.arange(wire.targets[0]))
         yield Share(source, [b.where(is_picked, _over_targets(gradient, wire), 0)])
         return
-    own = sorted(k for k in used(source) if k < wire.degree)
-    shared = [k for k in range(wire.degree) if k not in own]
-    table = keep(source, [*own, *range(wire.degree, source.rank)])
+    own = sorted(k for k in used(source) if k < wire.batch_rank)
+    shared = [k for k in range(wire.batch_rank) if k not in own]
+    table = keep(source, [*own, *range(wire.batch_rank, source.rank)])
     flat = b.cast(indices[0], "int64")
     for index, extent in zip(indices[1:], wire.targets[1:], strict=True):
         flat = b.add(b.mul(flat, extent), b.cast(index, "int64"))
@@ -174,7 +174,7 @@ def _kernel_share(x: Array, kernel: Array, rank: int, options: dict[str, Any], g
 
 @_derivative("convolution")
 def _convolution(wire: Wire, gradient: Array) -> Iterator[Share]:
-    (x, kernel), rank, options = wire.operands, wire.degree, _options(wire)
+    (x, kernel), rank, options = wire.operands, wire.batch_rank, _options(wire)
     spans = zip(x.shape[rank + 1 :], kernel.shape[rank + 2 :], *(options[key] for key in _GEOMETRY), strict=True)
     unread = tuple(
         (n + 2 * padding - dilation * (taps - 1) - 1) % stride for n, taps, stride, padding, dilation in spans
@@ -186,7 +186,7 @@ def _convolution(wire: Wire, gradient: Array) -> Iterator[Share]:
 
 @_derivative("transposed_convolution")
 def _transposed_convolution(wire: Wire, gradient: Array) -> Iterator[Share]:
-    (x, kernel), rank = wire.operands, wire.degree
+    (x, kernel), rank = wire.operands, wire.batch_rank
     options = {key: value for key, value in _options(wire).items() if key != "output_padding"}
     swapped = _swapped(kernel, rank, options["groups"])
     result = define("convolution", [gradient, swapped], rank, **options)

@@ -113,7 +113,7 @@ def _of_edge(wire: Wire, gradients: Mapping[int, Array], active: set[Wire]) -> I
     elif derivative := DERIVATIVES.get(op.label if isinstance(op, ops.Defined) else op.kind):
         return derivative(wire, gradients[0])
     elif isinstance(op, ops.Defined) and op.name == "attention":
-        spelled = DEFINITIONS[op.name].body(wire.degree, *wire.operands, **dict(op.params), for_gradient=True)
+        spelled = DEFINITIONS[op.name].body(wire.batch_rank, *wire.operands, **dict(op.params), for_gradient=True)
     elif isinstance(op, ops.Defined):
         spelled = unfold(wire)
     else:
@@ -184,7 +184,7 @@ def _at_step(arrays: Sequence[Array], loop: ops.Scan, position: Ix, state: Mappi
         if wire not in state and loop.start in wire.free:
             if isinstance(wire.op, ops.Scan) and loop.start in free_in(wire.op.lows + wire.op.highs):
                 raise NotDifferentiable(wire, "its range depends on the step of another loop")
-            image[wire] = Wire(wire.op, [moved(x) for x in wire.operands], wire.degree, wire.port).array
+            image[wire] = Wire(wire.op, [moved(x) for x in wire.operands], wire.batch_rank, wire.port).array
     return [moved(x) for x in arrays]
 
 

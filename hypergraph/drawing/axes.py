@@ -68,7 +68,7 @@ def follow(reads: Collection[Array], k: int, wires: Sequence[Wire], is_tile: boo
             for a in (k,) if x in reads else reach.get(x.wire, ()):
                 notes.add(None if is_tile and x in reads else note(x, a))
                 for n in numbers(x.index[a]):
-                    (reach.setdefault(wire, set()) if n < wire.degree else targets).add(n)
+                    (reach.setdefault(wire, set()) if n < wire.batch_rank else targets).add(n)
     notes.discard(None)
     said = notes.pop() if len(notes) == 1 else "" if notes else None
     return Route(tuple(sorted(reach.get(wires[-1], ()))), tuple(sorted(targets)), said)
@@ -134,7 +134,7 @@ class Axes:
 
     def _join(self, wire: Wire, carries: Mapping[tuple[Symbol, int], Wire]) -> None:
         op, operands = wire.op, wire.operands
-        shared = wire.degree
+        shared = wire.batch_rank
         if isinstance(op, ops.Scan):
             carried = wire.port < op.carries
             operands = operands[wire.port :: op.carries][:2] if carried else (operands[op.carries + wire.port],)

@@ -96,7 +96,7 @@ class Folder:
         for wire in subject.within(edges):
             op = dataclasses.replace(wire.op, serial=0) if isinstance(wire.op, ops.Draw | ops.Opaque) else wire.op
             operands = tuple((named(x.wire), reading(x), x.shape) for x in wire.operands)
-            kind.append((op, wire.degree, subject.holds_mark([wire]), operands))
+            kind.append((op, wire.batch_rank, subject.holds_mark([wire]), operands))
             numbers[wire] = len(numbers)
         return Call(path, list(edges), inputs, outputs, tuple(kind))
 

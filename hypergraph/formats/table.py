@@ -94,7 +94,7 @@ class Writer:
     def _row(self, x: object) -> list[Any]:
         match x:
             case Wire():
-                return ["wire", *self.add((x.op, x.operands, x.degree, x.port))]
+                return ["wire", *self.add((x.op, x.operands, x.batch_rank, x.port))]
             case Array():
                 return ["array", *self.add((x.wire, x.index, x.shape))]
             case Index():

@@ -53,17 +53,17 @@ def inlined(x: Array) -> list[Array]:
     """The operands of the edge that `x` reads, over the axes of `x` and then their own target axes."""
     wire, result = x.wire, []
     for y in wire.operands:
-        shape = x.shape + y.shape[wire.degree :]
-        result.append(y.reindex(shape, x.index[: wire.degree] + positions(shape)[x.rank :]))
+        shape = x.shape + y.shape[wire.batch_rank :]
+        result.append(y.reindex(shape, x.index[: wire.batch_rank] + positions(shape)[x.rank :]))
     return result
 
 
 def slid(x: Array) -> Array:
-    """The same array, from an edge that computes only the tiled positions that `x` reads."""
-    wire, degree = x.wire, x.wire.degree
-    axes = axes_of(x.index[:degree], x.shape)
-    result = apply(wire.op, inlined(keep(Array(wire, x.index[:degree], x.shape), axes)), len(axes))
-    return result.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
+    """The same array, from an edge that computes only the batch positions that `x` reads."""
+    wire, batch_rank = x.wire, x.wire.batch_rank
+    axes = axes_of(x.index[:batch_rank], x.shape)
+    result = apply(wire.op, inlined(keep(Array(wire, x.index[:batch_rank], x.shape), axes)), len(axes))
+    return result.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[batch_rank:]])
 
 
 def summed(factors: Sequence[Array], rank: int) -> Array:

@@ -29,7 +29,7 @@ def on_a_line(x: Array, row: int, column: int) -> Array | None:
             at = positions(shape)
             return y.reindex(shape, (*at[:column], at[column] - (rows - 1), *at[column + 1 :]))
         wire = y.wire
-        if not wire.operands or len(wire.shape) > wire.degree or not wire.op.broadcasts:
+        if not wire.operands or len(wire.shape) > wire.batch_rank or not wire.op.broadcasts:
             return None
         operands = [line(z) for z in inlined(y)]
         return None if None in operands else apply(wire.op, [z for z in operands if z], y.rank)

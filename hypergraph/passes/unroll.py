@@ -24,7 +24,7 @@ class Unrolled(Interpreter[Array]):
         return Array(source.wire, x.index, x.shape) if source.is_whole else x.over(source)
 
     def on_other(self, wire: Wire, op: ops.Op) -> Array:
-        return Wire(op.resized(self.sizes), [self.read(x) for x in wire.operands], wire.degree, wire.port).array
+        return Wire(op.resized(self.sizes), [self.read(x) for x in wire.operands], wire.batch_rank, wire.port).array
 
     def on_defined(self, wire: Wire, op: ops.Defined) -> Array:
         return self.on_other(wire, op)

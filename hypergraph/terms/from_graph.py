@@ -78,8 +78,8 @@ def _reader(x: Array) -> Term:
 
 def _edge(wire: Wire, results: Sequence[Wire], graph: Hypergraph) -> Term:
     def weave(x: Array | Wire) -> Weave:
-        targets = tuple(range(wire.degree, len(x.shape)))
-        return Weave(x.dtype, _axes(x.shape), targets, positions(x.shape[: wire.degree]))
+        targets = tuple(range(wire.batch_rank, len(x.shape)))
+        return Weave(x.dtype, _axes(x.shape), targets, positions(x.shape[: wire.batch_rank]))
 
     inputs, outputs, op = list(map(weave, wire.operands)), list(map(weave, results)), wire.op
     if isinstance(op, ops.Weight):

@@ -118,7 +118,7 @@ class _Widening:
         for x in wire.operands:
             self.require_rows(x, origin)
         op, old, new = wire.op, wire.operands, [self.array(x) for x in operands]
-        batch = range(wire.degree)
+        batch = range(wire.batch_rank)
         if is_open(wire.array) and not self.counts_in(old[0].shape):
             self.masks[wire.shape[0]] = new[0]
             return b.arange(new[0].shape[0])
@@ -129,20 +129,20 @@ class _Widening:
             guarded = [self.filled(x, old[0], batch, 1) if partial and b.value_of(x) is None else x for x in new]
             return b.pointwise(op.name, *guarded)
         if isinstance(op, ops.Contract):
-            targets = range(wire.degree, old[0].rank)
+            targets = range(wire.batch_rank, old[0].rank)
             kept = [self.filled(x, old[0], [k for k in targets if x is new[0] or x.uses(k)], 0) for x in new]
             return b.contract(kept, len(targets)) if targets else b.mul(*kept)
         if isinstance(op, ops.Reduce) and (is_float(wire.dtype) or wire.dtype == "bool"):
             ends = (0, 1) if wire.dtype == "bool" else (-math.inf, math.inf)
             neutral = {"max": ends[0], "min": ends[1], "prod": 1}[op.name]
-            return reapply(wire, [self.filled(new[0], old[0], range(wire.degree, old[0].rank), neutral)])
-        if isinstance(op, ops.Gather) and not self.counts_in(old[0].shape[wire.degree :]):
+            return reapply(wire, [self.filled(new[0], old[0], range(wire.batch_rank, old[0].rank), neutral)])
+        if isinstance(op, ops.Gather) and not self.counts_in(old[0].shape[wire.batch_rank :]):
             valid = [x if b.expression_of(x) is not None else self.filled(x, old[1], batch, 0) for x in new[1:]]
             result = b.gather(new[0], valid)
             return self.filled(result, old[1], batch, 0) if is_float(wire.dtype) else result
         if isinstance(op, ops.Scatter) and not self.counts_in(old[0].shape) and old[1].shape[-1] in self.masks:
             return self._scatter(op, old[1], *new)
-        if self.counts_in([*wire.shape[wire.degree :], *(n for x in old for n in x.shape[wire.degree :])]):
+        if self.counts_in([*wire.shape[wire.batch_rank :], *(n for x in old for n in x.shape[wire.batch_rank :])]):
             raise _refusal(f"{origin} works along an axis whose size depends on the values in a tensor")
         return reapply(wire, new)
 

@@ -78,7 +78,7 @@ class _Dependence(Interpreter[_Facts]):
 
     def on_other(self, wire: Wire, op: ops.Op) -> _Facts:
         """Each entry may depend on all that its batch position reads."""
-        batch, rank, xs = wire.degree, len(wire.shape), [*map(self.read, wire.operands)]
+        batch, rank, xs = wire.batch_rank, len(wire.shape), [*map(self.read, wire.operands)]
         needs = self._known(_unknown(batch)).needs
         for x in xs:
             needs = needs | x.needs.any(tuple(range(batch, x.needs.ndim - 1)))
@@ -154,7 +154,7 @@ def _mapped(function: ops.Pointwise, values: list[Values]) -> Values:
 
 def _contracted(wire: Wire, xs: list[_Facts]) -> _Facts:
     """A term with a factor that is known to be zero adds nothing."""
-    shape, batch = dims(wire.operands[0]), wire.degree
+    shape, batch = dims(wire.operands[0]), wire.batch_rank
     live = [_compact(x.value != 0, len(shape)) for x in xs]
 
     def total(arrays: Sequence[Values], dtype: type = np.float32) -> Values:
@@ -183,10 +183,10 @@ def _contracted(wire: Wire, xs: list[_Facts]) -> _Facts:
 
 
 def _end_to_end(parts: Sequence[Values], wire: Wire, extra: tuple[int, ...]) -> Values:
-    lead = np.broadcast_shapes(*(x.shape[: wire.degree] for x in parts))
+    lead = np.broadcast_shapes(*(x.shape[: wire.batch_rank] for x in parts))
     _allow((*lead, dims(wire)[-1], *extra))
     spread = (np.broadcast_to(x, (*lead, dims(y)[-1], *extra)) for x, y in zip(parts, wire.operands, strict=True))
-    return np.concatenate(list(spread), wire.degree)
+    return np.concatenate(list(spread), wire.batch_rank)
 
 
 def _compact(x: Values, rank: int) -> Values:

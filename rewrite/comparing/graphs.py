@@ -104,9 +104,9 @@ def one_position(arrays: Sequence[Array], leaves: Mapping[Wire, int]) -> tuple[d
         if not moving:
             continue
         j = moving.pop()
-        if moving or j is None or j >= wire.degree or any(x.uses(j) for x in wire.operands if x.wire not in along):
+        if moving or j is None or j >= wire.batch_rank or any(x.uses(j) for x in wire.operands if x.wire not in along):
             return None
-        along[wire], image[wire] = j, Wire(wire.op, [at_first(x, image, j) for x in wire.operands], wire.degree)
+        along[wire], image[wire] = j, Wire(wire.op, [at_first(x, image, j) for x in wire.operands], wire.batch_rank)
     found = [plain_axis(x, along[x.wire]) if x.wire in along else None for x in arrays]
     return None if None in found else (image, [j for j in found if j is not None])
 

@@ -48,7 +48,7 @@ def with_draws_as_inputs(graph: Hypergraph, marked: Marked, length: Ix) -> tuple
             _follow(wire, axes)
     reached = set(axes)
     for wire in reversed(graph.wires):
-        moving = {axis(k, wire.shape[k]) for k in axes.get(wire, ()) if k < wire.degree}
+        moving = {axis(k, wire.shape[k]) for k in axes.get(wire, ()) if k < wire.batch_rank}
         for x in (x for x in wire.operands if x.wire not in reached):
             found = (k for k, part in enumerate(x.index) if moving & symbols_of(part) and x.wire.shape[k] == length)
             axes[x.wire] = axes.get(x.wire, frozenset()).union(found)
@@ -125,7 +125,7 @@ def _follow(wire: Wire, axes: dict[Wire, frozenset[int]]) -> None:
         lengths = {w.shape[k] for w in wire.inputs for k in axes.get(w, ())}
         axes[wire] = frozenset(k for k, n in enumerate(wire.shape) if n in lengths)
     else:
-        kept = len(wire.shape) if isinstance(wire.op, ops.Concat) else wire.degree
+        kept = len(wire.shape) if isinstance(wire.op, ops.Concat) else wire.batch_rank
         axes[wire] = frozenset(k for x in wire.operands for k in _reading(x, axes) if k < kept)
 
 

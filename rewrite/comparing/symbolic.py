@@ -97,7 +97,7 @@ class SymbolicRun(Interpreter[Values]):
     def on_other(self, wire: Wire, op: ops.Op) -> Values:
         if isinstance(op, ops.Leaf):
             raise Unsupported(f"{op.label} has no value")
-        positions = math.prod(dims(wire)[: wire.degree])
+        positions = math.prod(dims(wire)[: wire.batch_rank])
         operands = (x.reshape(positions, x.size // max(positions, 1)) for x in map(self._objects, wire.operands))
         rows = zip(*(x.tolist() for x in operands), strict=True)
         result = _array([entry for row in rows for entry in self._at_position(wire, row)], dims(wire))
@@ -124,9 +124,9 @@ class SymbolicRun(Interpreter[Values]):
         if math.inf in arguments or -math.inf in arguments:
             raise Unsupported(f"{op.label} may give an infinity")
         make = algebra.atom if _varies(arguments) else algebra.irrational
-        targets = tuple(x.shape[wire.degree :] for x in wire.operands)
+        targets = tuple(x.shape[wire.batch_rank :] for x in wire.operands)
         call = make(op.label, arguments, (op, wire.port, targets, arguments))
-        return [algebra.atom("entry", [call, k]) for k in range(math.prod(dims(wire)[wire.degree :]))]
+        return [algebra.atom("entry", [call, k]) for k in range(math.prod(dims(wire)[wire.batch_rank :]))]
 
     def _cast(self, x: Entry, source: str, target: str) -> Entry:
         algebra = self.algebra
@@ -162,13 +162,13 @@ class SymbolicRun(Interpreter[Values]):
     def on_defined(self, wire: Wire, op: ops.Defined) -> Values:
         algebra, result = self.algebra, self._objects(unfold(wire))
         if op.name == "log_softmax" and not algebra.symbolic:
-            shares = self._objects(define("softmax", wire.operands, wire.degree))
+            shares = self._objects(define("softmax", wire.operands, wire.batch_rank))
             for y, share in zip(result.flat, shares.flat, strict=True):
                 algebra.learn([y], [share], "log")
                 algebra.learn([share], [y], "exp")
         if algebra.symbolic or op.name not in ("softmax", "rms_norm", "layer_norm") or not result.size:
             return result
-        width = math.prod(dims(wire)[wire.degree :])
+        width = math.prod(dims(wire)[wire.batch_rank :])
         xs, *gains = (self._objects(x).reshape(-1, width).tolist() for x in wire.operands)
         # With a positive eps, the length of a normalised vector gives that of the original.
         keeps_length = float(dict(op.params).get("eps", 0)) > 0

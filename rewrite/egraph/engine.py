@@ -117,7 +117,7 @@ class Engine:
         number = self.numbers[wire] = len(self.terms)
         self.terms.append(wire)
         reads = tuple((x.index, x.shape) for x in wire.operands)
-        label = wire if isinstance(wire.op, ops.Scan) else (wire.op, wire.degree, wire.port, reads)
+        label = wire if isinstance(wire.op, ops.Scan) else (wire.op, wire.batch_rank, wire.port, reads)
         self._rows["NewTerm"].append((number, self._label(label), len(inputs)))
         self._rows["NewRead"] += [(number, slot, self.numbers[w]) for slot, w in enumerate(inputs)]
 
@@ -127,7 +127,7 @@ class Engine:
         self._rows["NewHas"].append((number, self._properties.value(wire).value))
         for slot, x in enumerate(wire.operands if wire.op.broadcasts else ()):
             narrowed = Property.NARROWED if self._is_narrowed(x) else NONE
-            invariant = Property.INVARIANT if wire.targets and max(used(x), default=-1) < wire.degree else NONE
+            invariant = Property.INVARIANT if wire.targets and max(used(x), default=-1) < wire.batch_rank else NONE
             if narrowed or invariant:
                 self._rows["NewReading"].append((number, slot, (narrowed | invariant).value))
 
@@ -135,7 +135,7 @@ class Engine:
         # A draw or a call has no batch axes. But sliding is blocked at the one, and a rule may replace the other.
         # The target axes of a softmax or a norm are batch axes of its definition, which joins its class.
         is_spelled = x.wire.op.kind == "defined" and x.wire.shape == x.wire.operands[0].shape
-        rank = x.wire.degree if x.wire.op.broadcasts and not is_spelled else len(x.index)
+        rank = x.wire.batch_rank if x.wire.op.broadcasts and not is_spelled else len(x.index)
         if x.is_whole or not rank:
             return False
         read = self._context.count(x.shape[k] for k in axes_of(x.index[:rank], x.shape))

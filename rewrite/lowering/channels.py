@@ -18,7 +18,7 @@ _FEWEST_CHANNELS = 16
 
 
 def is_image_convolution(wire: Wire) -> bool:
-    return wire.op.label.endswith("convolution") and len(wire.targets) == 3 and wire.degree == 1
+    return wire.op.label.endswith("convolution") and len(wire.targets) == 3 and wire.batch_rank == 1
 
 
 def pays(graph: Hypergraph) -> bool:

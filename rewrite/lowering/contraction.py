@@ -91,7 +91,7 @@ def _is_fusable(w: Writer, x: Array, reader: Wire) -> bool:
 def _has_sum(w: Writer, wire: Wire) -> bool:
     scaled = multiple(wire)
     inner = scaled[1].wire if scaled is not None and _is_fusable(w, scaled[1], wire) else wire
-    return inner.operands[0].rank > inner.degree
+    return inner.operands[0].rank > inner.batch_rank
 
 
 def contract(w: Writer, wire: Wire, addend: Array | None = None) -> Array:
@@ -105,14 +105,14 @@ def contract(w: Writer, wire: Wire, addend: Array | None = None) -> Array:
 
 
 def _contract(w: Writer, wire: Wire, extras: _Extras) -> Array:
-    shape, degree = wire.operands[0].shape, wire.degree
-    summed = {k for k in range(degree, len(shape)) if shape[k] != 1}
+    shape, batch_rank = wire.operands[0].shape, wire.batch_rank
+    summed = {k for k in range(batch_rank, len(shape)) if shape[k] != 1}
     if 0 in shape:
         zero = build.constant(0, wire.dtype, wire.shape)
         return extras.addend or zero
     extras.order = w.wanted.get(wire, ())
     if extras.addend is not None:
-        extras.addend = extras.addend.reindex(shape, positions(shape)[:degree])
+        extras.addend = extras.addend.reindex(shape, positions(shape)[:batch_rank])
     factors, divisors = [], []
     for x in wire.operands:
         if w.is_waiting(x.wire) and x.wire.op == ops.Map("recip") and not any(map(x.uses, summed)):
@@ -136,7 +136,7 @@ def _contract(w: Writer, wire: Wire, extras: _Extras) -> Array:
     result = multiply(w, factors, divisors)
     if extras.addend is not None:
         result = arithmetic(w, result, "+", extras.addend)
-    return result.reindex(wire.shape, [*positions(wire.shape), *[0] * (len(shape) - degree)])
+    return result.reindex(wire.shape, [*positions(wire.shape), *[0] * (len(shape) - batch_rank)])
 
 
 def _sum_of_products(w: Writer, xs: list[Array], summed: set[int], extras: _Extras) -> Array:

@@ -13,8 +13,8 @@ from rewrite.lowering.writer import Writer
 
 def reduce(w: Writer, wire: Wire, op: ops.Reduce) -> Array:
     x = w.read(wire.operands[0])
-    targets = range(wire.degree, x.rank)
-    kept = [k for k in used(x) if k < wire.degree]
+    targets = range(wire.batch_rank, x.rank)
+    kept = [k for k in used(x) if k < wire.batch_rank]
     if op.name == "prod":
         text = f"{view(w, x, [*apart(kept), targets], full=True)}.prod(-1, dtype={w.dtype(x.dtype)})"
     else:
@@ -28,7 +28,7 @@ def reduce(w: Writer, wire: Wire, op: ops.Reduce) -> Array:
 
 
 def concat(w: Writer, wire: Wire) -> Array:
-    xs, target = [w.read(x) for x in wire.operands], wire.degree
+    xs, target = [w.read(x) for x in wire.operands], wire.batch_rank
     axes = layout(xs)
     if not any(x.uses(target) for x in xs):
         # New entries along an axis, as in a stack: whole blocks are the quickest to copy.
@@ -45,10 +45,10 @@ def _positions(w: Writer, x: Array, dims: Dims, full: bool = False) -> str:
 
 def gather(w: Writer, wire: Wire) -> Array:
     source, *indices = (w.read(x) for x in wire.operands)
-    targets = list(range(wire.degree, source.rank))
+    targets = list(range(wire.batch_rank, source.rank))
     chosen = layout(indices)
     shared = [k for k in chosen if source.uses(k)]
-    whole = [k for k in used(source) if k < wire.degree and k not in chosen]
+    whole = [k for k in used(source) if k < wire.batch_rank and k not in chosen]
     dims: Dims
     if len(targets) == 1 and not shared:
         axes = layout([source], targets)
@@ -74,11 +74,11 @@ def gather(w: Writer, wire: Wire) -> Array:
 
 def scatter(w: Writer, wire: Wire, op: ops.Scatter) -> Array:
     base, index, source = (w.read(x) for x in wire.operands)
-    axes = layout([base, source, index], [wire.degree])
-    dims, at = apart(axes), axes.index(wire.degree)
+    axes = layout([base, source, index], [wire.batch_rank])
+    dims, at = apart(axes), axes.index(wire.batch_rank)
     start, values = (view(w, x, dims, full=True) for x in (base, source))
-    if op.add and used(index) == [wire.degree] and volume(source) > volume(index):
-        text = f"{start}.index_add({at}, {_positions(w, index, [[wire.degree]])}, {values})"
+    if op.add and used(index) == [wire.batch_rank] and volume(source) > volume(index):
+        text = f"{start}.index_add({at}, {_positions(w, index, [[wire.batch_rank]])}, {values})"
     else:
         method = "scatter_add" if op.add else "scatter"
         text = f"{start}.{method}({at}, {_positions(w, index, dims, full=True)}, {values})"
@@ -87,8 +87,8 @@ def scatter(w: Writer, wire: Wire, op: ops.Scatter) -> Array:
 
 def top(w: Writer, wire: Wire, op: ops.TopK) -> Array:
     x = w.read(wire.operands[0])
-    axes = layout([x], [wire.degree])
-    at, count = axes.index(wire.degree), w.spell(op.k)
+    axes = layout([x], [wire.batch_rank])
+    at, count = axes.index(wire.batch_rank), w.spell(op.k)
     text = view(w, x, apart(axes), full=True) + (".byte()" if x.dtype == "bool" else "")
     # A whole ranking is a sort, which on a CPU keeps ties in order even unasked. That decides who gets a gradient.
     stable = op.stable or op.k == wire.targets[0]

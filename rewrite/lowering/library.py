@@ -27,14 +27,14 @@ def defined(w: Writer, wire: Wire, op: ops.Defined) -> Array:
 
 
 def _batch_axes(wire: Wire, xs: Sequence[Array]) -> list[int]:
-    return [k for k in layout(xs) if k < wire.degree]
+    return [k for k in layout(xs) if k < wire.batch_rank]
 
 
 def _along(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
     (x,), name = xs, wire.op.label
-    axes = layout([x], [wire.degree])
+    axes = layout([x], [wire.batch_rank])
     options = "" if is_float(x.dtype) else f", dtype={w.dtype(wire.dtype)}"
-    text = f"{view(w, x, apart(axes), full=True)}.{name}({axes.index(wire.degree)}{options})"
+    text = f"{view(w, x, apart(axes), full=True)}.{name}({axes.index(wire.batch_rank)}{options})"
     if name == "cummax":
         text += ".values"
     return w.assign(text, wire.shape, apart(k for k in axes if k < len(wire.shape)), wire.dtype)
@@ -42,14 +42,14 @@ def _along(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
 
 def _norm(w: Writer, wire: Wire, xs: Sequence[Array], eps: Any) -> Array | None:
     x, *affine = xs
-    if any(y.dtype != x.dtype for y in affine) or x.rank == wire.degree:
+    if any(y.dtype != x.dtype for y in affine) or x.rank == wire.batch_rank:
         return None
     if _batch_axes(wire, affine):
-        result = w.expand(define(wire.op.label, wire.operands[:1], wire.degree, eps=eps))
+        result = w.expand(define(wire.op.label, wire.operands[:1], wire.batch_rank, eps=eps))
         for sign, y in zip("*+", affine, strict=False):
             result = arithmetic(w, result, sign, y)
         return result
-    targets = [k for k in layout([x], range(wire.degree, x.rank)) if k >= wire.degree]
+    targets = [k for k in layout([x], range(wire.batch_rank, x.rank)) if k >= wire.batch_rank]
     dims = apart(_batch_axes(wire, [x]) + targets)
     operands = [view(w, x, dims, full=True), w.sizes(x.shape[k] for k in targets)]
     operands += [view(w, y, apart(targets), full=True) for y in affine]
@@ -66,7 +66,7 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
     q, k, v, *mask = xs
     if (mask and causal) or any(m.dtype not in ("bool", q.dtype) for m in mask):
         return None
-    row, width = wire.degree, wire.degree + 1
+    row, width = wire.batch_rank, wire.batch_rank + 1
     if mask and _is_causal(mask[0]):
         mask, causal = [], True
     leading = sorted(_batch_axes(wire, xs))
@@ -94,12 +94,12 @@ def _attention(w: Writer, wire: Wire, xs: Sequence[Array], scale: Any, causal: b
 
 def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> Array | None:
     x, kernel = xs
-    channel, *space = range(wire.degree, x.rank)
+    channel, *space = range(wire.batch_rank, x.rank)
     if _batch_axes(wire, [kernel]) or not 1 <= len(space) <= 3:
         return None
     batch = _batch_axes(wire, [x])
     dims = [batch, *apart([channel, *space])]
-    name, kernel = "conv", keep(kernel, range(wire.degree, kernel.rank))
+    name, kernel = "conv", keep(kernel, range(wire.batch_rank, kernel.rank))
     if wire.op.label == "transposed_convolution":
         # torch has the input channels first there.
         ins, outs = kernel.shape[1], kernel.shape[0] // params["groups"]
@@ -120,19 +120,21 @@ def _dispatch(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array | None:
     if _batch_axes(wire, [matrices]):
         return None
     rows = _batch_axes(wire, [choice, x])
-    operands = [view(w, x, [rows, [wire.degree]], full=True), view(w, choice, [rows], full=True)]
-    operands.append(view(w, matrices, apart(range(wire.degree, matrices.rank)), full=True))
-    return w.assign(Line((), f"dispatch({listed(operands)})", host=True), wire.shape, [rows, [wire.degree]], wire.dtype)
+    operands = [view(w, x, [rows, [wire.batch_rank]], full=True), view(w, choice, [rows], full=True)]
+    operands.append(view(w, matrices, apart(range(wire.batch_rank, matrices.rank)), full=True))
+    return w.assign(
+        Line((), f"dispatch({listed(operands)})", host=True), wire.shape, [rows, [wire.batch_rank]], wire.dtype
+    )
 
 
 def _fourier(w: Writer, wire: Wire, xs: Sequence[Array]) -> Array:
-    axes = [*_batch_axes(wire, xs), wire.degree]
+    axes = [*_batch_axes(wire, xs), wire.batch_rank]
     text = f"torch.view_as_real(torch.fft.fft({view(w, xs[0], apart(axes), full=True)}).resolve_conj())"
-    return w.assign(text, wire.shape, apart([*axes, wire.degree + 1]), wire.dtype)
+    return w.assign(text, wire.shape, apart([*axes, wire.batch_rank + 1]), wire.dtype)
 
 
 def _triangular_solve(w: Writer, wire: Wire, xs: Sequence[Array], unit: bool) -> Array:
-    dims = apart([*_batch_axes(wire, xs), wire.degree, wire.degree + 1])
+    dims = apart([*_batch_axes(wire, xs), wire.batch_rank, wire.batch_rank + 1])
     operands = listed(view(w, x, dims, full=True) for x in xs)
     text = f"torch.linalg.solve_triangular({operands}, upper=False, unitriangular={bool(unit)})"
     return w.assign(text, wire.shape, dims, wire.dtype)

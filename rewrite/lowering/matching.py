@@ -171,7 +171,7 @@ def _is_best_generated(pattern: Pattern) -> bool:
 
 def _edge(wire: Wire) -> Hashable:
     """All that there is to an edge, but for which wires it reads."""
-    return wire.op, wire.degree, wire.port, tuple((x.index, x.shape, x.wire.type) for x in wire.operands)
+    return wire.op, wire.batch_rank, wire.port, tuple((x.index, x.shape, x.wire.type) for x in wire.operands)
 
 
 def _unified(pattern: Pattern, root: Wire) -> dict[Wire, Wire] | None:

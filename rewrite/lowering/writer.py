@@ -111,7 +111,7 @@ class Writer(Scopes):
     def _write(self, wire: Wire) -> None:
         outer = self.hint, self.comment
         origin = self.graph.origins.get(wire)
-        product = isinstance(wire.op, ops.Contract) and wire.operands[0].rank == wire.degree
+        product = isinstance(wire.op, ops.Contract) and wire.operands[0].rank == wire.batch_rank
         self.hint = self.name_for(origin) if origin else "product" if product else wire.op.label
         self.comment = comment_on(origin) if origin else ""
         self.home(wire).values[wire] = self._emit(self, wire)
@@ -189,7 +189,7 @@ def _wanted_orders(graph: Hypergraph) -> dict[Wire, list[int]]:
         ranks = [next((n for n, p in enumerate(at) if p & symbols_of(part)), 0) for part in x.index]
         order = found[wire] = sorted(range(len(ranks)), key=ranks.__getitem__)
         if isinstance(wire.op, ops.Map | ops.Cast | ops.Contract):
-            summed = range(wire.degree, wire.operands[0].rank)
+            summed = range(wire.batch_rank, wire.operands[0].rank)
             if onward or not summed:
                 pending += [(y, [*order[:-1], *summed, *order[-1:]], onward and not summed) for y in wire.operands]
     return found
@@ -197,7 +197,7 @@ def _wanted_orders(graph: Hypergraph) -> dict[Wire, list[int]]:
 
 def multiple(wire: Wire) -> tuple[Exact, Array] | None:
     """`(c, x)` if the wire is a float or signed `c * x` for a constant `c`."""
-    if isinstance(wire.op, ops.Contract) and len(wire.operands) == 2 and wire.operands[0].rank == wire.degree:
+    if isinstance(wire.op, ops.Contract) and len(wire.operands) == 2 and wire.operands[0].rank == wire.batch_rank:
         for c, x in (wire.operands, wire.operands[::-1]):
             value = value_of(c)
             if value is not None and value_of(x) is None and (is_float(wire.dtype) or value == -1):

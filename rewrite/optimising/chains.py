@@ -46,7 +46,7 @@ def can_chain(wire: Wire, costs: CostModel) -> bool:
         return False
     if wire.is_pointwise or isinstance(wire.op, ops.Concat):
         return True
-    row = wire.operands[0].shape[wire.degree :]
+    row = wire.operands[0].shape[wire.batch_rank :]
     reduces = isinstance(wire.op, ops.Contract | ops.Reduce) and costs.matmul_sides(wire) is None
     longest = _LONGEST_ROW if costs.native else _LONGEST_ROW_ON_A_GPU
     return (reduces or wire.op.label in _BY_ROWS) and costs.count(row) <= longest

@@ -232,7 +232,7 @@ class CostModel:
         if not isinstance(wire.op, ops.Contract) or len(wire.operands) != 2 or not wire.targets:
             return None
         shape, (a, b) = wire.operands[0].shape, map(used, wire.operands)
-        groups = (a - b, b - a, {k for k in a & b if k >= wire.degree})
+        groups = (a - b, b - a, {k for k in a & b if k >= wire.batch_rank})
         rows, columns, depth = (self.count(shape[k] for k in group) for group in groups)
         return (rows, columns, depth) if groups[2] and rows * columns > 1 else None
 
@@ -412,5 +412,5 @@ def kernel_of(wire: Wire, calls: Mapping[Wire, OwnCall]) -> object:
 
 def _needs_copy(x: Array, wire: Wire) -> bool:
     """Whether a matrix product's summed axes are scattered among an operand's others."""
-    summed = [k >= wire.degree for k in axes_of(x.index, x.shape)]
+    summed = [k >= wire.batch_rank for k in axes_of(x.index, x.shape)]
     return sum(a != b for a, b in itertools.pairwise(summed)) > 2

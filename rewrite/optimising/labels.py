@@ -154,7 +154,7 @@ class _Terms:
             if _is_product(wire) and len(wire.operands) == 2:
                 for x, other in (wire.operands, wire.operands[::-1]):
                     if (leaf := self._leaf(x.wire)) is not None:
-                        rows = self.costs.count(other.shape[k] for k in used(other) if k < wire.degree)
+                        rows = self.costs.count(other.shape[k] for k in used(other) if k < wire.batch_rank)
                         use = _Use(self.sources[other.wire], self.costs.is_fixed(other.wire), rows)
                         found.setdefault(leaf, []).append(use)
             is_sum = isinstance(wire.op, ops.Contract) and wire.targets and len(wire.operands) == 1

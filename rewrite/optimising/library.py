@@ -53,7 +53,7 @@ def library_arithmetic(wire: Wire, op: ops.Defined, costs: CostModel) -> tuple[f
     flops, seconds = sum(part[0] for part in parts), sum(part[1] for part in parts)
     if op.name == "convolution":
         # The library works through every position, even where the input repeats.
-        more = 2 * costs.count(wire.shape) * costs.count(wire.operands[1].shape[wire.degree + 1 :]) / max(flops, 1)
+        more = 2 * costs.count(wire.shape) * costs.count(wire.operands[1].shape[wire.batch_rank + 1 :]) / max(flops, 1)
         flops, seconds = flops * more, seconds * more
     if op.name == "dispatch":
         rate = costs.target.matmul_flops.get(wire.dtype, costs.target.vector_flops)
@@ -86,9 +86,9 @@ def _workspace(wire: Wire, costs: CostModel) -> int:
         return added + (2 * wide + 2) * scores + 2 * wide * sum(costs.count(y.shape) for y in wire.operands[:3])
     if name in CONVOLUTIONS:
         if wire.dtype == "float64":  # Each window is copied out.
-            kernel = wire.operands[1].shape[wire.degree :]
+            kernel = wire.operands[1].shape[wire.batch_rank :]
             windows = costs.count(wire.shape) // costs.value(kernel[0])
-            return width * windows * costs.count((x.shape[wire.degree], *kernel[2:]))
+            return width * windows * costs.count((x.shape[wire.batch_rank], *kernel[2:]))
         return sum(map(costs.read, wire.operands)) + costs.size(wire)  # Copies in the library's own layout.
     if name == "dispatch":
         return width * entries + 2 * costs.size(wire)

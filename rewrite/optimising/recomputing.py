@@ -70,7 +70,7 @@ def _with_row_totals(softmax: Wire, large: Collection[Wire], costs: CostModel) -
     is_mild = all(costs.is_fixed(y.wire) if v is None else not -math.inf < float(v) < -1e3 for y, v in values.items())
     if not is_mild or x.dtype not in ("float32", "float64"):
         return b.materialise(unfold(softmax))
-    shifted = b.sub(x, define("logsumexp", [x], softmax.degree).insert(-1))
+    shifted = b.sub(x, define("logsumexp", [x], softmax.batch_rank).insert(-1))
     return b.materialise(b.pointwise("exp", shifted) if softmax.op.label == "softmax" else shifted)
 
 

@@ -80,7 +80,7 @@ def _wastes(roots: Sequence[Wire], costs: CostModel) -> bool:
     for wire in walk(roots):
         for x in dict.fromkeys(wire.operands):
             taken[x.wire] += costs.read(x)
-    return any(w.operands and w.degree and size < costs.size(w) for w, size in taken.items())
+    return any(w.operands and w.batch_rank and size < costs.size(w) for w, size in taken.items())
 
 
 def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:

@@ -81,7 +81,7 @@ def _splits_a_few_long_parts(m: Match) -> bool:
 
 @_only_if(sliding.slide_slice)
 def _reads_fewer_positions(m: Match) -> bool:
-    x, rank = m.read, m.read.wire.degree
+    x, rank = m.read, m.read.wire.batch_rank
     return m.context.count(x.shape[k] for k in axes_of(x.index[:rank], x.shape)) < m.context.count(x.wire.shape[:rank])
 
 
@@ -105,7 +105,7 @@ def _picks_more_rows_than_there_are(m: Match) -> bool:
 @_only_if(library.spell_out)
 def _needs_no_library(m: Match) -> bool:
     """Of the convolutions, only one with a window of one is as fast written out."""
-    return m.root.op.label != "convolution" or product(m.root.operands[1].shape[m.root.degree + 2 :]) == 1
+    return m.root.op.label != "convolution" or product(m.root.operands[1].shape[m.root.batch_rank + 2 :]) == 1
 
 
 TACTICS: tuple[Rule, ...] = tuple(

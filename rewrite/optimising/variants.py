@@ -64,7 +64,7 @@ def _rewritten(candidate: Candidate, rewrite: Rewrite, explorer: Explorer) -> Ca
 def _by_offset(wire: Wire, costs: CostModel) -> Lemma | None:
     """A table or a costly function that is looked up by `i − j` is worked out once for each offset."""
     is_costly = isinstance(wire.op, ops.Gather) or (isinstance(wire.op, ops.Map) and wire.op.function.flops > 4)
-    long = [k for k in range(wire.degree) if costs.value(wire.shape[k]) >= _LONG]
+    long = [k for k in range(wire.batch_rank) if costs.value(wire.shape[k]) >= _LONG]
     if not is_costly or len(long) != 2 or (line := on_a_line(wire.array, *long)) is None:
         return None
     return lemma("Yoneda sliding: one entry for each offset", wire, b.materialise(line))

@@ -66,7 +66,7 @@ def _over_the_reals(graph: Hypergraph) -> Hypergraph:
         if isinstance(wire.op, ops.Divisor):
             return Wire(ops.Constant(wire.op.type, wire.op.value)).array
         if isinstance(wire.op, ops.TopK):
-            return Wire(ops.TopK(wire.op.k, wire.op.stable), operands, wire.degree).array
+            return Wire(ops.TopK(wire.op.k, wire.op.stable), operands, wire.batch_rank).array
         return None
 
     return graph.rebuild(unmarked)

@@ -86,7 +86,7 @@ def _undefined_at(root: Wire, entry: Shape) -> Wire | None:
         seen.add(place)
         if cause_of(wire):
             return wire
-        operands, batch = wire.operands, at[: wire.degree]
+        operands, batch = wire.operands, at[: wire.batch_rank]
         if wire.op == ops.Map("where"):
             truth = _truth(operands[0], at)
             pending += [] if truth is None else [(x.wire, x.at(at)) for x in [operands[1 if truth else 2]]]
@@ -97,7 +97,9 @@ def _undefined_at(root: Wire, entry: Shape) -> Wire | None:
                 (x.wire, x.at((*batch, k))) for x, k in offsets if nonnegative(k) and nonnegative(x.shape[-1] - 1 - k)
             ]
         elif isinstance(wire.op, ops.Map | ops.Cast | ops.Contract | ops.Reduce):
-            pending += [(x.wire, x.at(batch + inner)) for x in operands for inner in _corners(x.shape[wire.degree :])]
+            pending += [
+                (x.wire, x.at(batch + inner)) for x in operands for inner in _corners(x.shape[wire.batch_rank :])
+            ]
     return None
 
 

@@ -169,7 +169,7 @@ def _to_shake(wire: Wire, operands: Sequence[Values]) -> Collection[int]:
         return ()
     if isinstance(wire.op, ops.Contract):
         # Each term of a sum needs noise of its own, and gets it from any one operand that varies with the term.
-        targets = range(wire.degree, wire.operands[0].rank)
+        targets = range(wire.batch_rank, wire.operands[0].rank)
         whole = [k for k, x in enumerate(wire.operands) if all(map(x.uses, targets))]
         if whole:
             return [min(whole, key=lambda k: operands[k].size)]

@@ -258,5 +258,5 @@ class Sweep:
                 pattern.append((wire.type, self.checker.signs.of(wire), numbers.get(self.image.get(wire, wire))))
             else:
                 reads = tuple((numbers[x.wire], x.index, x.shape) for x in wire.operands)
-                pattern.append((wire.op, wire.degree, wire.port, reads))
+                pattern.append((wire.op, wire.batch_rank, wire.port, reads))
         return pattern

@@ -128,7 +128,7 @@ class TensorRun(Interpreter[Tensor]):
             case ops.Map(name="detach"):
                 # An error passes where a gradient is stopped.
                 op = _COPY
-        return run([Wire(op, operands, wire.degree).array])[0]
+        return run([Wire(op, operands, wire.batch_rank).array])[0]
 
     def _call(self, wire: Wire, op: ops.Opaque, operands: list[Tensor]) -> Tensor:
         declared = [x.to(getattr(torch, y.dtype)) for x, y in zip(operands, wire.operands, strict=True)]

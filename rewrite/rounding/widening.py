@@ -37,7 +37,7 @@ def widened(graph: Hypergraph) -> Hypergraph:
                 op = ops.Cast(wide(wire.type).dtype)
             case ops.Opaque():
                 operands = [b.cast(x, old.dtype) for x, old in zip(operands, wire.operands, strict=True)]
-        kept[wire] = edge = Wire(op, operands, wire.degree, wire.port)
+        kept[wire] = edge = Wire(op, operands, wire.batch_rank, wire.port)
         fits = edge.type == wide(edge.type)
         image[wire] = edge if fits else Wire(ops.Cast("float64"), [edge.array], len(edge.shape))
     results = tuple(Array(image[x.wire], x.index, x.shape) for x in graph.results)

@@ -80,7 +80,7 @@ def sparse_axis(m: Match) -> Iterator[Array]:
     wire, e = m.read.wire, plain_axis(m.read, -1)
     base, index, source = wire.operands
     distinct = wire.op == ops.Scatter(add=True) or isinstance(index.wire.op, ops.TopK) or index.shape[-1] == 1
-    if e is None or e < m.root.degree or b.value_of(base) != 0 or not distinct:
+    if e is None or e < m.root.batch_rank or b.value_of(base) != 0 or not distinct:
         return
     shape = (*m.read.shape[:e], index.shape[-1], *m.read.shape[e + 1 :])
     at = (*m.read.index[:-1], positions(shape)[e])
@@ -88,7 +88,7 @@ def sparse_axis(m: Match) -> Iterator[Array]:
     others = [
         b.take_along(x, index, e) if x.uses(e) else spread(x.select(e, 0), _but(e, x.rank), shape) for x in m.others
     ]
-    yield b.contract([source, *others], len(shape) - m.root.degree)
+    yield b.contract([source, *others], len(shape) - m.root.batch_rank)
 
 
 def _one_hot(i: int, j: int, k: int, n: int) -> Array:
@@ -101,7 +101,7 @@ def _one_hot(i: int, j: int, k: int, n: int) -> Array:
 @rule("algebra", Pattern("sum", (Pattern("cast"),), when=Is.FINITE), _one_hot, terminates=True)
 def one_hot(m: Match) -> Iterator[Array]:
     """`Σₑ [index = e]·y[e] = y[index]`, and `Σₖ [index[k] = e]·g[k] = scatter(0, index, g)[e]`."""
-    test, degree, at = m.read, m.root.degree, positions(m.read.shape)
+    test, batch_rank, at = m.read, m.root.batch_rank, positions(m.read.shape)
     while isinstance(test.wire.op, ops.Cast):
         (test,) = inlined(test)
     if test.wire.op != ops.Map("eq"):
@@ -118,10 +118,10 @@ def one_hot(m: Match) -> Iterator[Array]:
         valid = b.constant(1, "bool", index.shape)
     index = b.where(valid, index, 0)
     factors = [b.cast(valid, m.root.dtype)] if b.value_of(valid) is None or not m.others else []
-    if e >= degree and any(x.uses(e) for x in m.others):
+    if e >= batch_rank and any(x.uses(e) for x in m.others):
         picked = [b.gather(x.move(e, -1), [keep(index, rest)]) if x.uses(e) else keep(x, rest) for x in m.others]
-        yield b.contract([*picked, *(keep(x, rest) for x in factors)], test.rank - degree - 1)
-    elif e < degree == test.rank - 1 and e not in used(*m.others):
+        yield b.contract([*picked, *(keep(x, rest) for x in factors)], test.rank - batch_rank - 1)
+    elif e < batch_rank == test.rank - 1 and e not in used(*m.others):
         parts = [keep(x, rest) for x in (*m.others, *factors)]
         zeros = b.constant(0, m.root.dtype, (*parts[0].shape[:-1], count))
         yield b.scatter(zeros, keep(index, rest), b.mul(*parts), -1, add=True).move(-1, e)
@@ -142,4 +142,4 @@ def round_late(m: Match) -> Iterator[Array]:
     (wide,) = inlined(m.read)
     if wide.dtype == "float32" and m.root.dtype in ("float16", "bfloat16"):
         operands = [b.cast(x, "float32") for x in m.with_read(wide)]
-        yield b.cast(b.contract(operands, wide.rank - m.root.degree), m.root.dtype)
+        yield b.cast(b.contract(operands, wide.rank - m.root.batch_rank), m.root.dtype)

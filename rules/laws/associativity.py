@@ -43,7 +43,7 @@ def contraction_order(m: Match) -> Iterator[Array]:
 def regrouped(m: Match, choose: Callable[[Match, list[Grouping]], Iterable[Grouping]]) -> Iterator[Array]:
     """A contraction of a contraction, in those other bracketings that are chosen."""
     inner = inlined(m.read)
-    shape, rank = inner[0].shape, m.root.degree
+    shape, rank = inner[0].shape, m.root.batch_rank
     factors = _folded(inner + [spread(x, range(x.rank), shape) for x in m.others])
     if len(factors) > _MAX_OPERANDS:
         return
@@ -95,8 +95,8 @@ def regroup_sum(x: Array, y: Array, z: Array) -> Sides:
 def split_reduction(m: Match) -> Iterator[Array]:
     """`[a b]·c = a·c₁ + b·c₂`: a sum along a concatenation is a sum of sums."""
     k = plain_axis(m.read, -1)
-    if k is not None and k >= m.root.degree:
-        yield b.add(*(b.contract(operands, m.read.rank - m.root.degree) for operands in pieces(m, k)))
+    if k is not None and k >= m.root.batch_rank:
+        yield b.add(*(b.contract(operands, m.read.rank - m.root.batch_rank) for operands in pieces(m, k)))
 
 
 @rule(
@@ -112,8 +112,8 @@ def split_maximum(m: Match) -> Iterator[Array]:
     peak = m.read.wire
     inner = Match(peak, (0,), m.context)
     k = plain_axis(inner.read, -1) if isinstance(inner.read.wire.op, ops.Concat) else None
-    if k is not None and k >= peak.degree:
-        parts = [apply(peak.op, operands, peak.degree) for operands in pieces(inner, k)]
+    if k is not None and k >= peak.batch_rank:
+        parts = [apply(peak.op, operands, peak.batch_rank) for operands in pieces(inner, k)]
         yield m.read.over(b.pointwise("detach", b.pointwise("maximum", *parts)))
 
 
@@ -127,13 +127,13 @@ def _causal_product(i: int, j: int, k: int, n: int) -> Array:
 @rule("associativity", Pattern("sum", (Pattern("where"),)), _causal_product, terminates=True)
 def split_triangle(m: Match) -> Iterator[Array]:
     """`Σⱼ [j ≤ i] a[i]·b[j]` is a sum within the block of `i`, plus `a[i]` times a running sum of the blocks before."""
-    (mask, x, fill), degree, at = inlined(m.read), m.root.degree, positions(m.read.shape)
+    (mask, x, fill), batch_rank, at = inlined(m.read), m.root.batch_rank, positions(m.read.shape)
     if b.value_of(x) == 0:
         mask, x, fill = b.pointwise("not", mask), fill, x
     n, j = x.shape[-1], x.rank - 1
-    if mask.wire is not b.HOLDS or b.value_of(fill) != 0 or j != degree or not isinstance(x.wire.op, ops.Contract):
+    if mask.wire is not b.HOLDS or b.value_of(fill) != 0 or j != batch_rank or not isinstance(x.wire.op, ops.Contract):
         return
-    i, lag = next(((k, c) for k in range(degree) for c in (0, 1) if mask.index[0] == at[k] - at[j] - c), (None, 0))
+    i, lag = next(((k, c) for k in range(batch_rank) for c in (0, 1) if mask.index[0] == at[k] - at[j] - c), (None, 0))
     if i is None or x.shape[i] != n or not isinstance(n, int) or n % _BLOCK or n <= 2 * _BLOCK:
         return
     factors = inlined(x)

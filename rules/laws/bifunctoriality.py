@@ -54,11 +54,11 @@ def _as_product(wire: Wire, slot: int, m: Match) -> tuple[Array, Array, list[int
         return None
     x, matrix = wire.operands[slot], wire.operands[1 - slot]
     order = axes_of(x.index, x.shape)
-    rows, summed = [k for k in order if k < wire.degree], [k for k in order if k >= wire.degree]
+    rows, summed = [k for k in order if k < wire.batch_rank], [k for k in order if k >= wire.batch_rank]
     columns = sorted(used(matrix) - set(summed))
     if m.context.is_fixed(x.wire) or not m.context.is_fixed(matrix.wire) or sorted(order + columns) != [*range(x.rank)]:
         return None
-    if any(k >= wire.degree for k in columns):
+    if any(k >= wire.batch_rank for k in columns):
         return None
     flat = keep(matrix, columns + summed).reshape([product(x.shape[k] for k in columns), *(x.shape[k] for k in summed)])
     return keep(x, rows + summed), flat, rows, columns
@@ -77,7 +77,7 @@ def merge_summed(m: Match) -> Iterator[Array]:
         return
     sides: list[list[Array]] = [[], []]
     for term in m.root.operands:
-        targets = term.wire.operands[0].shape[term.wire.degree :]
+        targets = term.wire.operands[0].shape[term.wire.batch_rank :]
         pair = sorted(term.wire.operands, key=lambda y: m.context.is_fixed(y.wire))
         if [m.context.is_fixed(y.wire) for y in pair] != [False, True]:
             return
@@ -85,7 +85,7 @@ def merge_summed(m: Match) -> Iterator[Array]:
             flat = y.reshape((*term.wire.shape, product(targets)))
             shape = (*term.shape, flat.shape[-1])
             side.append(flat.reindex(shape, (*term.index, positions(shape)[-1])))
-    if all(used(side[0]) == used(side[1]) or used(side[0]) ^ used(side[1]) == {m.root.degree} for side in sides):
+    if all(used(side[0]) == used(side[1]) or used(side[0]) ^ used(side[1]) == {m.root.batch_rank} for side in sides):
         yield b.contract([b.concat(side, -1) for side in sides], 1)
 
 
@@ -97,8 +97,8 @@ def merge_summed(m: Match) -> Iterator[Array]:
 def split_parallel(m: Match) -> Iterator[Array]:
     """`[a; b]·c = [a·c; b·c]`: an edge that is repeated along a concatenation runs on each part."""
     k = plain_axis(m.read, -1)
-    if k is not None and k < m.root.degree:
-        yield b.concat([apply(m.root.op, operands, m.root.degree) for operands in pieces(m, k)], k)
+    if k is not None and k < m.root.batch_rank:
+        yield b.concat([apply(m.root.op, operands, m.root.batch_rank) for operands in pieces(m, k)], k)
 
 
 @rule(
@@ -111,4 +111,4 @@ def split_pointwise(m: Match) -> Iterator[Array]:
     """`f([a b]) = [f(a) f(b)]`: a pointwise edge along a concatenation runs on each part."""
     k = plain_axis(m.read, -1)
     if k is not None and m.root.op.label != "copy":
-        yield b.concat([apply(m.root.op, operands, m.root.degree) for operands in pieces(m, k)], k)
+        yield b.concat([apply(m.root.op, operands, m.root.batch_rank) for operands in pieces(m, k)], k)

@@ -33,15 +33,15 @@ def _written_attention(i: int, j: int, k: int, n: int) -> Array:
 @rule("definition", Pattern("sum", (Pattern(),)), _written_attention, terminates=True)
 def library_attention(m: Match) -> Iterator[Array]:
     """`softmax(c·q·kᵀ + mask)·v` is the library's attention call."""
-    weights, degree = _uncast(m.read), m.root.degree
-    if weights.wire.op.label != "softmax" or len(m.others) != 1 or m.read.rank != degree + 1:
+    weights, batch_rank = _uncast(m.read), m.root.batch_rank
+    if weights.wire.op.label != "softmax" or len(m.others) != 1 or m.read.rank != batch_rank + 1:
         return
-    if plain_axis(weights, -1) != degree or not isinstance(weights.wire.op, ops.Defined):
+    if plain_axis(weights, -1) != batch_rank or not isinstance(weights.wire.op, ops.Defined):
         return
     scores, v = _uncast(weights.over(weights.wire.operands[0])), m.others[0]
     scale: Fraction | exact.Irrational = Fraction(1)
     allowed, bias = None, None
-    while (wire := scores.wire).operands and wire.operands[0].rank == wire.degree:
+    while (wire := scores.wire).operands and wire.operands[0].rank == wire.batch_rank:
         parts, bare = inlined(scores), scale == 1 and bias is None
         numbers = [value for x in parts if (value := b.value_of(x)) is not None]
         if wire.op.label == "where" and numbers == [-math.inf] and allowed is None and scale == 1:
@@ -56,17 +56,17 @@ def library_attention(m: Match) -> Iterator[Array]:
         else:
             return
         scores = _uncast(scores)
-    if wire.op.label != "contract" or len(wire.operands) != 2 or wire.operands[0].rank != wire.degree + 1:
+    if wire.op.label != "contract" or len(wire.operands) != 2 or wire.operands[0].rank != wire.batch_rank + 1:
         return
-    q, k = sorted(inlined(scores), key=lambda x: x.uses(degree))
+    q, k = sorted(inlined(scores), key=lambda x: x.uses(batch_rank))
     if bias is not None and allowed is None and bias.wire.op.label == "where":
         condition, shown, hidden = inlined(bias)
         if {b.value_of(shown), b.value_of(hidden)} == {0, -math.inf}:
             allowed, bias = condition if b.value_of(shown) == 0 else b.pointwise("not", condition), None
     widths = sorted(used(v) - used(q, k))
-    rows = [a for a in sorted(used(q) - used(k, v)) if a < degree][-1:]
-    batch = [a for a in range(degree) if a not in widths + rows]
-    if q.uses(degree) or len(widths) != 1 or widths[0] >= degree or not q.dtype == k.dtype == v.dtype:
+    rows = [a for a in sorted(used(q) - used(k, v)) if a < batch_rank][-1:]
+    batch = [a for a in range(batch_rank) if a not in widths + rows]
+    if q.uses(batch_rank) or len(widths) != 1 or widths[0] >= batch_rank or not q.dtype == k.dtype == v.dtype:
         return
     # The library gives zeros for a row with no finite score, where the softmax gives NaN. So only operands
     # and masks that leave no such row qualify.
@@ -74,13 +74,13 @@ def library_attention(m: Match) -> Iterator[Array]:
         return
     at = positions(m.read.shape)
     causal = allowed is not None
-    if (causal and (not rows or allowed != b.holds(m.read.shape, at[rows[0]] - at[degree]))) or (causal and bias):
+    if (causal and (not rows or allowed != b.holds(m.read.shape, at[rows[0]] - at[batch_rank]))) or (causal and bias):
         return
     if bias is not None and (not m.context.all_finite([bias]) or bias.uses(widths[0]) or bias.dtype != q.dtype):
         return
-    masks = [_matrix(bias, batch, rows, [degree])] if bias is not None else []
-    operands = [_matrix(q, batch, rows, [degree + 1]), _matrix(k, batch, [degree], [degree + 1])]
-    operands += [_matrix(v, batch, [degree], widths), *masks]
+    masks = [_matrix(bias, batch, rows, [batch_rank])] if bias is not None else []
+    operands = [_matrix(q, batch, rows, [batch_rank + 1]), _matrix(k, batch, [batch_rank], [batch_rank + 1])]
+    operands += [_matrix(v, batch, [batch_rank], widths), *masks]
     result = define("attention", operands, len(batch), scale=scale, causal=causal)
     yield spread(result if rows else result.select(-2, 0), batch + rows + widths, m.root.shape)
 
@@ -110,14 +110,14 @@ def dispatch(m: Match) -> Iterator[Array]:
         return
     (matrices, choice), x, rank = inlined(m.read), m.others[0], m.read.rank
     own = used(matrices) - {rank}
-    inner = sorted(k for k in own & used(x) if k >= m.root.degree)
+    inner = sorted(k for k in own & used(x) if k >= m.root.batch_rank)
     outer = sorted(own - set(inner))
     rows = [k for k in range(rank) if k not in own]
-    if not inner or not outer or own & used(choice) or used(x) & set(outer) or outer[-1] >= m.root.degree:
+    if not inner or not outer or own & used(choice) or used(x) & set(outer) or outer[-1] >= m.root.batch_rank:
         return
     stack = _matrix(matrices, [*rows, rank], outer, inner)
     operands = [_matrix(x, rows, [], inner).select(-2, 0), keep(choice, rows), stack]
     result = define("dispatch", operands, len(rows)).reshape([x.shape[k] for k in rows + outer])
     left = [k for k in range(rank) if k not in inner]
     whole = spread(result, [left.index(k) for k in rows + outer], tuple(x.shape[k] for k in left))
-    yield b.contract([whole], len(left) - m.root.degree)
+    yield b.contract([whole], len(left) - m.root.batch_rank)

@@ -50,8 +50,8 @@ def _pooled(i: int, j: int, k: int, n: int) -> Array:
 @rule("algebra", Pattern("contract", (Pattern("convolves"),), when=Is.FINITE), _mixed)
 def mix_channels(m: Match) -> Iterator[Array]:
     """`Σₒ r[m, o]·conv(x, k)[o] = conv(x, Σₒ r[m, o]·k[o])[m]`, as for a scale or a sum of the channels."""
-    wire, read, rank = m.read.wire, m.read, m.root.degree
-    (x, kernel), batch = wire.operands, wire.degree
+    wire, read, rank = m.read.wire, m.read, m.root.batch_rank
+    (x, kernel), batch = wire.operands, wire.batch_rank
     channel = read.index[batch]
     mixing = sorted({*axes_of((channel,), read.shape), *used(*m.others)})
     elsewhere = axes_of(read.index[:batch] + read.index[batch + 1 :], read.shape)
@@ -86,7 +86,7 @@ def pool_first(m: Match) -> Iterator[Array]:
     wire, options = m.read.wire, _options(m.read.wire)
     x, kernel = wire.operands
     for k, window in enumerate(windows):
-        number = wire.degree + 1 + k
+        number = wire.batch_rank + 1 + k
         stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
         x = b.pad(x, number, padding, padding)
         extent = (window.count - 1) * stride * window.step + dilation * (kernel.shape[number + 1] - 1) + 1
@@ -108,7 +108,7 @@ def pool_kernel(m: Match) -> Iterator[Array]:
     if all(window.count == 1 for window in windows):
         return
     for k, (window, stride) in enumerate(zip(windows, options["stride"], strict=True)):
-        number, reach = wire.degree + 2 + k, stride * (window.width - 1)
+        number, reach = wire.batch_rank + 2 + k, stride * (window.width - 1)
         shape = (*kernel.shape[:number], kernel.shape[number] + reach, *kernel.shape[number + 1 :], window.width)
         *at, offset = positions(shape)
         at[number] += reach - stride * offset
@@ -131,7 +131,7 @@ def sum_transposed(m: Match) -> Iterator[Array]:
     wire, options, windows = m.read.wire, _options(m.read.wire), _windows(m)
     x, kernel = wire.operands
     for k, window in enumerate(windows):
-        number = wire.degree + 1 + k
+        number = wire.batch_rank + 1 + k
         stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
         extent, taps = x.shape[number], kernel.shape[number + 1]
         if window.count != 1 or not isinstance(extent, int) or not isinstance(taps, int):
@@ -157,7 +157,7 @@ def pool_transposed(m: Match) -> Iterator[Array]:
     x, kernel = wire.operands
     strides = []
     for k, window in enumerate(windows):
-        number = wire.degree + 1 + k
+        number = wire.batch_rank + 1 + k
         stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
         taps = kernel.shape[number + 1]
         if window.count == 1 or window.step % stride or not isinstance(taps, int):
@@ -185,7 +185,7 @@ def _unpadded(rank: int, groups: int) -> dict[str, Any]:
 
 def _windows(m: Match) -> list[_Window]:
     """How a sum reads each axis of a convolution's space. Nothing, unless it sums some windows there evenly."""
-    read, rank, batch = m.read, m.root.degree, m.read.wire.degree
+    read, rank, batch = m.read, m.root.batch_rank, m.read.wire.batch_rank
     taken = set(axes_of(read.index[: batch + 1], read.shape))
     windows = []
     for index in read.index[batch + 1 :]:
@@ -212,11 +212,11 @@ def _strided(
     m: Match, windows: Sequence[_Window], x: Array, kernel: Array, options: dict[str, Any], strides: Sequence[int] = ()
 ) -> Array:
     """The root, from a convolution that has summed the windows already."""
-    read, batch = m.read, m.read.wire.degree
+    read, batch = m.read, m.read.wire.batch_rank
     strides = strides or [stride * window.step for stride, window in zip(options["stride"], windows, strict=True)]
     result = define("convolution", [x, kernel], batch, **{**options, "stride": tuple(strides)})
     at = positions(read.shape)
     space = [0 if window.outer is None else at[window.outer] for window in windows]
     pooled = result.reindex(read.shape, (*read.index[: batch + 1], *space))
     left = [k for k in range(read.rank) if k not in [window.inner for window in windows]]
-    return b.contract([keep(y, left) for y in (pooled, *m.others)], len(left) - m.root.degree)
+    return b.contract([keep(y, left) for y in (pooled, *m.others)], len(left) - m.root.batch_rank)

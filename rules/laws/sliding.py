@@ -23,7 +23,7 @@ from rules.properties import Property as Is
 )
 def slide_slice(m: Match) -> Iterator[Array]:
     """`f(x)[η] = f(x[η])`, where `η` reindexes only axes along which `f` is repeated."""
-    yield Wire(m.root.op, [slid(x) if x == m.read else x for x in m.root.operands], m.root.degree).array
+    yield Wire(m.root.op, [slid(x) if x == m.read else x for x in m.root.operands], m.root.batch_rank).array
 
 
 @rule(
@@ -50,22 +50,22 @@ def _picked_rows(i: int, j: int, k: int, n: int) -> Array:
 )
 def slide_gather(m: Match) -> Iterator[Array]:
     """`f(x)[index] = f(x[index])`, where the data picks among positions along which `f` is repeated."""
-    source, indices, degree = m.root.operands[0], m.root.operands[1:], m.root.degree
+    source, indices, batch_rank = m.root.operands[0], m.root.operands[1:], m.root.batch_rank
     wire = source.wire
-    if any(k >= degree for k in axes_of(source.index[wire.degree :], source.shape)):
+    if any(k >= batch_rank for k in axes_of(source.index[wire.batch_rank :], source.shape)):
         return
-    tiled = axes_of(source.index[: wire.degree], source.shape)
-    axes = sorted({k for k in tiled if k < degree} | {k for x in indices for k in axes_of(x.index, x.shape)})
-    picked = list(range(degree, source.rank))
+    batch = axes_of(source.index[: wire.batch_rank], source.shape)
+    axes = sorted({k for k in batch if k < batch_rank} | {k for x in indices for k in axes_of(x.index, x.shape)})
+    picked = list(range(batch_rank, source.rank))
     operands = []
-    for y in inlined(keep(Array(wire, source.index[: wire.degree], source.shape), axes + picked)):
+    for y in inlined(keep(Array(wire, source.index[: wire.batch_rank], source.shape), axes + picked)):
         y = b.to_back(y, range(len(axes), len(axes) + len(picked)))
         lead = y.shape[: y.rank - len(picked)]
         if any(y.uses(k) for k in range(len(lead), y.rank)):
             operands.append(b.gather(y, [spread(keep(x, axes), range(len(axes)), lead) for x in indices]))
         else:
             operands.append(keep(y, range(len(lead))))
-    inner = source.index[wire.degree :]
+    inner = source.index[wire.batch_rank :]
     yield apply(wire.op, operands, len(axes)).reindex(
         m.root.shape, [*(positions(m.root.shape)[k] for k in axes), *inner]
     )
@@ -79,15 +79,15 @@ def _repeated_rows(i: int, j: int, k: int, n: int) -> Array:
 @rule("Yoneda sliding", Pattern("sum", (Pattern("gather"),)), _repeated_rows, terminates=True)
 def gather_late(m: Match) -> Iterator[Array]:
     """`f(x[index]) = f(x)[index]`, where the data picks the rows of a product."""
-    (source, *indices), degree, rank = inlined(m.read), m.root.degree, m.read.rank
+    (source, *indices), batch_rank, rank = inlined(m.read), m.root.batch_rank, m.read.rank
     rows = used(*indices)
-    if len(indices) > 1 or not rows or max(rows) >= degree or rows & used(source, *m.others):
+    if len(indices) > 1 or not rows or max(rows) >= batch_rank or rows & used(source, *m.others):
         return
     rest = [k for k in range(rank) if k not in rows]
     operands = [keep(source, [rank, *rest]), *(keep(x, rest).insert(0, source.shape[-1]) for x in m.others)]
-    every, batch = b.contract(operands, rank - degree), [k for k in rest if k < degree]
-    table = spread(every, [degree, *batch], (*m.root.shape, source.shape[-1]))
-    yield b.gather(table, [keep(indices[0], range(degree))])
+    every, batch = b.contract(operands, rank - batch_rank), [k for k in rest if k < batch_rank]
+    table = spread(every, [batch_rank, *batch], (*m.root.shape, source.shape[-1]))
+    yield b.gather(table, [keep(indices[0], range(batch_rank))])
 
 
 @rule(
@@ -103,5 +103,5 @@ def select_part(m: Match) -> Iterator[Array]:
     for part in x.wire.operands if plain_axis(x, -1) is None else ():
         if nonnegative(position) and nonnegative(part.shape[-1] - 1 - position):
             inside = part.reindex(x.shape, (*x.index[:-1], position))
-            yield Wire(m.root.op, m.with_read(inside), m.root.degree).array
+            yield Wire(m.root.op, m.with_read(inside), m.root.batch_rank).array
         position = position - part.shape[-1]

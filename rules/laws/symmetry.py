@@ -23,13 +23,13 @@ def swap(m: Match) -> Iterator[Array]:
     for peer, _ in m.peers:
         if peer is m.root:
             return
-        if peer.op == m.root.op and peer.degree == m.root.degree and set(peer.inputs) == set(m.root.inputs):
+        if peer.op == m.root.op and peer.batch_rank == m.root.batch_rank and set(peer.inputs) == set(m.root.inputs):
             theirs, their_order = _arranged(peer, peer.operands)
             for operands in itertools.permutations(m.root.operands) if _swaps(m.root) else [m.root.operands]:
                 ours, our_order = _arranged(m.root, operands)
                 if ours == theirs:
-                    tiled = [their_order[our_order.index(k)] for k in range(peer.degree)]
-                    yield peer.array.permute([*tiled, *range(peer.degree, len(peer.shape))])
+                    batch = [their_order[our_order.index(k)] for k in range(peer.batch_rank)]
+                    yield peer.array.permute([*batch, *range(peer.batch_rank, len(peer.shape))])
                     return
 
 
@@ -39,9 +39,9 @@ def _swaps(wire: Wire) -> bool:
 
 def _arranged(wire: Wire, operands: tuple[Array, ...]) -> tuple[list[Array], list[int]]:
     """The operands with their axes in the order of first use, and that order."""
-    movable = operands[0].rank if wire.op.reduces else wire.degree
+    movable = operands[0].rank if wire.op.reduces else wire.batch_rank
     seen = [*(k for x in operands for k in axes_of(x.index, x.shape)), *range(movable)]
-    order = sorted(dict.fromkeys(k for k in seen if k < movable), key=lambda k: k >= wire.degree)
+    order = sorted(dict.fromkeys(k for k in seen if k < movable), key=lambda k: k >= wire.batch_rank)
     return [x.permute([*order, *range(movable, x.rank)]) for x in operands], order
 
 

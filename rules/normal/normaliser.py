@@ -153,7 +153,7 @@ class Normaliser:
         parts = [
             binding.total(variables, self.elements(x.wire, x.at(point + inner), sign, defined))
             for x in wire.operands
-            for inner, variables in self.points(x.shape[wire.degree :], point)
+            for inner, variables in self.points(x.shape[wire.batch_rank :], point)
         ]
         return al.settle(al.join(parts))
 
@@ -248,14 +248,14 @@ class Normaliser:
         """An operator of which nothing is known but that it is a function of its target axes."""
         # With ties broken alike, each top-k is a prefix of one ranking.
         op = ops.TopK(0) if wire.op.ranks else wire.op
-        shapes = [x.shape[wire.degree :] for x in wire.operands]
+        shapes = [x.shape[wire.batch_rank :] for x in wire.operands]
         variables = fresh(free_symbols(point), [((0,), (n - 1,)) for shape in shapes for n in shape])
         args, rest = [], iter(variables)
         for x, shape in zip(wire.operands, shapes, strict=True):
             inner = tuple(0 if n == 1 else v.ix for n, v in zip(shape, rest, strict=False))
             listed = self.unroll and all(isinstance(n, int) for n in shape)
             for p in [p for p, _ in self.points(shape)] if listed else [inner]:
-                args.append(self.read(x, point[: wire.degree] + p, False))
+                args.append(self.read(x, point[: wire.batch_rank] + p, False))
         if op.ranks and len(args) == 1:
             args = [core(args[0], variables, strict=True)[0]]
             extent = wire.targets[0]
@@ -265,7 +265,7 @@ class Normaliser:
         if not self.signs.of(wire) <= FINITE:
             return self._leaf(wire, point)
         tag = (op, wire.port, wire.dtype, tuple(shapes), tuple(x.dtype for x in wire.operands))
-        return self._typed(rankings.cancelled(al.application(tag, point[wire.degree :], variables, args)), wire)
+        return self._typed(rankings.cancelled(al.application(tag, point[wire.batch_rank :], variables, args)), wire)
 
     def _cast(self, x: Array, dtype: str, point: Shape, defined: bool) -> Poly:
         if keeps_value(x.dtype, dtype):
@@ -336,7 +336,7 @@ class Normaliser:
     def _quantifier(self, wire: Wire, point: Shape) -> Poly:
         flip = (lambda p: p) if wire.op.label == "max" else al.complement
         x, found = wire.operands[0], []
-        for inner, variables in self.points(x.shape[wire.degree :], point):
+        for inner, variables in self.points(x.shape[wire.batch_rank :], point):
             true = fn.as_guards(flip(self.read(x, point + inner, False)))
             marked = al.by_cases(lambda p: fn.members(ZERO) if p is ONE else ZERO, true)
             found.append(binding.total(variables, marked))

@@ -181,7 +181,7 @@ class Body:
 
 
 def _as_it_stands(like: Wire, operands: Sequence[Array]) -> Array:
-    return Wire(like.op, operands, like.degree, like.port).array
+    return Wire(like.op, operands, like.batch_rank, like.port).array
 
 
 def _as_captured(like: Wire, operands: Sequence[Array]) -> Array:

@@ -41,7 +41,7 @@ def rolled(graph: Hypergraph, made: Mapping[Wire, Origin]) -> Hypergraph:
 
 
 def _kind(wire: Wire, origin: Origin) -> Hashable:
-    return wire.op, wire.degree, wire.port, origin, tuple(x.shape for x in wire.operands)
+    return wire.op, wire.batch_rank, wire.port, origin, tuple(x.shape for x in wire.operands)
 
 
 def _periodic_runs(wires: Sequence[Wire], kinds: Sequence[int]) -> Iterator[tuple[Sequence[Wire], int]]:
@@ -119,7 +119,7 @@ class _Roller:
         if isinstance(wire.op, ops.Concat):
             new = b.concat(merged(operands), -1)
         else:
-            new = Wire(wire.op, operands, wire.degree, wire.port).array
+            new = Wire(wire.op, operands, wire.batch_rank, wire.port).array
         if wire in self.origins:
             self.origins.setdefault(new.wire, self.origins[wire])
         return new

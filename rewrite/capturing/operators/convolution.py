@@ -50,10 +50,10 @@ def _convolved(
     call: Call, name: str, x: Array, kernel: Array, bias: Any, groups: int, options: dict[str, Any]
 ) -> Array:
     count = kernel.rank - 2
-    degree = x.rank - count - 1
-    operands = [x, kernel.expand(x.shape[:degree] + kernel.shape)]
+    batch_rank = x.rank - count - 1
+    operands = [x, kernel.expand(x.shape[:batch_rank] + kernel.shape)]
     each = {key: _each(value, count) for key, value in options.items()}
-    result = definitions.define(name, operands, degree, **each, groups=groups)
+    result = definitions.define(name, operands, batch_rank, **each, groups=groups)
     return result if bias is None else b.add(result, call.array(bias).reshape((*bias.shape, *[1] * count)))
 
 

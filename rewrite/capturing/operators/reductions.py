@@ -108,9 +108,9 @@ def safe_softmax(call: Call, x: Array, dim: int) -> Array:
 @handles("logsumexp special_logsumexp", ignores="keepdim")
 def _logsumexp(call: Call, x: Array, dim: Any) -> Array:
     axes = axes_of(x, dim)
-    moved, degree = b.to_back(call.array(x), axes), x.rank - len(axes)
-    rows = moved.reshape((*moved.shape[:degree], product(moved.shape[degree:])))
-    return definitions.define("logsumexp", [rows], degree).reshape(call.shape)
+    moved, batch_rank = b.to_back(call.array(x), axes), x.rank - len(axes)
+    rows = moved.reshape((*moved.shape[:batch_rank], product(moved.shape[batch_rank:])))
+    return definitions.define("logsumexp", [rows], batch_rank).reshape(call.shape)
 
 
 @handles("logaddexp")

@@ -32,8 +32,8 @@ def compute(b: Blocks, wire: Wire, point: Shape) -> Expression:
     if isinstance(op, ops.Cast):
         return _cast(b.read(wire.operands[0], point), op.dtype)
     if isinstance(op, ops.Gather):
-        return _gather(b, wire, point[: wire.degree])
-    reduced = b.axes_of(point[wire.degree :])
+        return _gather(b, wire, point[: wire.batch_rank])
+    reduced = b.axes_of(point[wire.batch_rank :])
     if isinstance(op, ops.Map):
         value = _pointwise(b, wire, op.name, point)
     elif isinstance(op, ops.Contract):
@@ -254,7 +254,7 @@ def _bounds(peak: Array, x: Array) -> bool:
         return False
     (row,) = wire.operands
     spread = [k for k in range(x.rank) if x.uses(k) and not peak.uses(k)]
-    if tuple(x.shape[k] for k in spread) != row.shape[wire.degree :]:
+    if tuple(x.shape[k] for k in spread) != row.shape[wire.batch_rank :]:
         return False
     return row.reindex(x.shape, (*peak.index, *(positions(x.shape)[k] for k in spread))) == x
 
@@ -263,7 +263,7 @@ def require_in_range(b: Blocks, wire: Wire, point: Shape) -> list[Expression]:
     """The indices of a gather, each checked against the axis that it selects from."""
     source, *indices = wire.operands
     values = [cast(b.operand(x, point), "int64") for x in indices]
-    for value, length in zip(values, source.shape[wire.degree :], strict=True):
+    for value, length in zip(values, source.shape[wire.batch_rank :], strict=True):
         low = _call("le", Literal("int64", Fraction(0)), value, dtype="bool")
         high = _call("lt", value, tiles.Position("int64", b.simplified(length)), dtype="bool")
         inside = _call("and", low, high)
@@ -273,7 +273,7 @@ def require_in_range(b: Blocks, wire: Wire, point: Shape) -> list[Expression]:
 
 def _gather(b: Blocks, wire: Wire, point: Shape) -> Expression:
     source = resolve(wire.operands[0], b.inner)
-    lengths = map(b.simplified, source.shape[wire.degree :])
+    lengths = map(b.simplified, source.shape[wire.batch_rank :])
     slots = tuple(symbol(b.name("slot"), "local", (0,), (length - 1,)) for length in lengths)
     if any(s.kind == "loop" for slot in slots for s in symbols_of(slot.highs[0])):
         raise Obstacle("it gathers from a ragged tile")

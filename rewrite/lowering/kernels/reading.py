@@ -53,7 +53,7 @@ def resolve(x: Array, inner: Set[Symbol], spelling: Callable[[Wire], None] = lam
             x = x.over(spelt)
         elif is_permutation(x):
             break
-        elif op.broadcasts and len(wire.shape) == wire.degree:
+        elif op.broadcasts and len(wire.shape) == wire.batch_rank:
             x = _slide(x)
         else:
             raise Obstacle(f"it reads only a part of a {op.label} that it holds in registers")
@@ -66,7 +66,7 @@ def _slide(x: Array) -> Array:
     point = x.at([positions(shape)[axes.index(k)] if k in axes else 0 for k in range(x.rank)])
     operands = []
     for y in x.wire.operands:
-        full = shape + y.shape[x.wire.degree :]
+        full = shape + y.shape[x.wire.batch_rank :]
         operands.append(y.reindex(full, (*point, *positions(full)[len(shape) :])))
     return Array(Wire(x.wire.op, operands, len(shape)), tuple(positions(x.shape)[k] for k in axes), x.shape)
 
@@ -83,11 +83,11 @@ def _spelt_out(wire: Wire, inner: Set[Symbol]) -> Array | None:
         source, *indices = wire.operands
         at = positions(source.shape)
         hits = []
-        for k, index in enumerate(indices, wire.degree):
-            spread = build.cast(index, "int64").reindex(source.shape, at[: wire.degree])
+        for k, index in enumerate(indices, wire.batch_rank):
+            spread = build.cast(index, "int64").reindex(source.shape, at[: wire.batch_rank])
             hits.append(build.pointwise("eq", spread, build.position(source.shape, at[k])))
         chosen = build.where(build.pointwise("and", *hits) if hits[1:] else hits[0], source, 0)
-        return build.reduce("max" if wire.dtype == "bool" else "sum", chosen, range(wire.degree, source.rank))
+        return build.reduce("max" if wire.dtype == "bool" else "sum", chosen, range(wire.batch_rank, source.rank))
     return None
 
 

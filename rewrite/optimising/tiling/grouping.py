@@ -77,7 +77,7 @@ class Passes:
         if wire not in self.derivation.inside or wire.op.label not in NEUTRAL or wire.dtype not in LOWEST:
             return None
         shape = wire.operands[0].shape
-        k = max(range(wire.degree, len(shape)), key=lambda k: self.costs.value(shape[k]), default=None)
+        k = max(range(wire.batch_rank, len(shape)), key=lambda k: self.costs.value(shape[k]), default=None)
         if k is None or any(s.kind == "loop" for s in symbols_of(shape[k])):
             return None
         if self.costs.fused and (self.costs.value(shape[k]) > WIDEST or not isinstance(shape[k], int)):
@@ -137,9 +137,11 @@ class Passes:
                 names.add(w)
                 floors += [x for x in w.operands if x not in own and b.value_of(x) != LOWEST[w.dtype]]
         found = separate(wire.operands, names, users) if isinstance(wire.op, ops.Contract) else None
-        if found is None or any(found.r.uses(k) for k in range(wire.degree, found.r.rank)):
+        if found is None or any(found.r.uses(k) for k in range(wire.batch_rank, found.r.rank)):
             return False
-        group.stabilised[wire] = found._replace(r=keep(Array(peak, found.r.index, found.r.shape), range(wire.degree)))
+        group.stabilised[wire] = found._replace(
+            r=keep(Array(peak, found.r.index, found.r.shape), range(wire.batch_rank))
+        )
         group.stabilisers.update(dict.fromkeys(names, peak))
         group.floors[peak] = floors
         return True

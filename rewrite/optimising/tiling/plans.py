@@ -233,7 +233,7 @@ class Planner:
         costs, region, target = self.costs, self.region, self.costs.target
         shape = [costs.value(n) for n in region.root.shape]
         row, batch = self._row(region.root, self.axes)
-        reduced = max([costs.value(n) for w in region.wires for n in w.operands[0].shape[w.degree :]], default=1)
+        reduced = max([costs.value(n) for w in region.wires for n in w.operands[0].shape[w.batch_rank :]], default=1)
 
         def plan(choice: Choice) -> Plan:
             rows, reduction, room = choice[0] or 1, choice[1], choice[2] or 1

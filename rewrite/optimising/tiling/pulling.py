@@ -64,23 +64,23 @@ class Puller:
         """The wires that have been slid through, each with the axes that are tiled."""
 
     def tile(self, x: Array) -> Array:
-        wire, degree = x.wire, x.wire.degree
+        wire, batch_rank = x.wire, x.wire.batch_rank
         moves = [not self._starts.isdisjoint(symbols_of(part)) for part in x.index]
         if is_random(wire) and any(moves):
             self._derivation.blocked[wire] = None
-        if not any(moves[:degree]) or not (self._derivation.slides(wire) or self._also(x)):
+        if not any(moves[:batch_rank]) or not (self._derivation.slides(wire) or self._also(x)):
             return x
-        axes = axes_of(x.index[:degree], x.shape)
-        tiled = keep(Array(wire, x.index[:degree], x.shape), axes)
-        shape = tiled.shape + wire.shape[degree:]
+        axes = axes_of(x.index[:batch_rank], x.shape)
+        tiled = keep(Array(wire, x.index[:batch_rank], x.shape), axes)
+        shape = tiled.shape + wire.shape[batch_rank:]
         copy = materialise(Array(wire, tiled.index + positions(shape)[len(axes) :], shape))
         if copy not in self._edges:
             edge = materialise(apply(wire.op, [self.tile(y) for y in inlined(tiled)], len(axes)))
             self._edges[copy] = edge
-            self.sources[wire] = tuple(k for k in range(degree) if moves[k])
+            self.sources[wire] = tuple(k for k in range(batch_rank) if moves[k])
             if edge is not copy:
                 self._derivation.steps.append(Use("Yoneda sliding: slide tile", copy, edge))
-        return copy.array.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[degree:]])
+        return copy.array.reindex(x.shape, [*(positions(x.shape)[k] for k in axes), *x.index[batch_rank:]])
 
     def resolved(self, wire: Wire) -> Wire:
         if wire not in self._resolved:

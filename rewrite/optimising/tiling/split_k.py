@@ -44,7 +44,7 @@ def split_k(region: Region, passes: Passes, group: Pass, count: int) -> SplitK:
 
     for wire in [*peaks, *(w for w in group.axes if w not in peaks)]:
         operands = [with_own_shift(_shares(x, group.axes[wire], count)) for x in wire.operands]
-        own[wire] = Wire(wire.op, [b.cast(x, accumulator(wire)) for x in operands], wire.degree + 1).array
+        own[wire] = Wire(wire.op, [b.cast(x, accumulator(wire)) for x in operands], wire.batch_rank + 1).array
         if wire in peaks:
             own[wire] = b.pointwise("maximum", b.pointwise("detach", own[wire]), group.floor(wire))
     made = walk((x.wire for x in own.values()), lambda w: w in region.wires or w.depth < region.peak.depth)

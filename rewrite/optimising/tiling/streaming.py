@@ -55,7 +55,7 @@ class Streamer(Passes):
         def over_tile(wire: Wire, k: int) -> Array:
             tiles = [puller.tile(x.narrow(k, loop.start.ix, loop.length)) for x in wire.operands]
             tiles = [b.cast(x, accumulator(wire)) for x in tiles] if self.costs.fused else tiles
-            return b.cast(Wire(wire.op, tiles, wire.degree).array, accumulator(wire))
+            return b.cast(Wire(wire.op, tiles, wire.batch_rank).array, accumulator(wire))
 
         following = {w: b.pointwise("detach", b.cast(over_tile(w, group.axes[w]), w.dtype)) for w in peaks}
         following = {w: b.pointwise("maximum", carries[w], x) for w, x in following.items()}
@@ -154,4 +154,4 @@ def _prefix(wire: Wire, k: int) -> Array:
     """A reduction over the positions along axis `k` that come before the one that the loop has reached."""
     first, *rest = wire.operands
     early = b.holds(first.shape, REACHED.ix - 1 - positions(first.shape)[k])
-    return Wire(wire.op, [b.where(early, first, NEUTRAL[wire.op.label]), *rest], wire.degree).array
+    return Wire(wire.op, [b.where(early, first, NEUTRAL[wire.op.label]), *rest], wire.batch_rank).array

@@ -45,7 +45,7 @@ def fused(scan: Wire) -> Rewritten:
 
     for wire in body_of(scan):
         operands = [in_step(x) for x in wire.operands]
-        new = Wire(wire.op, operands, wire.degree, wire.port)
+        new = Wire(wire.op, operands, wire.batch_rank, wire.port)
         if new is not wire:
             steps.append(lemma("folds: map fusion", wire, new))
         image[wire] = new.with_inputs(image.get(w, w) for w in new.inputs)

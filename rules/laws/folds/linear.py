@@ -194,17 +194,17 @@ class LinearStep:
         carry, domain = layout.carry, wire.operands[0].shape
         sources = [term.source for term in terms if term.source]
         axes = _axes(sources[0])
-        summed = {k for k in range(wire.degree, len(domain)) if domain[k] != 1}
+        summed = {k for k in range(wire.batch_rank, len(domain)) if domain[k] != 1}
         if any(_axes(x) != axes for x in sources) or {axes.get(k) for k in layout.keys} != summed:
             raise NoLaw("its step sums the state along different axes")
-        extra = [k for k in range(wire.degree) if k not in axes.values()]
+        extra = [k for k in range(wire.batch_rank) if k not in axes.values()]
         shape = (*(domain[k] for k in extra), *carry.shape)
         at = positions(shape)
         point = dict(zip(extra, at, strict=False)) | {axis: at[len(extra) + k] for k, axis in axes.items()}
         reads, offsets = [], []
         for factors, source in terms:
             if source is None:
-                offsets.append(_summed(factors, wire.degree))
+                offsets.append(_summed(factors, wire.batch_rank))
                 continue
             own = [x.reindex(shape, [point.get(k, 0) for k in range(len(domain))]) for x in factors]
             gating = [x.expand(shape) for x in gate[0]] if len(gate) == 1 else []
@@ -216,7 +216,7 @@ class LinearStep:
             reads.append(Read(layout.keyed(times(b.constant(1, carry.dtype, shape), *own)), sees))
         kept = [*extra, *(axes.get(k) for k in layout.order if k not in layout.keys)]
         offset = b.add(*offsets) if offsets else None
-        return Probe(wire, tuple(reads), offset, [kept.index(k) for k in range(wire.degree)])
+        return Probe(wire, tuple(reads), offset, [kept.index(k) for k in range(wire.batch_rank)])
 
     def _expanded(self, x: Array, stops: set[Wire], opens: bool) -> list[_Term]:
         """`x` as a sum of terms. A source is one of the `stops`, or a sum that a carry enters.
@@ -256,7 +256,7 @@ class LinearStep:
 
 
 def _is_sum(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Contract) and wire.operands[0].rank > wire.degree
+    return isinstance(wire.op, ops.Contract) and wire.operands[0].rank > wire.batch_rank
 
 
 def _has_outer_product(x: Array) -> bool:
@@ -278,7 +278,7 @@ def _axes(view: Array) -> dict[int, int]:
 
 def _summed_axes(wire: Wire, terms: Sequence[_Term]) -> tuple[int, ...]:
     source = next(term.source for term in terms if term.source)
-    return tuple(k for k, axis in _axes(source).items() if axis >= wire.degree)
+    return tuple(k for k, axis in _axes(source).items() if axis >= wire.batch_rank)
 
 
 def _gate(terms: Sequence[_Term], carry: Array) -> list[tuple[Array, ...]]:
@@ -290,11 +290,11 @@ def _total(products: Sequence[Sequence[Array]], like: Array) -> Array:
     return b.add(*(times(one, *factors) for factors in products)) if products else b.constant(0, like.dtype, like.shape)
 
 
-def _summed(factors: Sequence[Array], degree: int) -> Array:
+def _summed(factors: Sequence[Array], batch_rank: int) -> Array:
     """The sum of a product over its last axes, with the factors that lack those kept outside."""
-    inside = [x for x in factors if any(k >= degree for k in used(x))] or factors[:1]
-    outside = [keep(x, range(degree)) for x in factors if x not in inside]
-    return times(b.contract(inside, inside[0].rank - degree), *outside)
+    inside = [x for x in factors if any(k >= batch_rank for k in used(x))] or factors[:1]
+    outside = [keep(x, range(batch_rank)) for x in factors if x not in inside]
+    return times(b.contract(inside, inside[0].rank - batch_rank), *outside)
 
 
 def _whole(wire: Wire, carry: Array, layout: Layout) -> Probe:

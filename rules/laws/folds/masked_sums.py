@@ -48,8 +48,8 @@ class MaskedSum:
         if not isinstance(wire.op, ops.Contract) or wire.in_loop or not is_float(wire.dtype):
             return None
         shape = wire.operands[0].shape
-        for earlier in range(wire.degree, len(shape)):
-            for later in (k for k in range(wire.degree) if shape[k] == shape[earlier]):
+        for earlier in range(wire.batch_rank, len(shape)):
+            for later in (k for k in range(wire.batch_rank) if shape[k] == shape[earlier]):
                 if (found := MaskedSum(wire, later, earlier)).lag is not None:
                     return found
         return None
@@ -113,8 +113,8 @@ class MaskedSum:
 
         gated = times(state, self._gates(decays, axes).select(0, op.start.ix)) if decays else state
         following = b.add(gated, times(now(one, earlier), *(now(x, earlier) for x in written)))
-        result = [k for k in range(wire.degree) if k != later]
-        domain = [*result, *(k for k in range(wire.degree, len(shape)) if k != earlier)]
+        result = [k for k in range(wire.batch_rank) if k != later]
+        domain = [*result, *(k for k in range(wire.batch_rank, len(shape)) if k != earlier)]
         weights = [keep(x, [later, *domain]).select(0, op.start.ix) for x in (one, *reading)]
         seen = spread(gated if self.lag else following, [domain.index(k) for k in axes], weights[0].shape)
         inside = [x for x in weights if any(k >= len(result) for k in used(x))]

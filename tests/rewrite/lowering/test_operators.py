@@ -130,7 +130,7 @@ def test_softmaxes_and_norms():
     eps, gains, biases = Fraction(1, 1000), gain.expand(x.shape), bias.expand(x.shape)
     outputs = [along(name, x, 1) for name in ("softmax", "log_softmax")] + [define("logsumexp", [x], 2)]
     outputs += [define("layer_norm", [x, *affine], 1, eps=eps) for affine in ([], [gains, gains], [gains, biases])]
-    outputs += [define("rms_norm", [x, gains], degree, eps=eps) for degree in (1, 2)]
+    outputs += [define("rms_norm", [x, gains], batch_rank, eps=eps) for batch_rank in (1, 2)]
     assert "exp(" not in body(agrees(graph_of([x, gain, bias], *outputs))).replace("logsumexp(", "")
 
 
