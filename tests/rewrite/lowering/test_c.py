@@ -242,3 +242,13 @@ def test_attention_has_the_librarys_gradients():
 
     source = rewrite.optimize(causal, tuple(torch.empty(3, 1, 4, 1024, 64, device="meta"))).source
     assert "= run_c(" in source and "is_causal=True" in source
+
+
+def test_a_float32_literal_is_not_widened_in_a_kernel_with_doubles():
+    def model(x, y):
+        return torch.where(x <= 0.1, y * 2 + 1, y.exp()) * (x == 0.3) + y * (x > 0.3)
+
+    x, y = torch.tensor([0.1, 0.3, 0.5]).repeat(600, 171), torch.randn(600, 513, dtype=torch.float64)
+    (form,) = rewrite.forms(model, (x, y), backend="c", limit=1)
+    assert "double=True" in form.source
+    torch.testing.assert_close(form.module(x, y), model(x, y))

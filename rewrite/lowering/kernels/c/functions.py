@@ -89,7 +89,8 @@ def number(value: float, dtype: str) -> str:
     if not is_float(dtype):
         text = "INT64_MIN" if value <= -(1 << 63) else "INT64_MAX" if value >= 1 << 63 else str(int(value))
     elif math.isfinite(value):
-        text = repr(float(value))
+        # In a kernel that also has doubles, a float32 must still equal the literal that it equals in torch.
+        text = repr(float(value)) if dtype == "float64" else f"(float){float(value)!r}"
     else:
         text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
     return f"all_{kind(dtype)}({text})"
