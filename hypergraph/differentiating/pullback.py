@@ -30,6 +30,9 @@ CUSTOM = "custom_gradient"
 Its operands are those results, a placeholder for the cotangent of each, some inputs, and the gradient of each input.
 """
 
+SOURCE = "hypergraph_rewrite.source.default"
+"""The name of a call that gives its operand's values a wire of their own, so that a gradient can belong to it."""
+
 
 class NotDifferentiable(RewriteError):
     """A gradient has to pass through an edge whose derivative is not known."""
@@ -108,6 +111,8 @@ def _of_edge(wire: Wire, gradients: Mapping[int, Array], active: set[Wire]) -> I
         return _of_scan(wire, gradients, active)
     if op.label == CUSTOM:
         return _of_custom(wire, gradients)
+    if op.label == SOURCE:
+        return iter([Share(wire.operands[0], [gradients[0]])])
     if isinstance(op, ops.Map) and len(wire.operands) > 2 and not op.function.arity:
         spelled = functools.reduce(functools.partial(b.pointwise, op.name), wire.operands)
     elif derivative := DERIVATIVES.get(op.label if isinstance(op, ops.Defined) else op.kind):

@@ -20,10 +20,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from hypergraph import ops
-from hypergraph.differentiating import CUSTOM, derived
+from hypergraph.differentiating import CUSTOM, SOURCE, derived
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import private
 from rewrite.capturing.private import OpOverload, schema, tree_leaves, tree_map_only
 
@@ -60,7 +60,7 @@ def keeping_backward_passes() -> Iterator[None]:
 
 
 def is_source(wire: Wire) -> bool:
-    return wire.op.label == str(_SOURCE)
+    return wire.op.label == SOURCE
 
 
 def are_wanted() -> bool:
@@ -168,6 +168,12 @@ def keeping_names(tracer: Any, arguments: Any) -> Iterator[None]:
             private.set_node(tracer, x, node)
 
 
+def start_tracking(tracer: Any, x: Tensor) -> None:
+    """Give a tensor a new node as it comes to require a gradient, since autograd does not see its earlier uses."""
+    if private.node_of(tracer, x) and (node := private.node_of(tracer, x.view_as(x))):
+        private.set_node(tracer, x, node)
+
+
 def _is_a_write(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_a_write(node.all_input_nodes[0])
@@ -209,7 +215,11 @@ def resolved(graph: Hypergraph) -> Hypergraph:
                 raise RewriteError(
                     f"cannot capture {graph.origin(wire)}: what it differentiates by has been written to"
                 )
-            found[wire.op] = derived(results, cotangents, [x.wire for x in sources], origins)
+            wires = [x.wire for x in sources]
+            # A pass ends at each source, so one that lies behind another needs a pass of its own.
+            behind = set(walk(w for source in wires for w in source.inputs))
+            passes = [wires] if behind.isdisjoint(wires) else [[source] for source in wires]
+            found[wire.op] = [x for own in passes for x in derived(results, cotangents, own, origins)]
         return found[wire.op][wire.port]
 
     effects = tuple(w for w in graph.effects if w.op.label not in _NAMES)

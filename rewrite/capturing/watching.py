@@ -26,6 +26,7 @@ from rewrite.capturing.stand_ins import for_tracing
 
 _LIBRARY = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__, lifting.__file__))
 _PICKS_ONE = (torch.max, Tensor.max, torch.min, Tensor.min)
+_SETS_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _NUMBER_TESTS = (torch.SymInt.__bool__.__code__, torch.SymFloat.__bool__.__code__)
 
 MAX_CALLS = 100_000
@@ -97,6 +98,8 @@ class Watcher(TorchFunctionMode):
         place = self._place(sys._getframe(1))
         follows_tensors = self.marks_gradients and self.differentiates
         is_marked = follows_tensors or func is gradients.traced_grad or (self.marks_gradients and func in _PICKS_ONE)
+        if follows_tensors and func in _SETS_REQUIRES_GRAD and not args[0].requires_grad:
+            gradients.start_tracking(self.tracer, args[0])
         is_frozen = not self.tracks_gradients or torch.is_inference_mode_enabled()
         names = gradients.keeping_names(self.tracer, (args, kwargs) if follows_tensors or is_frozen else ())
         replay = None if self.experts.step or is_marked else self.replay

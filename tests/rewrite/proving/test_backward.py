@@ -157,3 +157,22 @@ def test_backward_hooks_are_refused(hook):
     hook(hooked)(lambda *_: None)
     with pytest.raises(rewrite.RewriteError, match="backward hooks"):
         rewrite.prove(plain, hooked, (X,), backward=True)
+
+
+def test_a_gradient_passes_through_another_tensor_whose_gradient_is_asked_for():
+    def model(x):
+        x = x.detach().requires_grad_()
+        h = x * 2
+        return torch.autograd.grad((h * 3 + x).sum(), (h, x))
+
+    assert_equivalent(model, lambda x: (torch.full_like(x, 3), torch.full_like(x, 7)), (X,))
+
+
+def test_a_use_before_requires_grad_has_no_gradient():
+    def model(x):
+        h = x.detach()
+        earlier = h * 3
+        h.requires_grad_()
+        return torch.autograd.grad((h * earlier).sum(), h)[0]
+
+    assert_equivalent(model, lambda x: x * 3, (X,))
