@@ -197,7 +197,7 @@ def resolved(graph: Hypergraph) -> Hypergraph:
     """The graph with its marks turned into wires."""
     if not any(w.op.label in _NAMES for w in graph.effects):
         return graph
-    found: dict[tuple[Any, ...], list[Array]] = {}
+    found: dict[ops.Opaque, list[Array]] = {}
     origins = {wire: origin for wire, origin in graph.origins.items() if wire.op.label not in _NAMES}
 
     def differentiate(wire: Wire, operands: list[Array]) -> Array | None:
