@@ -26,6 +26,8 @@ from rewrite.optimising.targets import Target
 
 _USUAL_SIZE = 1024
 _SAMPLES = 4
+_WITH_GRADIENTS = 0.01
+"""Under autograd a compiled recurrence runs as a torch loop. This share of that time makes it prefer chunks."""
 _FINDING_STEPS = 8
 """About how many calls it takes a Python loop to find the steps that it needs."""
 
@@ -178,6 +180,8 @@ class CostModel:
         written = sum(self.size(wire.sibling(k)) for k in range(wire.ports))
         transfer = target.transfer(sum(arrays) - written, written, max(*arrays, sum(arrays) / 2))
         busy = max(seconds, transfer) + 0.25 * min(seconds, transfer)
+        if wire.op.carries and wire.op.step == 1:
+            busy += _WITH_GRADIENTS * as_loop.seconds
         held = found.scratch_bytes * min(target.units, found.programs)
         return Cost(as_loop.flops, sum(arrays), held, busy + target.launch_seconds + target.host_seconds, 1)
 
