@@ -55,7 +55,7 @@ class Form:
     @property
     def activations(self) -> tuple[str, ...]:
         """The original's submodules and labelled blocks whose results survive. Hooks fire on those in `keep=`."""
-        return tuple(self.graph.activations)
+        return tuple(name for name in self.proof.left.activations if name not in self.lost_activations)
 
     @cached_property
     def _errors(self) -> tuple[float, float] | tuple[None, None]:

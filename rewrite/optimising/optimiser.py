@@ -35,6 +35,7 @@ from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
 from rewrite.optimising.cost import Cost, CostModel, is_loop, schedule
 from rewrite.optimising.exploring import Explorer
+from rewrite.optimising.folds import has_chunked_form
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
 from rewrite.optimising.recomputing import recomputing
@@ -142,6 +143,9 @@ class Optimiser:
         if asked is None and target.gpu:
             return "triton" if importlib.util.find_spec("triton") else "torch"
         if asked is None and any(device.type not in ("cpu", "meta") for device in self.devices):
+            return "torch"
+        if asked is None and self.graph.transcript is None and has_chunked_form(self.graph):
+            self.notes.append('a fold of a term is chunked in torch; backend="c" may run its steps in one kernel')
             return "torch"
         if asked in (None, "c") and (problem := compiler_problem()):
             self.notes.append(f"there are no C kernels, and tiles run as torch loops, as {problem}")
@@ -295,7 +299,7 @@ class Optimiser:
             tried.append(self.trial.run(candidate.unfused, run, code))
         if written != run and candidate.is_tiled:
             tried.append("the source has Triton kernels; the module, being on the CPU, runs their tiles as torch loops")
-        lost = tuple(name for name in self.graph.activations if name not in graph.activations)
+        lost = tuple(name for name in self.graph.activations if name not in candidate.unfused.activations)
         opaque = [f"not looked into: the opaque call {name}" for name in graph.opaque]
         axioms = [f"rests on the axiom: {axiom.name}" for axiom in candidate.proof.axioms]
         notes = tuple(dict.fromkeys([*self.notes, *axioms, *opaque, *tried]))
