@@ -124,7 +124,7 @@ class Search:
             if right is match.root or self.vetoes(use):
                 continue
             if rule.terminates:
-                taken = detours
+                taken: float = detours
             elif match.peers:
                 taken = budget.detours
             else:

@@ -213,14 +213,12 @@ class Optimiser:
         if not self.gradients:
             live = constants.without_dead_work(roots)
             # Only a form that saves most of the time is worth a test of its inputs and a second path.
-            if (
-                self.keep
-                or not live.steps
-                or 2 * self.costs.total(live.roots).seconds > self.costs.total(roots).seconds
-            ):
+            saves_most = bool(live.steps) and 2 * self.costs.total(live.roots).seconds < self.costs.total(roots).seconds
+            if self.keep or not saves_most:
                 return segments.explore(explorer, roots)
             return [Candidate(c.roots, live.steps + c.steps) for c in segments.explore(explorer, live.roots)]
         # The passes are searched together first, so that the backward one can use what the forward one has anyway.
+        explorer = dataclasses.replace(explorer, variety=False)
         (together,) = dataclasses.replace(explorer, room=None).explore(roots, tile=False)
         apart = recomputing(together.roots, self.gradients, self.cotangents, self.costs)
         if apart.roots == together.roots:

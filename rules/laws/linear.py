@@ -23,7 +23,7 @@ class _Window(NamedTuple):
     start: int
     step: int
     width: int
-    count: Ix
+    outputs: Ix
     outer: int | None
     inner: int | None
     """The axes of the reader that `p` and `w` are."""
@@ -89,7 +89,7 @@ def pool_first(m: Match) -> Iterator[Array]:
         number = wire.batch_rank + 1 + k
         stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
         x = b.pad(x, number, padding, padding)
-        extent = (window.count - 1) * stride * window.step + dilation * (kernel.shape[number + 1] - 1) + 1
+        extent = (window.outputs - 1) * stride * window.step + dilation * (kernel.shape[number + 1] - 1) + 1
         shape = (*x.shape[:number], extent, *x.shape[number + 1 :], window.width)
         *at, offset = positions(shape)
         at[number] += stride * (window.start + offset)
@@ -105,7 +105,7 @@ def pool_kernel(m: Match) -> Iterator[Array]:
     x, kernel = wire.operands
     if not windows or any(window.start for window in windows) or set(options["dilation"]) != {1}:
         return
-    if all(window.count == 1 for window in windows):
+    if all(window.outputs == 1 for window in windows):
         return
     for k, (window, stride) in enumerate(zip(windows, options["stride"], strict=True)):
         number, reach = wire.batch_rank + 2 + k, stride * (window.width - 1)
@@ -134,7 +134,7 @@ def sum_transposed(m: Match) -> Iterator[Array]:
         number = wire.batch_rank + 1 + k
         stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
         extent, taps = x.shape[number], kernel.shape[number + 1]
-        if window.count != 1 or not isinstance(extent, int) or not isinstance(taps, int):
+        if window.outputs != 1 or not isinstance(extent, int) or not isinstance(taps, int):
             return
         # Tap `t` sends `i` to `stride·i + dilation·t − padding`.
         shape = (*x.shape[:number], taps, *x.shape[number + 1 :], extent)
@@ -160,7 +160,7 @@ def pool_transposed(m: Match) -> Iterator[Array]:
         number = wire.batch_rank + 1 + k
         stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
         taps = kernel.shape[number + 1]
-        if window.count == 1 or window.step % stride or not isinstance(taps, int):
+        if window.outputs == 1 or window.step % stride or not isinstance(taps, int):
             return
         # Output `p` reads the inputs `p·step/stride + u`, for `u` from `first` to `last`.
         shift = window.start + padding
@@ -172,7 +172,7 @@ def pool_transposed(m: Match) -> Iterator[Array]:
         by_tap = kernel.reindex(shape, (*at[: number + 1], t, *at[number + 2 :]))
         kernel = b.contract([by_tap, b.cast(inside, kernel.dtype)], 1)
         strides.append(window.step // stride)
-        needed = (window.count - 1) * strides[-1] + last - first + 1
+        needed = (window.outputs - 1) * strides[-1] + last - first + 1
         margin = max(-first, last, 0) + strides[-1]
         x = b.pad(x, number, margin, margin).narrow(number, margin + first, needed)
     if windows:
