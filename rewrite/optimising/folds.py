@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
-from hypergraph.graph import Hypergraph
 from hypergraph.wire import Wire, children, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import refusal_of
@@ -21,13 +19,6 @@ def recurrences_in(roots: Sequence[Wire], costs: CostModel) -> list[Wire]:
     """The folds, and the sums over earlier positions that may be folds."""
     sums = filter(None, map(folds.MaskedSum.of, walk(roots)))
     return [*folds.folds_in(roots), *(found.wire for found in sums if costs.value(found.length) >= _SHORTEST_SUM)]
-
-
-def has_chunked_form(graph: Hypergraph) -> bool:
-    for scan in folds.folds_in(x.wire for x in graph.results):
-        with contextlib.suppress(folds.NoLaw):
-            return bool(folds.chunked(scan, _CHUNKS[0]).equal)
-    return False
 
 
 def faster_folds(wire: Wire, costs: CostModel, budget: Budget) -> tuple[list[folds.Rewritten], str | None]:

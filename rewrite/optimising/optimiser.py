@@ -35,7 +35,6 @@ from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains
 from rewrite.optimising.cost import Cost, CostModel, is_loop, schedule
 from rewrite.optimising.exploring import Explorer
-from rewrite.optimising.folds import has_chunked_form
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
 from rewrite.optimising.recomputing import recomputing
@@ -143,9 +142,6 @@ class Optimiser:
         if asked is None and target.gpu:
             return "triton" if importlib.util.find_spec("triton") else "torch"
         if asked is None and any(device.type not in ("cpu", "meta") for device in self.devices):
-            return "torch"
-        if asked is None and self.graph.transcript is None and has_chunked_form(self.graph):
-            self.notes.append('a fold of a term is chunked in torch; backend="c" may run its steps in one kernel')
             return "torch"
         if asked in (None, "c") and (problem := compiler_problem()):
             self.notes.append(f"there are no C kernels, and tiles run as torch loops, as {problem}")
