@@ -19,12 +19,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.differentiating import CUSTOM, SOURCE, derived
 from hypergraph.errors import RewriteError
 from hypergraph.graph import Hypergraph
 from hypergraph.wire import Array, Wire, walk
 from rewrite.capturing import private
+from rewrite.capturing.operators.elementwise import clamp_shares_ties
 from rewrite.capturing.private import OpOverload, schema, tree_leaves, tree_map_only
 
 _LIBRARY = torch.library.Library("hypergraph_rewrite", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -195,7 +197,10 @@ def mark_sources(program: ExportedProgram) -> None:
 
 def resolved(graph: Hypergraph) -> Hypergraph:
     """The graph with its marks turned into wires."""
-    if not any(w.op.label in _NAMES for w in graph.effects):
+    has_marks = any(w.op.label in _NAMES for w in graph.effects)
+    if (has_marks or are_wanted()) and clamp_shares_ties():
+        graph = dataclasses.replace(graph, transcript=None).rebuild(_with_bound_first)
+    if not has_marks:
         return graph
     found: dict[ops.Opaque, list[Array]] = {}
     origins = {wire: origin for wire, origin in graph.origins.items() if wire.op.label not in _NAMES}
@@ -235,6 +240,12 @@ def without_marks(graph: Hypergraph) -> Hypergraph:
         return operands[wire.port] if wire.op.label == CUSTOM else _unmarked(wire, operands)
 
     return graph.rebuild(plain)
+
+
+def _with_bound_first(wire: Wire, operands: list[Array]) -> Array | None:
+    """A clamp's record gives a tie's gradient to its first operand, where newer torch gives none at a number."""
+    is_clamp = wire.op in (ops.Map("clamp_min"), ops.Map("clamp_max")) and b.value_of(operands[1]) is not None
+    return b.pointwise(wire.op.label, *reversed(operands)) if is_clamp else None
 
 
 def _unmarked(wire: Wire, operands: list[Array]) -> Array | None:

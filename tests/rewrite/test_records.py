@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from hypergraph.ops import POINTWISE
 from hypergraph.ops.formula import COTANGENT, OPERANDS, RESULT
+from rewrite.capturing.operators.elementwise import clamp_shares_ties
 
 ORDINARY = [-3.5, -2.5, -1.0, -0.5, -1e-3, 0.0, 1e-3, 0.5, 1.0, 1.5, 3.0, 11.25]
 EDGES = [-math.inf, -1e200, -1e-200, -0.0, 1e-200, 1e200, math.inf, math.nan]
@@ -66,6 +67,8 @@ def test_values_and_derivatives_are_torch_s(name):
     defined = np.isfinite(result.detach().numpy())
     if name.startswith("clamp") and torch.__version__ >= "2.14":
         defined &= xs[0] != xs[1]  # There lowering does not use this spelling for two tensors.
+    if name.startswith("clamp") and clamp_shares_ties():
+        defined &= xs[0] != xs[1]
     gradients = torch.autograd.grad(result, tensors, torch.full_like(result, 3))
     variables = {**dict(zip(OPERANDS, xs, strict=False)), RESULT: function.numpy(*xs), COTANGENT: np.float64(3)}
     for formula, expected in zip(function.derivative, gradients, strict=True):
