@@ -45,7 +45,9 @@ class Symbol(Atom):
 
     def __init__(self, name: str, kind: Kind, lows: Shape, highs: Shape) -> None:
         self.name, self.kind = name, kind
-        key = f"{name!r}{kind[:2]}[{','.join(map(key_of, lows))};{','.join(map(key_of, highs))}]"
+        # Atoms are interned by their keys, so a local must not have that of a loop counter.
+        tag = "lc" if kind == "local" else kind[:2]
+        key = f"{name!r}{tag}[{','.join(map(key_of, lows))};{','.join(map(key_of, highs))}]"
         super().__init__(key, lows, highs, frozenset([self]))
 
     def substitute(self, values: Mapping[Symbol, Ix]) -> Ix:

@@ -328,7 +328,9 @@ class CostModel:
         flops, seconds, loads, programs = self._inside(wire)
         moved = sum(map(self.size, {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}))
         transfer = max(moved / target.bandwidth(moved), loads / target.memory[0][1])
-        occupancy = programs / (math.ceil(programs / target.units) * target.units) if programs else 1
+        # A fused chain is one step over whole arrays, which its printer shares out among all the units.
+        is_shared_out = not programs or wire.op.label == "chain"
+        occupancy = 1 if is_shared_out else programs / (math.ceil(programs / target.units) * target.units)
         # Loads do not hide wholly behind arithmetic, so among tiles that compute alike, those that load less win.
         busy = max(seconds + loads / target.memory[0][1] / 4, transfer)
         return Cost(flops, moved, 0, busy / occupancy + target.launch_seconds, 1)

@@ -101,3 +101,8 @@ def test_the_primitives_on_a_symbolic_size():
 def test_sizes_that_differ_do_not_compose():
     with pytest.raises(AxisError, match=r"\[2, 3\] and \[5, 2\]"):
         b.matmul(b.argument(0, (2, 3)), b.argument(1, (5, 2)))
+
+
+def test_a_local_is_not_the_loop_counter_of_its_name():
+    local, counter = (symbol("i", kind, (0,), (7,)) for kind in ("local", "loop"))
+    assert (local.kind, counter.kind) == ("local", "loop") and local.ix != counter.ix

@@ -110,7 +110,7 @@ def test_the_homomorphism_law():
 @pytest.mark.parametrize("gate", GATES)
 def test_the_chunked_form_has_the_loops_values_and_gradients(gate):
     term = linear_attention(GATES[gate]).sized(d=8, e=6)
-    form = rewrite.optimize(term)
+    form = rewrite.optimize(term, backend="torch")
     assert form.label.startswith("chunked"), form
     rewrite.check(form.proof)
     loop = rewrite.build(term)

@@ -56,7 +56,7 @@ def gpt2():
 
 def test_keywords_a_dataclass_result_and_tied_weights(gpt2):
     model, kwargs, form = gpt2
-    assert "library attention" in form.label
+    assert form.cost.peak_bytes < form.original_cost.peak_bytes / 2
     rewrite.check(form.proof)
     assert_drop_in(form.module, model, **kwargs)
     state = form.module.state_dict(keep_vars=True)

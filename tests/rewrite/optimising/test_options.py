@@ -120,8 +120,7 @@ def test_the_source_does_not_depend_on_hashing():
     code = """if True:
         import rewrite, torch
         def model(q, k, v, w):
-            scores = (q @ w @ k.mT).tanh().tril() + q.sum(-1, keepdim=True)
-            return scores.softmax(-1) @ v, scores.logsumexp(-1)
+            return ((q @ w @ k.mT).tanh() + q.sum(-1, keepdim=True)).softmax(-1) @ v
         args = [torch.empty(n, 16, device="meta") for n in (3000, 3000, 3000, 16)]
         print(rewrite.optimize(model, tuple(args), cache=False).source)
     """

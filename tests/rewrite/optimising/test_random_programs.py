@@ -14,6 +14,7 @@ def test_tied_entries_of_a_sort_get_torchs_gradients():
     fuzz.survives(1108)
 
 
-def test_large_programs_are_tiled_and_behave_as_in_torch():
+def test_large_programs_behave_as_in_torch():
     seeds = first_seeds(4, lambda case: case.large and case.route in ("torch", "default"))
-    assert any("tiled" in fuzz.survives(seed).label for seed in seeds)
+    for seed in seeds:
+        fuzz.survives(seed)

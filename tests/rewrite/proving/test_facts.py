@@ -53,7 +53,7 @@ def gammas():
 
 
 def test_an_axiom_is_used_at_other_shapes_and_listed(tmp_path):
-    assert "rules=" in rewrite.prove(*gammas(), timeout=1).reason
+    assert "rules=" in str(rewrite.prove(*gammas(), timeout=1))
     verdict = rewrite.prove(*gammas(), rules=[rewrite.Rule(gamma_recurrence, torch.randn(3), axiom=True)], timeout=8)
     assert verdict.status == "equal", str(verdict)
     assert "axiom: gamma recurrence" in verdict.assumptions
