@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hypergraph.wire import Array, Wire, replace
+from hypergraph.wire import Array, Wire, ordered, replace
 from rules.proof import Induction, Instance, Lemma, Step
 
 
@@ -17,6 +17,20 @@ class Candidate:
 
     roots: tuple[Wire, ...]
     steps: tuple[Step, ...]
+
+
+def substituted(roots: Sequence[Wire], change: Mapping[Wire, Wire]) -> tuple[Wire, ...]:
+    """The roots with some wires swapped for equal ones, in which the same wires are swapped again."""
+
+    def needs(wire: Wire) -> Sequence[Wire]:
+        return (change[wire],) if change.get(wire, wire) is not wire else wire.inputs
+
+    image: dict[Wire, Wire] = {}
+    for wire in ordered(roots, needs):
+        # A wire that is met again on the way to its own replacement stays as it was, which is equal too.
+        inputs = [image.get(w, w) for w in needs(wire)]
+        image[wire] = inputs[0] if change.get(wire, wire) is not wire else wire.with_inputs(inputs)
+    return tuple(image[root] for root in roots)
 
 
 def instances(steps: Sequence[Step], real: Mapping[Wire, Wire]) -> Iterator[Step]:

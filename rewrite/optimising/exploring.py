@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hypergraph import ops
@@ -16,7 +16,7 @@ from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Search, Use, refusal_of
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.chains import can_chain
-from rewrite.optimising.cost import CostModel, is_loop, schedule
+from rewrite.optimising.cost import CostModel, OwnCall, is_loop, schedule
 from rewrite.optimising.folds import faster_folds, recurrences_in
 from rewrite.optimising.library import is_written_out
 from rewrite.optimising.preferences import NEVER, TIE_BREAK, Preferences, Price
@@ -91,27 +91,50 @@ class Explorer:
 
     def explore(self, roots: Sequence[Wire], rules: Sequence[Rule] = (), tile: bool = True) -> list[Candidate]:
         """The best candidate, then any others that `variety` asks for. Without `tile` there is just the first."""
-        costs, signs = self.costs, SignAnalysis()
-        rules = rules or [*self.given, *TACTICS]
-        search = Search(rules, Context(signs, costs.value, costs.is_fixed, costs.freeze), costs.seconds, self._vetoes)
-        with contextlib.closing(search.engine):
+        with self._saturated(roots, rules, thorough=self.variety and tile) as search:
             return self._candidates(search, roots, tile)
+
+    def rearranged(self, roots: Sequence[Wire], streamed: bool = False) -> Candidate:
+        """The best candidate with no new tiles, or the best for a tiler to start from if it is to be `streamed`."""
+        prices, count = self.preferences(roots), self.costs.count
+        with self._saturated(roots) as search:
+            if streamed:
+                return self._explained(search, roots, [self._extracted(search, roots, prices.streamed)])[0]
+            self._folds(search, roots)
+            # Several results may share an intermediate, and then it pays to spare it only if all of them do.
+            peak = max(count(w.shape) for w in schedule(roots, set()) if w.operands)
+            lean = prices.without(lambda w: w.operands and count(w.shape) >= peak)
+            best = min((self._extracted(search, roots, price) for price in (prices.time, lean)), key=prices.total)
+            return self._explained(search, roots, [best])[0]
+
+    @contextlib.contextmanager
+    def _saturated(self, roots: Sequence[Wire], rules: Sequence[Rule] = (), thorough: bool = False) -> Iterator[Search]:
+        """Unless it is `thorough`, the search makes no detour around an edge that costs next to nothing."""
+        costs = self.costs
+        context = Context(SignAnalysis(), costs.value, costs.is_fixed, costs.freeze)
+        search = Search(rules or [*self.given, *TACTICS], context, costs.seconds, self._vetoes)
+        with contextlib.closing(search.engine):
+            search.add(roots)
+            self.progress("applying the laws")
+            search.floor = 0 if thorough else max(costs.total(roots).seconds / 100, 8 * costs.target.launch_seconds)
+            search.run(self.budget, self.nodes)
+            yield search
+
+    def _extracted(
+        self, search: Search, roots: Sequence[Wire], price: Price, calls: Mapping[Wire, OwnCall] = {}
+    ) -> tuple[Wire, ...]:
+        shortcuts = [(w, call.inputs, call.share * sum(map(price, call.edges))) for w, call in calls.items()]
+        engine = search.engine
+        chosen = Extractor(engine.terms, engine.classes(), price, self.costs.value, shortcuts).best(roots)
+        return tuple(chosen[root] for root in roots)
 
     def _candidates(self, search: Search, roots: Sequence[Wire], tile: bool) -> list[Candidate]:
         costs, signs, variety = self.costs, search.context.signs, self.variety and tile
-        search.add(roots)
-        self.progress("applying the laws")
-        floor = max(costs.total(roots).seconds / 100, 8 * costs.target.launch_seconds)
-        search.floor = 0 if variety else floor
-        search.run(self.budget, self.nodes)
-
         prices = self.preferences(roots)
         calls = costs.own_calls(roots, {})
 
         def extract(price: Price, with_calls: bool = True) -> tuple[Wire, ...]:
-            shortcuts = [(w, c.inputs, c.share * sum(map(price, c.edges))) for w, c in calls.items() if with_calls]
-            chosen = Extractor(search.engine.terms, search.engine.classes(), price, costs.value, shortcuts).best(roots)
-            return tuple(chosen[root] for root in roots)
+            return self._extracted(search, roots, price, calls if with_calls else {})
 
         if tile:
             self._folds(search, roots)
@@ -129,6 +152,9 @@ class Explorer:
             forced = any(peaks.values()) and any(map(is_loop, walk(options[0])))
             best = min(options if forced else [*options, best], key=prices.total)
         found = [best, *(best if self.is_late() else extract(price) for price in (prices.others() if variety else ()))]
+        return self._explained(search, roots, found)
+
+    def _explained(self, search: Search, roots: Sequence[Wire], found: Sequence[tuple[Wire, ...]]) -> list[Candidate]:
         self.log.stops[search.stop] = None
         self.log.rounds = max(self.log.rounds, search.rounds)
         self.log.nodes += len(search.engine.terms)

@@ -26,7 +26,7 @@ from rewrite.lowering import BACKENDS, Lowered, lower
 from rewrite.lowering.guarding import for_finite_inputs
 from rewrite.lowering.kernels.c.launching import compiler_problem
 from rewrite.optimising import cache as disk
-from rewrite.optimising import constants, segments
+from rewrite.optimising import constants, recomputing, segments
 from rewrite.optimising.breakdown import Breakdown
 from rewrite.optimising.cache import SearchResult
 from rewrite.optimising.calls import OwnCalls
@@ -37,7 +37,6 @@ from rewrite.optimising.cost import Cost, CostModel, is_loop, schedule
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
-from rewrite.optimising.recomputing import recomputing
 from rewrite.optimising.sparsity import has_data
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
@@ -206,21 +205,14 @@ class Optimiser:
 
     def _explore(self, explorer: Explorer) -> list[Candidate]:
         roots = self._certifier.roots
-        if not self.gradients:
-            live = constants.without_dead_work(roots)
-            # Only a form that saves most of the time is worth a test of its inputs and a second path.
-            saves_most = bool(live.steps) and 2 * self.costs.total(live.roots).seconds < self.costs.total(roots).seconds
-            if self.keep or not saves_most:
-                return segments.explore(explorer, roots)
-            return [Candidate(c.roots, live.steps + c.steps) for c in segments.explore(explorer, live.roots)]
-        # The passes are searched together first, so that the backward one can use what the forward one has anyway.
-        explorer = dataclasses.replace(explorer, variety=False)
-        (together,) = dataclasses.replace(explorer, room=None).explore(roots, tile=False)
-        apart = recomputing(together.roots, self.gradients, self.cotangents, self.costs)
-        if apart.roots == together.roots:
+        if self.gradients:
+            return recomputing.explore(explorer, roots, self.gradients, self.cotangents)
+        live = constants.without_dead_work(roots)
+        # Only a form that saves most of the time is worth a test of its inputs and a second path.
+        saves_most = bool(live.steps) and 2 * self.costs.total(live.roots).seconds < self.costs.total(roots).seconds
+        if self.keep or not saves_most:
             return segments.explore(explorer, roots)
-        found = segments.explore(explorer, apart.roots)
-        return [*(Candidate(c.roots, together.steps + apart.steps + c.steps) for c in found), together]
+        return [Candidate(c.roots, live.steps + c.steps) for c in segments.explore(explorer, live.roots)]
 
     def _priced(self, result: SearchResult) -> list[Priced]:
         """The candidates that the checker accepts, each with its chains fused if there are to be kernels."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from hypergraph import ops
 from hypergraph.definitions import DEFINITIONS
-from hypergraph.wire import Wire
+from hypergraph.passes.axes import inlined, used
+from hypergraph.wire import Array, Wire
 from rewrite.optimising.chains import can_chain, is_large
 from rewrite.optimising.cost import CostModel, is_loop, is_view, schedule
 
@@ -71,7 +72,9 @@ class Preferences:
         stores = isinstance(wire.op, ops.Gather | ops.Concat)
         whole = [x for x in wire.operands if x.wire.operands and (stores or 64 * costs.read(x) < costs.size(x.wire))]
         moved = sum(costs.size(x.wire) for x in whole) + (0 if is_view(wire) else costs.size(wire) / 16)
-        return (costs.arithmetic(wire)[0] + 100 * moved) / costs.target.vector_flops + TIE_BREAK
+        # A loop scales its own tiles, even if another has scaled the same ones.
+        scaled = sum(costs.count(x.wire.shape) for x in wire.operands if _is_scaled_too_soon(x, wire))
+        return (costs.arithmetic(wire)[0] + scaled + 100 * moved) / costs.target.vector_flops + TIE_BREAK
 
     def others(self) -> list[Price]:
         """For forms that differ in substance: with no new library call or loop, or with the least of something."""
@@ -93,3 +96,10 @@ class Preferences:
 
         plain = [with_no_new(ops.Defined), with_no_new(ops.Scan), with_no_new(ops.Defined, ops.Scan)]
         return [*plain, memory, arithmetic, products]
+
+
+def _is_scaled_too_soon(x: Array, total: Wire) -> bool:
+    """Whether an operand of a sum has a factor that could be applied after it, as a softmax's normaliser can."""
+    if not total.targets or total.op != ops.Contract() or x.wire.op != ops.Contract() or not x.wire.is_pointwise:
+        return False
+    return any(max(used(factor), default=-1) < total.batch_rank for factor in inlined(x))

@@ -17,7 +17,7 @@ from rewrite.optimising.cost import CostModel, schedule
 from rewrite.optimising.exploring import Explorer, SearchLog
 from rules.laws import sliding, symmetry
 
-_LARGE = 60
+LARGE = 60
 """Graphs with more edges than this are cut into pieces."""
 _SMALLEST_PIECE = 8
 _SLIDING = (sliding.slide_slice, sliding.select_part, symmetry.compose_reindexings)
@@ -34,9 +34,9 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
     if _wastes(roots, explorer.costs):
         roomy = dataclasses.replace(explorer, nodes=8 * edges + explorer.budget.nodes)
         (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
-    if edges <= _LARGE:
+    if edges <= LARGE:
         return [Candidate(c.roots, slid.steps + c.steps) for c in variants.explore(explorer, slid.roots)]
-    pieces = [(ends, _blanks(ends, given)) for ends, given in _pieces(slid.roots)]
+    pieces = [(ends, blanks_for(ends, given)) for ends, given in _pieces(slid.roots)]
     keys = [tuple(map(replace(ends, blanks).__getitem__, ends)) for ends, blanks in pieces]
     counts = Counter(keys)
     known = _explore_each(explorer, counts)
@@ -115,7 +115,7 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
             yield ends, {w for v in group for w in children(v) if piece.get(w, k) != k}
 
 
-def _blanks(ends: Sequence[Wire], given: set[Wire]) -> dict[Wire, Wire]:
+def blanks_for(ends: Sequence[Wire], given: set[Wire]) -> dict[Wire, Wire]:
     """Leaves that stand for a piece's inputs, weights and draws, numbered as they are met."""
     blanks: dict[Wire, Wire] = {}
     for wire in walk(ends, given.__contains__):

@@ -36,7 +36,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
     for rewrites in _VARIANTS:
         variant = start
         for rewrite in rewrites:
-            variant = _rewritten(variant, rewrite, explorer)
+            variant = rewritten(variant, rewrite, explorer)
         if variant.roots == start.roots or explorer.is_late():
             continue
         own = explorer.anew()
@@ -48,7 +48,7 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
     return [best, *others]
 
 
-def _rewritten(candidate: Candidate, rewrite: Rewrite, explorer: Explorer) -> Candidate:
+def rewritten(candidate: Candidate, rewrite: Rewrite, explorer: Explorer) -> Candidate:
     """With a rewrite made at every edge outside loops where it applies and the checker accepts it."""
     image: dict[Wire, Wire] = {}
     steps: list[Step] = []

@@ -41,7 +41,11 @@ def parallel_axes(region: Region) -> dict[int, tuple[int, ...]]:
 
 def _needs(tile: Wire, region: Region) -> bool:
     """Whether a tile still needs the whole of the region's largest intermediate."""
-    return region.peak in walk([tile], lambda w: w.depth <= region.peak.depth and not w.free - region.peak.free)
+
+    def is_given(wire: Wire) -> bool:
+        return wire not in region.wires and not wire.free - region.peak.free
+
+    return region.peak in walk([tile], is_given)
 
 
 def as_scan(tiled: Wire, equal: Wire) -> dict[Wire, Array]:

@@ -33,9 +33,14 @@ Choice = Sequence[int | None]
 
 @dataclass(frozen=True)
 class Tiled:
-    wire: Wire
+    wires: tuple[Wire, ...]
+    """One for each result of the region."""
     steps: Sequence[Use | Step]
     blocked: Sequence[Wire]
+
+    @property
+    def wire(self) -> Wire:
+        return self.wires[0]
 
 
 class _Space(NamedTuple):
@@ -71,12 +76,12 @@ class Planner:
             ranked = self.ranked(online)
             if not ranked:
                 return refusal or (self.obstacle if must else None)
-            if ranked[0][0] > 2 * costs.total([region.root], self.outside).seconds and not must:
+            if ranked[0][0] > 2 * costs.total(region.roots, self.outside).seconds and not must:
                 return refusal
             for _, tiled in ranked[min(rank, len(ranked) - 1) :][:2]:
                 if (refusal := self._refusal(tiled)) is None:
                     return tiled
-                if self.skips and any(map(unguarded, filter(is_loop, walk([tiled.wire])))):
+                if self.skips and any(map(unguarded, filter(is_loop, walk(tiled.wires)))):
                     # That the skipped steps are empty may be all that the checker could not see.
                     return dataclasses.replace(self, skips=False).best(must, rank)
         return refusal
@@ -91,7 +96,7 @@ class Planner:
         rows = min(1024, max(32, 1 << (self.costs.value(root.shape[row]) // 8).bit_length() >> 1))
         choice = (rows, 8192, min(size // 8, 1 << 28)) if target.gpu else (min(rows, 128), 2048, target.fast_bytes * 2)
         tiled = loops._derive(loops._loops(online=True).plan(choice), None)
-        return {} if loops._obstacle(tiled.wire) or self._refusal(tiled) else as_scan(kernel.wire, tiled.wire)
+        return {} if loops._obstacle(tiled.wires) or self._refusal(tiled) else as_scan(kernel.wire, tiled.wire)
 
     @cached_property
     def outside(self) -> set[Wire]:
@@ -100,7 +105,8 @@ class Planner:
 
     @cached_property
     def axes(self) -> list[int]:
-        return list(parallel_axes(self.region))
+        region = self.region
+        return [k for k in parallel_axes(region) if k < region.shared or not region.others]
 
     def ranked(self, online: bool) -> list[tuple[float, Tiled]]:
         """The tiled forms that were priced and can run, cheapest first."""
@@ -110,6 +116,8 @@ class Planner:
         if not self.costs.fused:
             return self._search(self._loops(online), None)
         wide = [k for k, n in enumerate(root.shape) if k not in self.axes and not (isinstance(n, int) and n <= WIDEST)]
+        if self.region.others:
+            return self._search(self._kernel(root, [], self.axes, [], online), None)
         found = self._search(self._kernel(root, [], self.axes, wide, online), None)
         for split in self._splits(online):
             rows = list(range(1, split.axes))
@@ -122,7 +130,7 @@ class Planner:
         return masked and sum(map(self.costs.size, self.outside)) > 8 * self.costs.target.fast_bytes
 
     def _refusal(self, tiled: Tiled) -> str | None:
-        return refusal_of(tiled.steps, [(self.region.root, tiled.wire)])
+        return refusal_of(tiled.steps, list(zip(self.region.roots, tiled.wires, strict=True)))
 
     def _for_c(self, online: bool) -> list[tuple[float, Tiled]]:
         """A few plans that suit a C kernel. Loops of torch calls are searched only if those are serial or slow."""
@@ -138,10 +146,10 @@ class Planner:
             return Plan((*((k, 1) for k in self.axes if k != row), *rows), reduction, online)
 
         found = self._search(_Space([lanes, (64, 128)], (0, 1), plan), None)
-        made = walk([found[0][1].wire], self.outside.__contains__) if found else ()
+        made = walk(found[0][1].wires, self.outside.__contains__) if found else ()
         nests = [w for w in made if isinstance(w.op, ops.Scan) and not w.in_loop and w not in self.outside]
         is_parallel = all(costs.is_native(w) and not Loop.of(w).carries for w in nests)
-        if not nests or not is_parallel or found[0][0] > costs.total([root], self.outside).seconds:
+        if not nests or not is_parallel or found[0][0] > costs.total(self.region.roots, self.outside).seconds:
             found += self._as_loops()._search(self._loops(online), None)
         return sorted(found, key=lambda pair: pair[0])
 
@@ -170,9 +178,9 @@ class Planner:
             if plan not in prices:
                 tiled = self._derive(plan, split)
                 self.budget.spend(len(tiled.steps))
-                problem = self._obstacle(tiled.wire)
+                problem = self._obstacle(tiled.wires)
                 self.obstacle = problem or self.obstacle
-                cost = self.costs.total([tiled.wire], self.outside)
+                cost = self.costs.total(tiled.wires, self.outside)
                 # Between plans that are about as fast, the smaller tiles win.
                 held = 0 if self.costs.fused else min(1, cost.peak_bytes / self.costs.size(self.region.peak))
                 prices[plan] = math.inf if problem else cost.seconds * (1 + held)
@@ -184,19 +192,19 @@ class Planner:
         return sorted(forms.values(), key=lambda pair: pair[0])
 
     def _derive(self, plan: Plan, split: SplitK | None) -> Tiled:
-        roots, region = (split.partials, split.region) if split else ([self.region.root], self.region)
+        roots, region = (split.partials, split.region) if split else (self.region.roots, self.region)
         wires, derivation = tile(roots, region, dataclasses.replace(plan, skips=self.skips), self.costs, self.signs)
         if split is None:
-            return Tiled(wires[0], derivation.steps, list(derivation.blocked))
+            return Tiled(tuple(wires), derivation.steps, list(derivation.blocked))
         combined = replace([split.combined], dict(zip(roots, wires, strict=True)))[split.combined]
-        return Tiled(combined, [*split.steps, *derivation.steps], list(derivation.blocked))
+        return Tiled((combined,), [*split.steps, *derivation.steps], list(derivation.blocked))
 
-    def _obstacle(self, wire: Wire) -> str | None:
+    def _obstacle(self, wires: Sequence[Wire]) -> str | None:
         costs = self.costs
-        made = [w for w in walk([wire], self.outside.__contains__) if w not in self.outside]
-        if self.region.peak in made or wire is self.region.root:
+        made = [w for w in walk(wires, self.outside.__contains__) if w not in self.outside]
+        if self.region.peak in made or wires[0] is self.region.root:
             return "its largest intermediate is needed whole"
-        if self.room is not None and costs.total([wire], self.outside).peak_bytes > self.room:
+        if self.room is not None and costs.total(wires, self.outside).peak_bytes > self.room:
             return "its tiles do not fit the memory limit"
         if not costs.fused:
             return None

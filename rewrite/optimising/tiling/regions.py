@@ -29,6 +29,13 @@ class Region:
     """Pointwise producers that nothing else reads. They join a loop if it would not repeat their work."""
     parts: tuple[Wire, ...] = ()
     """Results that `root` stacks along its last axis, so that one loop makes them all."""
+    others: tuple[Wire, ...] = ()
+    """Further results of the same loops, whose first `shared` axes are those of `root`."""
+    shared: int = 0
+
+    @property
+    def roots(self) -> tuple[Wire, ...]:
+        return (self.root, *self.others)
 
 
 def regions(roots: Sequence[Wire], costs: CostModel) -> list[Region]:

@@ -1,0 +1,151 @@
+"""Several results of one large intermediate, tiled together where they keep the same axes of it.
+
+Attention's output and its row totals keep the queries, and so does the gradient of the queries. The gradients of the
+keys and the values keep the keys. Each family is one nest of loops, which computes its tiles of the intermediate anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence, Set
+from dataclasses import dataclass
+
+from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.passes.axes import keep, spread
+from hypergraph.passes.users import downstream, users
+from hypergraph.wire import Wire, children, replace, walk
+from rewrite.egraph.budget import Budget
+from rewrite.egraph.saturation import steps_of
+from rewrite.optimising.candidates import Candidate, substituted
+from rewrite.optimising.cost import CostModel, is_loop, schedule
+from rewrite.optimising.tiling.loops import parallel_axes
+from rewrite.optimising.tiling.plans import Planner
+from rewrite.optimising.tiling.regions import Region, between
+from rules.proof import Lemma, Step
+from rules.signs import SignAnalysis
+
+_SMALLEST = 1 << 16
+"""An intermediate with fewer entries is stored."""
+_SWELL = 4
+"""An intermediate is large from where it has this many times the entries of each of its inputs."""
+
+
+def large_wires(wires: Sequence[Wire], costs: CostModel) -> dict[Wire, int]:
+    """Those that are far larger than what they are made from, each with the entries of the largest such array."""
+    large: dict[Wire, int] = {}
+    for wire in (w for w in wires if w.operands and w.op.broadcasts and not is_loop(w)):
+        entries = costs.count(wire.shape)
+        arrays = [w for w in wire.inputs if not isinstance(w.op, ops.Position)]
+        source = max((large.get(w, costs.count(w.shape)) for w in arrays), default=0)
+        inherited = [large[w] for w in arrays if w in large and costs.count(w.shape) <= entries]
+        if entries >= max(_SMALLEST, _SWELL * source):
+            large[wire] = source
+        elif inherited:
+            large[wire] = max(inherited)
+    return large
+
+
+@dataclass
+class _Family:
+    results: list[Wire]
+    wires: set[Wire]
+    """The results, and all that a tile of them computes."""
+    peak: Wire
+
+
+@dataclass
+class FamilyTiler:
+    """Nothing that depends on a wire in `late` shares a loop with anything that does not."""
+
+    costs: CostModel
+    budget: Budget
+    room: float | None
+    late: Collection[Wire]
+
+    def __post_init__(self) -> None:
+        self._signs = SignAnalysis()
+
+    def tiled(self, roots: Sequence[Wire]) -> Candidate | str:
+        """The roots with no large intermediate stored, or the reason why one has to be."""
+        wires = schedule(roots, set())
+        large = large_wires(wires, self.costs)
+        ends = [w for w in wires if w not in large and any(v in large for v in children(w))]
+        if not large.keys().isdisjoint(roots) or not all(w.op.broadcasts and not is_loop(w) for w in ends):
+            return "its largest intermediate is needed whole"
+        readers = users(wires, children)
+        change: dict[Wire, Wire] = {}
+        steps: list[Step] = []
+        families = self._families(ends, wires, large.keys())
+        for family in families:
+            theirs = (w for other in families if other is not family for w in other.wires)
+            elsewhere = {*roots, *(v for w in theirs for v in w.inputs)}
+            read = [w for w in wires if w in family.wires and w not in large]
+            read = [w for w in read if w in elsewhere or not family.wires.issuperset(readers[w])]
+            found = self._tiled(family, read)
+            if isinstance(found, str):
+                return found
+            change |= dict(zip(read, found.roots, strict=True))
+            steps += found.steps
+        return Candidate(substituted(roots, change), tuple(steps))
+
+    def _families(self, ends: Sequence[Wire], wires: Sequence[Wire], large: Set[Wire]) -> list[_Family]:
+        late = downstream(wires, self.late, children)
+        families: list[_Family] = []
+        for end in ends:
+            cone = {end, *(w for w in walk(end.inputs, lambda w: w not in large) if w in large)}
+            alike = (f for f in families if (f.results[0] in late) == (end in late))
+            for family, joined in ((f, self._joined(f, end, cone, large)) for f in alike):
+                others = [w for f in families if f is not family for w in f.results]
+                if joined and joined.wires.isdisjoint(others):
+                    families[families.index(family)] = joined
+                    break
+            else:
+                families.append(_Family([end], cone, self._peak(cone)))
+        return families
+
+    def _peak(self, wires: Collection[Wire]) -> Wire:
+        return max(wires, key=lambda w: (self.costs.count(w.shape), -w.depth, w.digest))
+
+    def _joined(self, family: _Family, end: Wire, cone: set[Wire], large: Set[Wire]) -> _Family | None:
+        """The family with one more result, if they share a large wire and a tile of each needs the same tile of it."""
+        shared = [w for w in cone & family.wires if w in large]
+        if not shared:
+            return None
+        results = [*family.results, end]
+        # What lies between the results, such as the floor under a maximum, is computed in the loop too.
+        inside = family.wires | cone | between(set(results))
+        if not all(w.op.broadcasts and (w in large or w in results or w.is_pointwise) for w in inside):
+            return None
+        joined = _Family(results, inside, self._peak(shared))
+        kept = {frozenset(axes.values()) for axes in _kept_axes(joined, results)}
+        return joined if len(kept) == 1 and kept != {frozenset()} else None
+
+    def _tiled(self, family: _Family, results: Sequence[Wire]) -> Candidate | str:
+        """Each result is first given the shared axes in one order, ahead of its own."""
+        kept = list(_kept_axes(family, results))
+        shared = sorted(set.intersection(*(set(axes.values()) for axes in kept)))
+        orders = []
+        for result, axes in zip(results, kept, strict=True):
+            leading = [next(k for k, own in axes.items() if own == moved) for moved in shared]
+            orders.append(leading + [k for k in range(len(result.shape)) if k not in leading])
+        aligned = [b.materialise(keep(w.array, order)) for w, order in zip(results, orders, strict=True)]
+        root, *others = aligned
+        if len({w.shape[: len(shared)] for w in aligned}) > 1:
+            return "its results are split in different ways"
+        inside = frozenset([*family.wires, *aligned])
+        region = Region(root, inside, family.peak, frozenset(), others=tuple(others), shared=len(shared))
+        tiled = Planner(region, self.costs, self._signs, self.budget, self.room).best(must=True)
+        if tiled is None or isinstance(tiled, str):
+            return tiled or "it cannot be tiled"
+        steps, made = list(steps_of(*tiled.steps)), []
+        for result, order, before, after in zip(results, orders, aligned, tiled.wires, strict=True):
+            back = b.materialise(spread(before.array, order, result.shape))
+            if back is not result:
+                steps.append(Lemma("symmetry: axis order", result, back, frozenset([result])))
+            made.append(replace([back], {before: after})[back])
+        return Candidate(tuple(made), tuple(steps))
+
+
+def _kept_axes(family: _Family, results: Sequence[Wire]) -> Iterator[dict[int, tuple[int, ...]]]:
+    for result in results:
+        yield parallel_axes(Region(result, frozenset(family.wires), family.peak, frozenset()))
