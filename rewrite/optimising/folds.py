@@ -18,7 +18,7 @@ _SHORTEST_SUM = 128
 def recurrences_in(roots: Sequence[Wire], costs: CostModel) -> list[Wire]:
     """The folds, and the sums over earlier positions that may be folds."""
     sums = filter(None, map(folds.MaskedSum.of, walk(roots)))
-    return [*folds.folds_in(roots), *(found.wire for found in sums if costs.value(found.length) >= _SHORTEST_SUM)]
+    return [*folds.folds_in(roots), *(found.given for found in sums if costs.value(found.length) >= _SHORTEST_SUM)]
 
 
 def faster_folds(wire: Wire, costs: CostModel, budget: Budget) -> tuple[list[folds.Rewritten], str | None]:

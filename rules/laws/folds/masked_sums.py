@@ -24,10 +24,14 @@ from rules.proof import REACHED, Induction, Lemma
 class MaskedSum:
     """A contraction whose axis `later` takes a sum along `earlier`, up to its own position less `lag`.
 
-    Its factors share one shape: the axes of the result, then all that are summed.
+    Its factors share one shape: the axes of the result, then all that are summed. A sum over the positions that are
+    still to come, as a gradient's is, is one too if both axes are read `backwards`.
     """
 
-    def __init__(self, wire: Wire, later: int, earlier: int) -> None:
+    def __init__(self, wire: Wire, later: int, earlier: int, backwards: bool = False) -> None:
+        self.given, self.backwards = wire, backwards
+        if backwards:
+            wire = Wire(wire.op, [_flipped(_flipped(x, later), earlier) for x in wire.operands], wire.batch_rank)
         self.wire, self.later, self.earlier = wire, later, earlier
         self.factors: list[Array] = []
         self.lag: int | None = None
@@ -50,8 +54,9 @@ class MaskedSum:
         shape = wire.operands[0].shape
         for earlier in range(wire.batch_rank, len(shape)):
             for later in (k for k in range(wire.batch_rank) if shape[k] == shape[earlier]):
-                if (found := MaskedSum(wire, later, earlier)).lag is not None:
-                    return found
+                for backwards in (False, True):
+                    if (found := MaskedSum(wire, later, earlier, backwards)).lag is not None:
+                        return found
         return None
 
     @property
@@ -126,11 +131,17 @@ class MaskedSum:
         summand = b.where(b.holds(shape, at[later] - at[earlier]), times(one, *decays, *written), 0)
         states = b.contract([keep(summand, [later, *axes, earlier])], 1)
         stepwise = b.materialise(wire.array.move(later, 0))
-        back = b.materialise(stepwise.array.move(0, later))
+
+        def as_given(steps: Wire) -> Wire:
+            x = steps.array.move(0, later)
+            return b.materialise(_flipped(x, later) if self.backwards else x)
+
         law, invariant = "folds: masked sum", at_last_step(states, first)
         steps = [Induction(law, fold.sibling(0), REACHED, (invariant,), (None, stepwise), self._cuts())]
-        moves = [Lemma("symmetry: axis order", wire, back, frozenset([wire]))] if back is not wire else []
-        return fold.sibling(0), Rewritten([(wire, b.materialise(fold.array.move(0, later)))], [*steps, *moves])
+        given, back = self.given, as_given(stepwise)
+        cuts = frozenset(given.inputs if self.backwards else [given])
+        moves = [Lemma("symmetry: axis order", given, back, cuts)] if back is not given else []
+        return fold.sibling(0), Rewritten([(given, as_given(fold))], [*steps, *moves])
 
     def _gates(self, decays: Sequence[Array], axes: Sequence[int]) -> Array:
         """The weight that each position gives to the one before it. The first has none before it."""
@@ -150,6 +161,10 @@ class MaskedSum:
                 pending += inlined(x)
         sources = {*(x.wire for x in self.factors), *(source for w in spelled for source in w.inputs)}
         return frozenset(w for w in sources - spelled if w.operands)
+
+
+def _flipped(x: Array, k: int) -> Array:
+    return x.narrow(k, x.shape[k] - 1, x.shape[k], -1)
 
 
 def _diagonal(x: Array, shape: Sequence[Ix]) -> Array:

@@ -38,6 +38,8 @@ class _Printer:
         self.memory, self.program, self.text = memory, memory.program, memory.text
         self.rows: list[str] = []
         self.depth = 0
+        self.loops: list[Range] = []
+        self.fetched: set[tiles.Tile | tiles.Buffer] = set()
 
     def add(self, *lines: str) -> None:
         self.rows += ["    " * self.depth + line for line in lines]
@@ -130,7 +132,9 @@ class _Printer:
         low, high = self.extreme("most", steps.lows), self.extreme("least", steps.highs)
         with self.block(f"for (long {name} = {low}; {name} < {high}; {name} += {steps.step})"):
             self.length(steps)
+            self.loops.append(steps)
             self.statements(loop.body)
+            self.loops.pop()
 
     def over(self, axes: Iterable[Symbol], lane: Symbol | None) -> list[str]:
         """A loop for each axis, with that over the lane axis innermost."""
@@ -163,9 +167,11 @@ class _Printer:
             vectors.store(tiles.whole(statement.tile) if isinstance(statement, Assign) else statement.place, value)
         self.add(*vectors.lines)
 
-    def accumulate(self, reduction: Reduction, lane: Symbol | None, total: str) -> None:
+    def accumulate(self, reduction: Reduction, lane: Symbol | None, total: str, in_block: bool = False) -> None:
         vectors = Vectors(self.memory, lane)
-        term = " * ".join(map(vectors.value, reduction.operands))
+        factors = list(map(vectors.value, reduction.operands))
+        is_shared = in_block and kind(reduction.dtype) == "reals"
+        term = " * ".join(f"IN_REGISTER({x})" if is_shared else x for x in factors)
         if lane in reduction.axes and vectors.live == "live":
             padded = f"where_{kind(reduction.dtype)}(first_lanes(live), {term}, {functions.neutral(reduction)})"
             term = vectors.bind(kind(reduction.dtype), f"live == LANES ? {term} : {padded}")
@@ -201,12 +207,26 @@ class _Printer:
             with self.block(*outer):
                 self.add(f"{kind(reduction.dtype)} sum[down][across];")
                 self.add(f"EACH_SUM sum[r][c] = {functions.neutral(reduction)};")
-                with self.block(*self.over(reduction.axes, None), "EACH_SUM"):
-                    self.add(f"{position};")
-                    self.accumulate(reduction, lane, "sum[r][c]")
+                with self.block(*self.over(reduction.axes, None)):
+                    if rows is not None:
+                        self.prefetch(reduction, lane, rows)
+                    with self.block("EACH_SUM"):
+                        self.add(f"{position};")
+                        self.accumulate(reduction, lane, "sum[r][c]", in_block=rows is not None)
                 with self.block("EACH_SUM"):
                     self.add(f"{position};", *([] if rows is None else [f"if (top + r >= {height}) continue;"]))
                     self.finish(statement, lane, {reduction: "sum[r][c]"})
+
+    def prefetch(self, product: Reduction, lane: Symbol, rows: Symbol) -> None:
+        """What the loop's next step will multiply by comes in from memory meanwhile, a row of the block at each turn."""
+        for read in filter(tiles.is_load, product.operands if self.loops else ()):
+            assert isinstance(read, tiles.Read)
+            steps = self.loops[-1]
+            if lane not in read.symbols and steps.start in read.symbols and read.source not in self.fetched:
+                self.fetched.add(read.source)
+                ahead = {steps.start: f"{self.program.name(steps.start)} + {steps.step}"}
+                ahead[rows] = f"top + ({product.axes[-1].name} & (down - 1))"
+                self.add(f"__builtin_prefetch(&{read.source.name}[{self.text(read.index[0], ahead)}]);")
 
 
 def scratch_bytes(program: TileProgram, layout: Layout) -> int:

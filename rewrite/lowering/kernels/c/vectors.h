@@ -49,6 +49,13 @@ INLINE flags lane_numbers(void) {
 }
 INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a & m) | ((flags)b & ~m)); }
 
+// Left alone, GCC may load a vector again for each row of a block of sums, and the loads then limit a product.
+#if defined(__AVX__)
+#define IN_REGISTER(x) ({ __typeof__(x) held = x; __asm__("" : "+v"(held)); held; })
+#else
+#define IN_REGISTER(x) x
+#endif
+
 // Each lane beside the one whose number differs in some bits.
 #define SWAPPED(x, bits) ({ __typeof__(x) swapped = x; UNROLL EACH_LANE swapped[l] = x[l ^ bits]; swapped; })
 
