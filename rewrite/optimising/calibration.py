@@ -13,20 +13,36 @@ from functools import cache, partial
 import torch
 
 from hypergraph.errors import RewriteError
+from rewrite.lowering.kernels.c.functions import header
+from rewrite.lowering.kernels.c.launching import compiler_problem
+from rewrite.lowering.kernels.c.runtime import build_c
 from rewrite.optimising import store
 
 MIB = 1 << 20
-_VERSION = 3
+_VERSION = 4
 _USUAL = {
     "float32": 60e9,
     "float64": 30e9,
     "bfloat16": 60e9,
     "float16": 15e9,
+    "kernel": 60e9,
     "vector": 30e9,
     "near": 30e9,
     "far": 15e9,
 }
-"""For each core: operations a second in matrix products and in vectors, and bytes a second from two caches."""
+"""For each core: operations a second in the library's products, in a C kernel's and in vectors, and bytes a second
+from two caches."""
+_MULTIPLY_ADDS = """
+int kernel(int turns) {
+    reals sum[12], x = all_reals(0.5f / turns);
+    UNROLL for (int k = 0; k < 12; k++) sum[k] = all_reals(k);
+    for (int turn = 0; turn < turns; turn++) UNROLL for (int k = 0; k < 12; k++) sum[k] = sum[k] * x + x;
+    UNROLL for (int k = 1; k < 12; k++) sum[0] += sum[k];
+    return sum[0][0] < 0 ? 0 : 2 * 12 * LANES;
+}"""
+"""Returns the operations in one turn."""
+_OF_PEAK = 0.85
+"""The share of a core's peak that the products in a C kernel reach."""
 
 
 def rates() -> dict[str, float]:
@@ -36,9 +52,13 @@ def rates() -> dict[str, float]:
     """
     cores = torch.get_num_threads()
     if os.environ.get("REWRITE_CALIBRATE") == "0":
-        return {name: rate * cores for name, rate in _USUAL.items()} | {"main": 4e9 * cores**0.7}
+        return _usual(cores)
     machine = (platform.node(), platform.machine(), torch.backends.cpu.get_cpu_capability(), torch.__version__)
-    return _calibrated(repr(("calibration", _VERSION, *machine, cores)))
+    return _calibrated(repr(("calibration", _VERSION, *machine, cores, compiler_problem() is None)))
+
+
+def _usual(cores: int) -> dict[str, float]:
+    return {name: rate * cores for name, rate in _USUAL.items()} | {"main": 4e9 * cores**0.7}
 
 
 @cache
@@ -47,6 +67,9 @@ def _calibrated(key: str) -> dict[str, float]:
         with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
             # Steps of a quarter of an octave hide most of the noise.
             found = {name: 2 ** (round(4 * math.log2(rate)) / 4) for name, rate in _measured().items()}
+        if found["near"] < _USUAL["near"] / 10:
+            # torch's threads had to wait for cores that others were using. That must not mislead every later search.
+            return _usual(torch.get_num_threads())
         with contextlib.suppress(RewriteError):  # Each search says that it could not be cached.
             store.write(key, found)
     return dict(found)
@@ -63,7 +86,15 @@ def _measured() -> dict[str, float]:
     # This includes the page faults of a fresh allocation, which is what a large intermediate is.
     found["main"] = 2 * main.nbytes / _fastest(main.neg)
     # Pointwise functions run at about half the rate of matrix products, where memory does not hold them up.
-    return found | {"vector": found["float32"] / 2}
+    found["vector"] = found["float32"] / 2
+    return found | {"kernel": found["float32"] if compiler_problem() else cores * _kernel_products()}
+
+
+def _kernel_products() -> float:
+    """Of one core. A library that was tuned for another maker's processors may be well below this."""
+    source, turns = "\n".join(["#define DOUBLE 0", header([_MULTIPLY_ADDS]), _MULTIPLY_ADDS]), 200_000
+    kernel = build_c(source).kernel
+    return _OF_PEAK * turns * int(kernel(turns)) / _fastest(partial(kernel, turns))
 
 
 def _products(dtype: torch.dtype) -> float:

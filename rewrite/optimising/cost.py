@@ -173,7 +173,7 @@ class CostModel:
         if isinstance(found, str):
             return None
         rounds = math.ceil(found.programs / target.units)
-        seconds = found.flops / target.matmul_flops.get("float32", target.vector_flops)
+        seconds = found.flops / (target.kernel_flops or target.matmul_flops.get("float32", target.vector_flops))
         seconds *= min(1, as_loop.flops / found.skippable_flops) if found.skippable_flops else 1
         seconds *= rounds * target.units / max(found.programs, 1)
         arrays = [self.size(w) for w in {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}]

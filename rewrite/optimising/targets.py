@@ -41,6 +41,8 @@ class Target:
     """The most entries of one tile that a block of GPU threads can hold without spilling."""
     tensor_cores: bool = True
     """Whether a GPU kernel's products of 16-bit floats run on them."""
+    kernel_flops: float | None = None
+    """Of the float32 products in a C kernel, if that is not the library's rate."""
 
     def __post_init__(self) -> None:
         rates = [*self.matmul_flops.values(), self.vector_flops, *(x for level in self.memory for x in level)]
@@ -63,7 +65,8 @@ def _cpu() -> Target:
     cores, measured = torch.get_num_threads(), rates()
     matmul = {name: rate for name, rate in measured.items() if "float" in name}
     memory = ((MIB * cores, measured["near"]), (24 * MIB, measured["far"]), (math.inf, measured["main"]))
-    return Target("cpu", matmul, measured["vector"], memory, MIB, 4e-6, cores, gpu=False, host_seconds=8e-6)
+    target = Target("cpu", matmul, measured["vector"], memory, MIB, 4e-6, cores, gpu=False, host_seconds=8e-6)
+    return replace(target, kernel_flops=measured["kernel"])
 
 
 def _gpu(name: str, half: float, single: float, l2: tuple[int, float], hbm: float, shared: int, units: int) -> Target:

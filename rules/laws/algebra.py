@@ -127,6 +127,24 @@ def one_hot(m: Match) -> Iterator[Array]:
         yield b.scatter(zeros, keep(index, rest), b.mul(*parts), -1, add=True).move(-1, e)
 
 
+def _picked_once(i: int, j: int, k: int, n: int) -> Array:
+    is_picked = b.pointwise("eq", b.top_positions(b.argument(0, (i, j + 2)), 1, 1), b.arange(j + 2))
+    return b.reduce("sum", b.where(is_picked, b.argument(1, (i, 1)), 0), [1])
+
+
+@rule("algebra", Pattern("sum", (Pattern("where"),)), _picked_once, terminates=True)
+def picked_once(m: Match) -> Iterator[Array]:
+    """`Σₑ where(index = e, g, 0) = g`, where the index is in range. The gradient of a gather has such a sum."""
+    (test, shown, hidden), e = inlined(m.read), m.root.batch_rank
+    if m.others or m.read.rank != e + 1 or test.wire.op != ops.Map("eq") or b.value_of(hidden) != 0 or shown.uses(e):
+        return
+    index, counter = sorted(inlined(test), key=lambda x: x.wire is b.POSITION)
+    if counter.wire is b.POSITION and counter.index[0] == positions(test.shape)[e] and not index.uses(e):
+        index = index.select(e, 0)
+        valid = b.pointwise("and", b.pointwise("le", 0, index), b.pointwise("lt", index, test.shape[e]))
+        yield b.where(valid, shown.select(e, 0), 0)
+
+
 def _but(k: int, rank: int) -> list[int]:
     return [j for j in range(rank) if j != k]
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hypergraph import build as b
 from hypergraph import ops
+from hypergraph.index import positions
 from hypergraph.wire import Array, Wire, walk
 from rewrite.lowering.kernels.reading import inverse, is_permutation
 from rewrite.optimising.cost import CostModel
@@ -56,9 +57,17 @@ def as_scan(tiled: Wire, equal: Wire) -> dict[Wire, Array]:
 
 
 def tile(
-    roots: Sequence[Wire], region: Region, plan: Plan, costs: CostModel, signs: SignAnalysis
+    roots: Sequence[Wire],
+    region: Region,
+    plan: Plan,
+    costs: CostModel,
+    signs: SignAnalysis,
+    riders: Mapping[Wire, int] = {},
 ) -> tuple[list[Wire], Derivation]:
-    """Wires equal to `roots`, and the steps that show it. Several roots share the axes that the plan tiles."""
+    """Wires equal to `roots`, and the steps that show it. Several roots share the axes that the plan tiles.
+
+    `riders` are the last roots, each with an axis along which the loop of the others' reductions makes it in tiles.
+    """
     derivation, cuts = Derivation(set(region.wires)), frozenset(roots)
     names = [plan.name] if len(plan.tiles) == 1 else [f"{plan.name}{k}" for k, _ in plan.tiles]
     named = zip(names, plan.tiles, strict=True)
@@ -72,7 +81,12 @@ def tile(
     body = [puller.read(x) for x in stated]
     if plan.reduction is not None:
         streamer = Streamer(derivation, costs, signs, plan.reduction, plan.online, len(roots) > 1, plan.skips)
-        streamed = streamer.stream([x.wire for x in body])
+        wires = [x.wire for x in body[: len(roots) - len(riders)]]
+        if riders and (group := streamer.first_pass(wires)):
+            pairs = zip(body[len(wires) :], riders.values(), strict=True)
+            streamed = streamer.loop(wires, group, {x.wire: x.index.index(positions(x.shape)[k]) for x, k in pairs})
+        else:
+            streamed = streamer.stream([x.wire for x in body])
         body = [Array(wire, x.index, x.shape) for wire, x in zip(streamed, body, strict=True)]
     for (k, loop), wholes in reversed(list(zip(loops, levels, strict=False))):
         claims = tuple(b.materialise(x.move(k, 0)) for x in wholes)

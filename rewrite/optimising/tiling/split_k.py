@@ -43,7 +43,7 @@ def split_k(region: Region, passes: Passes, group: Pass, count: int) -> SplitK:
         return apply(x.wire.op, [*map(with_own_shift, inlined(x))], x.rank) if x.wire in users else x
 
     for wire in [*peaks, *(w for w in group.axes if w not in peaks)]:
-        operands = [with_own_shift(_shares(x, group.axes[wire], count)) for x in wire.operands]
+        operands = [with_own_shift(shares(x, group.axes[wire], count)) for x in wire.operands]
         own[wire] = Wire(wire.op, [b.cast(x, accumulator(wire)) for x in operands], wire.batch_rank + 1).array
         if wire in peaks:
             own[wire] = b.pointwise("maximum", b.pointwise("detach", own[wire]), group.floor(wire))
@@ -74,7 +74,7 @@ def split_k(region: Region, passes: Passes, group: Pass, count: int) -> SplitK:
     return SplitK(larger, partials, axes, replace([region.root], change)[region.root], steps)
 
 
-def _shares(x: Array, k: int, count: int) -> Array:
+def shares(x: Array, k: int, count: int) -> Array:
     """`x` with a new first axis, which numbers equal parts of its axis `k`."""
     length = x.shape[k] // count
     shape = (count, *x.shape[:k], length, *x.shape[k + 1 :])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from hypergraph.index import Floor, Ix, Symbol, atoms_of, compute, from_terms, linear_in, symbols_of, terms_of
@@ -76,6 +76,7 @@ def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
     chosen = min(map(planner.improved, seeds), key=planner.total)
     planner.drop_copies(chosen)
     chosen = planner.improved({tile: chosen[tile] for tile in program.tiles()})
+    planner.bypass_copies(chosen)
     lanes = {statement: planner.best(statement, chosen)[1] for statement in program.work()}
     return Layout(chosen, lanes, planner.total(chosen), planner.multiply_adds())
 
@@ -99,6 +100,9 @@ class _Planner:
     def _forget(self) -> None:
         self.readers = passes.readers_of(self.program)
         self.touched = {s: _tiles_of(s) for s in self.program.work()}
+        fixed = passes.fixed_tiles(self.program)
+        loads = (s for s in self.touched if isinstance(s, Assign) and s.tile in fixed and tiles.is_load(s.value))
+        self.copies = {copy.tile: copy for copy in loads}
         self.known: dict[tuple[Work, tuple[Symbol | None, ...]], tuple[float, Symbol | None]] = {}
 
     def _enter(self, steps: tiles.Range) -> float:
@@ -143,9 +147,8 @@ class _Planner:
         return chosen
 
     def drop_copies(self, chosen: Mapping[Tile, Symbol | None]) -> None:
-        fixed = passes.fixed_tiles(self.program)
         for block in passes.blocks_of(self.program):
-            for copy in [s for s in block if isinstance(s, Assign) and s.tile in fixed and tiles.is_load(s.value)]:
+            for copy in [s for s in block if isinstance(s, Assign) and s.tile in self.copies]:
                 readers = {reader: reader.value for reader in self.readers[copy.tile]}
                 before = sum(self.best(statement, chosen)[0] for statement in (copy, *readers))
                 for reader in readers:
@@ -156,6 +159,18 @@ class _Planner:
                 else:
                     for reader, value in readers.items():
                         reader.value = value
+
+    def bypass_copies(self, chosen: Mapping[Tile, Symbol | None]) -> None:
+        """A reader whose lanes run across those of a copy reads the buffer itself, if they run along that."""
+        for statement in self.touched:
+            _, lane = self.best(statement, chosen)
+            statement.value = statement.value.rewritten(partial(self._cheaper_read, lane=lane, chosen=chosen))
+        self._forget()
+
+    def _cheaper_read(self, x: Expression, lane: Symbol | None, chosen: Mapping[Tile, Symbol | None]) -> Expression:
+        if not isinstance(x, Read) or not isinstance(x.source, Tile) or x.source not in self.copies:
+            return x
+        return min(x, passes.inlined(x, self.copies[x.source]), key=lambda read: _node_cost(read, lane, chosen))
 
     def best(self, statement: Work, chosen: Mapping[Tile, Symbol | None]) -> tuple[float, Symbol | None]:
         """The least cost of all the runs of a statement, and its lane axis for that."""
@@ -178,7 +193,12 @@ class _Planner:
             return math.prod(math.ceil(self._value(extent(a)) / (self.width if a is lane else 1)) for a in axes)
 
         def of(x: Expression) -> float:
-            return 0 if isinstance(x, tiles.Reduction) else _node_cost(x, lane, chosen) + sum(map(of, set(x.operands)))
+            if isinstance(x, tiles.Reduction):
+                return 0
+            own = _node_cost(x, lane, chosen)
+            if own >= _LANE_BY_LANE:
+                own = _node_cost(self._cheaper_read(x, lane, chosen), lane, chosen)
+            return own + sum(map(of, set(x.operands)))
 
         written = _access_cost(statement.place, lane, chosen) if isinstance(statement, tiles.Store) else 1
         each = of(statement.value) + written

@@ -17,6 +17,7 @@ from rewrite.lowering.kernels.tiles import Assign, Loop, Range, Reduction, TileP
 
 _WORTH_THREADS = 8192
 """The cost below which waking other threads takes longer than the work."""
+_DEPTH = 128
 _WORTH_UNROLLING = 12
 """The nodes of a reduction's operand, up to which several vectors of it are summed side by side."""
 
@@ -63,7 +64,7 @@ class _Printer:
         program, memory = self.program, self.memory
         with self.block("struct tiles", end="};"):
             for tile in program.tiles():
-                room = " * ".join(map(str, memory.capacities(tile).values())) or "1"
+                room = " * ".join(map(str, memory.pitches(tile).values())) or "1"
                 self.add(f"_Alignas(64) {memory.held_as(tile)}_t {tile.name}[{room}];")
             self.add("_Alignas(64) char end;")
         self.add("")
@@ -196,6 +197,12 @@ class _Printer:
         height = "1" if rows is None else self.text(extent(rows))
         down = "1" if rows is None else f"DOWN(across, {room[rows]})"
         outer = self.over((axis for axis in statement.axes if axis not in (lane, rows)), None)
+        depth = _long_axis(statement, reduction) if rows is not None else None
+        steps = self.over((axis for axis in reduction.axes if axis is not depth), None)
+        if depth is not None:
+            whole, name = self.text(extent(depth)), depth.name
+            outer.append(f"for (long deep = 0; deep < {whole}; deep += {_DEPTH})")
+            steps.append(f"for (long {name} = deep; {name} < least(deep + {_DEPTH}, {whole}); {name}++)")
         outer.append(f"for (long first = 0; first < {self.text(extent(lane))}; first += across * LANES)")
         outer += [] if rows is None else [f"for (long top = 0; top < {height}; top += down)"]
         position = f"const long {lane.name} = first + c * LANES"
@@ -207,7 +214,12 @@ class _Printer:
             with self.block(*outer):
                 self.add(f"{kind(reduction.dtype)} sum[down][across];")
                 self.add(f"EACH_SUM sum[r][c] = {functions.neutral(reduction)};")
-                with self.block(*self.over(reduction.axes, None)):
+                if depth is not None:
+                    with self.block("if (deep) EACH_SUM"):
+                        vectors = Vectors(self.memory, lane)
+                        so_far = vectors.value(tiles.whole(statement.tile))
+                        self.add(f"{position};", *vectors.lines, f"sum[r][c] = {so_far};")
+                with self.block(*steps):
                     if rows is not None:
                         self.prefetch(reduction, lane, rows)
                     with self.block("EACH_SUM"):
@@ -218,7 +230,7 @@ class _Printer:
                     self.finish(statement, lane, {reduction: "sum[r][c]"})
 
     def prefetch(self, product: Reduction, lane: Symbol, rows: Symbol) -> None:
-        """What the loop's next step will multiply by comes in from memory meanwhile, a row of the block at each turn."""
+        """Fetch what the loop's next step will multiply by, for one row of the block at each turn."""
         for read in filter(tiles.is_load, product.operands if self.loops else ()):
             assert isinstance(read, tiles.Read)
             steps = self.loops[-1]
@@ -229,8 +241,16 @@ class _Printer:
                 self.add(f"__builtin_prefetch(&{read.source.name}[{self.text(read.index[0], ahead)}]);")
 
 
+def _long_axis(statement: Assign, product: Reduction) -> Symbol | None:
+    """An axis so long that a product takes it in parts, which stay in the cache for all the blocks of rows."""
+    length = extent(product.axes[-1])
+    is_long = isinstance(length, int) and length >= 4 * _DEPTH
+    is_alone = statement.value is product and all(tile is not statement.tile for tile, _ in tiles.tile_reads(product))
+    return product.axes[-1] if is_long and is_alone else None
+
+
 def scratch_bytes(program: TileProgram, layout: Layout) -> int:
     """What each thread holds. Raises `Obstacle` if there is no limit."""
     memory = memory_of(program, layout)
     widths = {"boolean": 1, "float32": 4}
-    return sum(math.prod(memory.capacities(t).values()) * widths.get(memory.held_as(t), 8) for t in program.tiles())
+    return sum(math.prod(memory.pitches(t).values()) * widths.get(memory.held_as(t), 8) for t in program.tiles())

@@ -18,6 +18,7 @@ from rewrite.lowering.kernels.c.layout import PADDING, Layout, Slope, gather_slo
 from rewrite.lowering.kernels.tiles import Expression, Obstacle, Read, Tile, TileProgram
 
 _SMALL_STEP = 1 << 20
+_ALIASING = 128
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,18 @@ class Memory:
             room[lane] = math.ceil(room.pop(lane) / PADDING) * PADDING
         return room
 
+    def pitches(self, tile: Tile) -> dict[Symbol, int]:
+        """The capacities as they lie in memory. Rows that are a large power of two apart would share cache sets."""
+        room, lane = self.capacities(tile), self.layout.tiles[tile]
+        is_aliased = lane is not None and len(room) > 1 and room[lane] % _ALIASING == 0
+        return room | {lane: room[lane] + PADDING} if lane is not None and is_aliased else room
+
     def place(self, read: Read) -> tuple[str, str, Ix]:
         """The array that a read is from, the name of its type, and the offset in it."""
         if not isinstance(read.source, Tile):
             return read.source.name, storage(read.dtype), read.index[0]
         at, offset = dict(zip(read.source.axes, read.index, strict=True)), 0
-        for axis, room in self.capacities(read.source).items():
+        for axis, room in self.pitches(read.source).items():
             offset = offset * room + at[axis]  # type: ignore[assignment]
         return f"t->{read.source.name}", self.held_as(read.source), offset
 
