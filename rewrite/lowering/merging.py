@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import io
+import symtable
 import tokenize
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +21,7 @@ def merged(sources: Sequence[str], entries: Sequence[str], lead: str) -> str:
         while clashes := [
             name
             for name, text in statements
-            if name not in renamed and name in defined and defined[name] != _renamed(text, renamed)
+            if name not in renamed and name in defined and _code(defined[name]) != _code(_renamed(text, renamed))
         ]:
             renamed |= {name: f"{name}_{entry}" for name in clashes}
         for name, text in statements:
@@ -33,6 +34,11 @@ def merged(sources: Sequence[str], entries: Sequence[str], lead: str) -> str:
             else:
                 defined.setdefault(renamed.get(name, name), _renamed(text, renamed))
     return "\n\n\n".join([f"{docstring}\n\n" + "\n".join(imports), lead, *defined.values()]) + "\n"
+
+
+def _code(text: str) -> str:
+    """Without its comments, such as a heading above it."""
+    return ast.unparse(ast.parse(text))
 
 
 def _statements(source: str) -> list[tuple[str, str]]:
@@ -51,8 +57,16 @@ def _statements(source: str) -> list[tuple[str, str]]:
     return found
 
 
+def _globals(scope: symtable.SymbolTable) -> set[str]:
+    own = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
+    return own.union(*map(_globals, scope.get_children()))
+
+
 def _renamed(text: str, names: Mapping[str, str]) -> str:
-    """Only code is changed: not strings, comments or attributes."""
+    """Only the file's own names are changed: not strings, comments, attributes or parameters."""
+    used = _globals(symtable.symtable(text, "<generated>", "exec"))
+    if not (names := {old: new for old, new in names.items() if old in used}):
+        return text
     lines = text.split("\n")
     tokens = list(tokenize.generate_tokens(io.StringIO(text).readline))
     for before, token in reversed(list(zip([None, *tokens], tokens, strict=False))):

@@ -63,7 +63,7 @@ class Differentiated(torch.autograd.Function):
         held = ctx.saved_tensors
         weights = {{ARGUMENTS[k - {inputs}]: x for k, x in zip(READ, held) if k >= {inputs}}}
         inputs = [x for k, x in zip(READ, held) if k < {inputs}]
-        with torch.autocast(held[0].device.type if held else "cpu", enabled=False):
+        with torch.autocast(next((x.device.type for x in held if not x.is_meta), "cpu"), enabled=False):
             found = backward_pass(weights, *inputs, *held[len(READ) :], *(cotangents[k] for k in {floats}))
         gradients = dict(zip(DERIVED, found if isinstance(found, tuple) else (found,)))
         return tuple(gradients.get(k) if k in reached else None for k in range(len(ctx.needs_input_grad)))"""

@@ -97,7 +97,7 @@ class Explorer:
     def rearranged(self, roots: Sequence[Wire], streamed: bool = False) -> Candidate:
         """The best candidate with no new tiles, or the best for a tiler to start from if it is to be `streamed`."""
         prices, count = self.preferences(roots), self.costs.count
-        with self._saturated(roots) as search:
+        with self._saturated(roots, thorough=streamed) as search:
             if streamed:
                 return self._explained(search, roots, [self._extracted(search, roots, prices.streamed)])[0]
             self._folds(search, roots)

@@ -193,6 +193,7 @@ class Optimiser:
         while True:
             refused = certifier.refused.copy()
             budget = Budget(self.deadline.share(_SEARCH_SHARE))
+            budget.nodes = recomputing.NODES if self.gradients else budget.nodes
             attempt = dataclasses.replace(explorer.anew(), budget=budget, refused=refused, progress=self.progress)
             with self.deadline.share(_EXTRACTION_SHARE).enforced():
                 candidates = tuple(dict.fromkeys(self._explore(attempt)))

@@ -23,6 +23,8 @@ from rewrite.optimising.tiling.families import FamilyTiler, large_wires
 from rewrite.optimising.variants import rewritten
 from rules.proof import Lemma, Step
 
+NODES = 1000
+"""The most terms in one e-graph. Each piece takes two, and must leave some of the budget for its tiles."""
 _Piece = tuple[tuple[Wire, ...], frozenset[Wire]]
 """Results over blank leaves, and those of the leaves that come after the forward pass."""
 

@@ -175,12 +175,15 @@ def launched(graph, arch, device="cpu"):
 
 
 def compiled(graph, arch, device="cpu"):
+    return compiled_launch(*launched(graph, arch, device), arch)
+
+
+def compiled_launch(kernel, args, options, arch):
     """The kernel for a GPU, specialised on its arguments as a launch would."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
-    kernel, args, options = launched(graph, arch, device)
     named = dict(zip(kernel.arg_names, args, strict=False))
     constants = {key: options.pop(key) for key in ("WIDE", "PRECISION")}
     constants |= {key: 1 for key, x in named.items() if isinstance(x, int) and x == 1}
@@ -226,6 +229,35 @@ def optimised(name, kernels, **sizes):
     results = [(y, *torch.autograd.grad(y.square().sum(), leaves)) for y in (form.module(*args), model(*args))]
     for got, want in zip(*results, strict=True):
         assert (got - want).norm() <= 1e-4 * want.norm()
+
+
+def capped_attention(q, k, v):
+    future = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool, device=q.device).triu(1)
+    return (4 * (q @ k.mT / 16).tanh()).masked_fill(future, -torch.inf).softmax(-1) @ v
+
+
+def derived_backward():
+    """Both passes are kernels, and they give torch's gradients."""
+    args = tuple(torch.randn(2, 200, 16, requires_grad=True) for _ in "qkv")
+    form = rewrite.optimize(capped_attention, args, target="h100", backend="triton", backward=True)
+    y = form.module(*args)
+    assert "Differentiated" in type(y.grad_fn).__name__ and not any("torch loop" in note for note in form.notes)
+    assert len({w.sibling(0) for w in form.graph.wires if w.op.label.startswith("tile") and not w.in_loop}) == 3
+    got, want = (torch.autograd.grad(z.square().sum(), args) for z in (y, capped_attention(*args)))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def backward_compiles(arch):
+    args = tuple(torch.empty(16, 2048, 64, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in "qkv")
+    form = rewrite.optimize(capped_attention, args, target=target_of(arch), backend="triton", backward=True)
+    code = load(form.source)
+    kernels = {name: x for name, x in vars(code).items() if name.startswith("kernel")}
+    spies = {name: mock.MagicMock() for name in kernels}
+    with mock.patch.multiple(code, run_kernel=lambda f, _, *xs: f(*xs), **spies):
+        code.forward({}, *args).sum().backward()
+    calls = {name: call for name, spy in spies.items() if (call := spy.__getitem__.return_value.call_args)}
+    codes = [compiled_launch(kernels[name], x.args, dict(x.kwargs), arch).asm["ptx"] for name, x in calls.items()]
+    assert sum("mma" in ptx for ptx in codes) == 3
 
 
 def normed_block():
@@ -305,7 +337,7 @@ _DEFAULTS = [(75, torch.float16, 64), (80, torch.float16, 256), (89, torch.bfloa
 CHECKS = {
     "interpreted": {name: functools.partial(values, name) for name in GRAPHS}
     | {"gradients": gradients, "random": random_bodies, "small": small_values}
-    | {"nans": nans_pass, "remainders": large_remainders, "skips": skipped_tiles}
+    | {"nans": nans_pass, "remainders": large_remainders, "skips": skipped_tiles, "backward": derived_backward}
     | {
         "chains": lambda: optimised("norms and gates", 2),
         "sinks": lambda: optimised("sink_attention", 1, n=150),
@@ -316,6 +348,7 @@ CHECKS = {
         **{"sm_{}-{}-{}".format(*row): functools.partial(attention_compiles, *row) for row in _CONFIGURATIONS},
         **{name: lambda name=name: compiled(GRAPHS[name](), 90) for name in ["symbolic", *list(GRAPHS)[6:]]},
         **{f"spills-{row}": functools.partial(does_not_spill, *row) for row in _DEFAULTS},
+        **{f"backward-{arch}": functools.partial(backward_compiles, arch) for arch in (80, 90)},
         "window": aligned_window,
         "wide_offsets": wide_offsets,
         "tf32": tf32_follows_torch,

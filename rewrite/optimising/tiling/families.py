@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from hypergraph import build as b
 from hypergraph import ops
-from hypergraph.passes.axes import keep, spread
+from hypergraph.passes.axes import keep, spread, used
 from hypergraph.passes.users import downstream, users
-from hypergraph.wire import Wire, children, replace, walk
+from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import steps_of
 from rewrite.optimising.candidates import Candidate, substituted
@@ -38,14 +38,18 @@ def large_wires(wires: Sequence[Wire], costs: CostModel) -> dict[Wire, int]:
     large: dict[Wire, int] = {}
     for wire in (w for w in wires if w.operands and w.op.broadcasts and not is_loop(w)):
         entries = costs.count(wire.shape)
-        arrays = [w for w in wire.inputs if not isinstance(w.op, ops.Position)]
-        source = max((large.get(w, costs.count(w.shape)) for w in arrays), default=0)
-        inherited = [large[w] for w in arrays if w in large and costs.count(w.shape) <= entries]
+        arrays = [x for x in wire.operands if not isinstance(x.wire.op, ops.Position)]
+        source = max((large.get(x.wire, _entries_read(x, costs)) for x in arrays), default=0)
+        inherited = [large[w] for w in wire.inputs if w in large and costs.count(w.shape) <= entries]
         if entries >= max(_SMALLEST, _SWELL * source):
             large[wire] = source
         elif inherited:
             large[wire] = max(inherited)
     return large
+
+
+def _entries_read(x: Array, costs: CostModel) -> int:
+    return min(costs.count(x.wire.shape), costs.count(x.shape[k] for k in used(x)))
 
 
 @dataclass

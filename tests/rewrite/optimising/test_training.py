@@ -1,12 +1,15 @@
 """Forms with a derived backward pass."""
 
 import copy
+import math
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import rewrite
 from rewrite.optimising import training
@@ -145,3 +148,67 @@ def test_what_has_no_gradient_in_the_model_has_none_in_its_form():
     results[0].sum().backward()
     assert [layer.weight.grad is None for layer in model.children()] == [False, True, True]
     torch.testing.assert_close(model.main.weight.grad, *torch.autograd.grad(model(x)[0].sum(), model.main.weight))
+
+
+def test_it_trains_under_distributed_data_parallel(made):
+    model, args, form = made
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+
+    def doubled(state, bucket):
+        """Stands for the sum over two ranks with the same batch."""
+        bucket.buffer().mul_(2)
+        return noop_hook(state, bucket)
+
+    try:
+        modules = [nn.parallel.DistributedDataParallel(copy.deepcopy(module)) for module in (model, form.module)]
+        for module in modules:
+            module.register_comm_hook(None, doubled)
+            for _ in range(2):
+                module(*args)[0].square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(*([w.grad for w in module.parameters()] for module in modules), atol=1e-4, rtol=1e-4)
+
+
+def windowed(q, k, v):
+    seen = torch.ones(300, 300, dtype=torch.bool).tril().triu(-70)
+    return (3 * (q @ k.mT / 9).tanh()).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+
+
+def padded(q, k, v):
+    """The first rows see nothing but the fill."""
+    return (q @ k.mT).masked_fill(~torch.ones(300, 300, dtype=torch.bool).tril(-5), -1e9).softmax(-1) @ v
+
+
+def head_loss(x, head, _):
+    return F.cross_entropy(x[0] @ head[0].T, torch.arange(300).flip(0).where(torch.arange(300) % 7 > 0, -100))
+
+
+def distances(x, y, values):
+    return (-(x[:, :, None] - y[:, None]).square().sum(-1) / 8).exp() @ values
+
+
+def library_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize("model", [windowed, padded, head_loss, distances, library_attention])
+def test_no_large_intermediate_is_kept_for_the_backward_pass(model):
+    args = tuple(torch.randn(2, 300, 8, requires_grad=True) for _ in range(3))
+    form = rewrite.optimize(model, args, backward=True, backend="c")
+    outside = [w for w in form.graph.wires if not w.in_loop and w.operands and w.dtype == "float32"]
+    assert max(math.prod(w.shape) for w in outside) < 300 * 300 / 4
+    losses = (run(*args).square().sum() for run in (form.module, model))
+    got, want = (torch.autograd.grad(loss, args, materialize_grads=True) for loss in losses)
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
+
+
+def test_the_gradients_of_a_causal_linear_attention_are_chunked():
+    def attention(q, k, v):
+        return (q @ k.mT).tril() @ v
+
+    args = tuple(torch.randn(2, 1000, 8, requires_grad=True) for _ in "qkv")
+    form = derived(attention, args)
+    assert form.cost.flops < form.original_cost.flops / 4
+    got, want = (torch.autograd.grad(run(*args).sum(), args) for run in (form.module, attention))
+    torch.testing.assert_close(got, want, atol=1e-2, rtol=1e-3)
