@@ -12,7 +12,7 @@ from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import Line, grouped
 from rewrite.lowering.scopes import Scopes, apart, held, nominal, used
 
-_ORDER = (0, 2, 3, 1)
+ORDER = (0, 2, 3, 1)
 _FEWEST_CHANNELS = 16
 """Fewer than this leave the lanes of a vector empty."""
 
@@ -46,7 +46,7 @@ def moved_last(text: str) -> str:
 def as_last(w: Scopes, name: str, kind: ops.Type) -> Array:
     """The array in a variable whose channels are last in memory."""
     view = w.declare(name, 0, kind.shape, (name,))
-    w.stack[0].lines.append(Line((view,), f"{name}.permute{_ORDER}", shares=(name,)))
+    w.stack[0].lines.append(Line((view,), f"{name}.permute{ORDER}", shares=(name,)))
     if name in w.owned:
         w.owned.add(view)
-    return held(view, kind.shape, apart(_ORDER), kind.dtype)
+    return held(view, kind.shape, apart(ORDER), kind.dtype)

@@ -178,6 +178,10 @@ def _pair(w: Writer, a: Array, b: Array, summed: set[int], extras: _Extras) -> A
     shared = [k for k in used(max(a, b, key=volume)) if a.uses(k) and b.uses(k)]
     batch, inner = [k for k in shared if k not in summed], [k for k in shared if k in summed]
     rows, columns = ([k for k in used(x) if k not in shared] for x in (a, b))
+    if inner and not columns and a.dtype in ("float16", "bfloat16"):
+        # A matrix product rounds only its sums. Its entry may be subtracted from this one, under an exponential.
+        wide = [w.expand(build.cast(x, "float32")) for x in (a, b)]
+        return w.expand(build.cast(_sum(w, multiply(w, wide), inner, extras), a.dtype))
     if not inner or not columns:
         return _sum(w, multiply(w, [a, b]), inner, extras)
     if extras.order and volume(a) + volume(b) < nominal(product(a.shape[k] for k in batch + rows + columns)):

@@ -33,6 +33,7 @@ def concat(w: Writer, wire: Wire) -> Array:
     if not any(x.uses(target) for x in xs):
         # New entries along an axis, as in a stack: whole blocks are the quickest to copy.
         axes.insert(0, target)
+    axes = w.wanted.get(wire, axes) if w.channels_last else axes
     dims = apart(axes)
     text = f"torch.cat([{listed(view(w, x, dims, full=True) for x in xs)}], {axes.index(target)})"
     return w.assign(text, wire.shape, dims, wire.dtype)

@@ -54,7 +54,8 @@ def write(
     floating = floats.pop() if len(floats) == 1 and floats <= _TINY.keys() else None
     w = Writer(graph, Names(RESERVED), floating, functools.partial(emit, launcher=launcher))
     w.compiled, w.for_gradients = compiled, for_gradients
-    w.channels_last = launcher is not None and channels.pays(graph)
+    if launcher is not None and channels.pays(graph):
+        w.put_channels_last((x.operands[0] for x in graph.wires if channels.is_image_convolution(x)), channels.ORDER)
     weights = {wire: f"weights[{quoted(name)}]" for name, wire in graph.weights.items()}
     inputs = _take_inputs(w, weights)
     places: list[str] = []

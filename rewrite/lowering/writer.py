@@ -51,8 +51,13 @@ class Writer(Scopes):
         self._put_off: dict[Wire, int] = {}
         self._earlier = {later: [w] for w, later in itertools.pairwise(w.sibling(0) for w in graph.effects)}
         self._count(graph.wires)
-        self.wanted = _wanted_orders(graph)
+        self.wanted = _wanted_orders(zip(graph.outputs, output_orders(graph), strict=True))
         """The order in which some wires' axes should lie in memory, so that the outputs need no copy."""
+
+    def put_channels_last(self, images: Iterable[Array], order: Sequence[int]) -> None:
+        """`images` are what the convolutions read."""
+        self.channels_last = True
+        self.wanted = _wanted_orders((x, order) for x in images) | self.wanted
 
     def use_own_calls(self) -> None:
         """From now on, write as the model's own calls all that stands as capture made it."""
@@ -62,7 +67,9 @@ class Writer(Scopes):
     def _cover(self, roots: Sequence[Wire]) -> None:
         def allowed(match: Match) -> bool:
             has_weights = all(w in self._heights for w in match.inputs if isinstance(w.op, ops.Weight))
-            return has_weights and not (self.in_backward and match.pattern.effects)
+            # torch joins images with their channels first, unless all of them have those last.
+            joins_images = self.channels_last and [c.origin.label for c in match.pattern.calls][-1:] == ["cat"]
+            return has_weights and not joins_images and not (self.in_backward and match.pattern.effects)
 
         found = self._matcher.cover(roots, self.graph.origins, allowed, self._is_done) if self._matcher else {}
         self.matches |= found
@@ -176,10 +183,10 @@ def output_orders(graph: Hypergraph) -> list[Sequence[int]]:
     return [known[k] if k < len(known) else range(x.rank) for k, x in enumerate(graph.outputs)]
 
 
-def _wanted_orders(graph: Hypergraph) -> dict[Wire, list[int]]:
-    """Passed back from the outputs through pointwise edges, and through one contraction."""
+def _wanted_orders(ends: Iterable[tuple[Array, Sequence[int]]]) -> dict[Wire, list[int]]:
+    """Passed back from some arrays through pointwise edges, and through one contraction."""
     found: dict[Wire, list[int]] = {}
-    pending = [(x, list(order), True) for x, order in zip(graph.outputs, output_orders(graph), strict=True)]
+    pending = [(x, list(order), True) for x, order in ends]
     while pending:
         x, order, onward = pending.pop()
         wire = x.wire

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.deadline import Deadline
+from hypergraph.definitions import define
 from hypergraph.dtypes import is_float
 from hypergraph.index import Floor, Ix, atoms_of, positions
 from hypergraph.passes.transform import substituted
@@ -73,6 +74,8 @@ class _Fused(NamedTuple):
     plain: Array
     steps: tuple[Step, ...]
     real: Mapping[Wire, Wire]
+    before: tuple[Step, ...] = ()
+    """Steps about the real wires, which lead to the chain that the kernel is."""
 
 
 @dataclass
@@ -93,25 +96,23 @@ class Chains:
             # A reshaped or overlapping read computes its source again, so it may be better to store that.
             inside = [w for w in order if w in chain.members]
             reshaped = {x.wire for w in inside for x in w.operands if x.wire in inside and not is_permutation(x)}
-            ways = [[chain], _chains(inside, {chain.root, *reshaped}, chain.members)][: 2 if reshaped else 1]
-            saved, best = max((self._best(way, calls) for way in ways), key=lambda pair: pair[0])
-            longer = self._with_product(chain, order, roots, calls) if self.costs.native else None
-            if longer and rounded.isdisjoint(longer.members):
-                more, whole = self._best([longer], calls)
-                is_clear = whole and more - saved > _DOUBT * self.costs.seconds(whole[chain.root].scan)
-                best = whole if is_clear else best
-            kernels |= best
+            earliest = frozenset([w for w in inside if w in reshaped][:1])
+            splits = dict.fromkeys([frozenset[Wire](), earliest, frozenset(reshaped)])
+            ways = [_chains(inside, {chain.root, *stored}, chain.members) for stored in splits]
+            priced = (self._best(way, order, roots, calls, rounded) for way in ways)
+            kernels |= max(priced, key=lambda pair: pair[0])[1]
         if not kernels:
             return None, {}
         image: dict[Wire, Wire] = {}
         for wire in walk(roots):
             if (fused := kernels.get(wire)) is not None:
-                image[wire] = replace([fused.kernel], {blank: image[w] for blank, w in fused.real.items()})[
-                    fused.kernel
-                ]
+                # A padded input is a new wire, made from old ones.
+                given = replace(list(fused.real.values()), image)
+                real = {blank: given[w] for blank, w in fused.real.items()}
+                image[wire] = replace([fused.kernel], real)[fused.kernel]
             else:
                 image[wire] = wire.with_inputs(image[w] for w in wire.inputs)
-        steps = tuple(step for fused in kernels.values() for step in instances(fused.steps, fused.real))
+        steps = tuple(step for x in kernels.values() for step in (*x.before, *instances(x.steps, x.real)))
         return Candidate(tuple(image[w] for w in roots), steps), {x.scan: x.plain for x in kernels.values()}
 
     def _chainable(self, order: Sequence[Wire], calls: Iterable[OwnCall], rounded: Set[Wire]) -> set[Wire]:
@@ -140,22 +141,44 @@ class Chains:
         if is_shared or not edges.isdisjoint(roots) or len(products) != 1 or not source.operands:
             return None
         (product,) = products
-        is_product = product.op.label == "convolution" or costs.matmul_sides(product)
+        # Between other convolutions, the library keeps the channels last and reorders nothing.
+        is_alone = sum(w.op.label == "convolution" for w in order) == 1
+        is_product = (product.op.label == "convolution" and is_alone) or costs.matmul_sides(product)
         is_small = is_product and min(map(costs.read, product.operands)) <= _SMALL_WEIGHT_BYTES
         return _Chain(chain.root, members) if is_small else None
 
-    def _best(self, chains: Iterable[_Chain], calls: Mapping[Wire, OwnCall]) -> tuple[float, dict[Wire, _Fused]]:
+    def _best(
+        self,
+        chains: Iterable[_Chain],
+        order: Sequence[Wire],
+        roots: Sequence[Wire],
+        calls: Mapping[Wire, OwnCall],
+        rounded: Set[Wire],
+    ) -> tuple[float, dict[Wire, _Fused]]:
         """The seconds that fusing some of these chains saves, and their kernels."""
-        costs, saved, kernels = self.costs, 0.0, {}
-        for chain in filter(self._is_worth_pricing, chains):
-            if (fused := self._kernel(chain)) is None:
-                continue
-            own = {wire: call for wire, call in calls.items() if chain.members.issuperset(call.edges)}
-            gain = costs.total([chain.root], chain.inputs, own).seconds - costs.seconds(fused.scan)
-            gain -= 0 if costs.native else costs.target.host_seconds
-            if gain > 0 or self.always:
-                saved, kernels[chain.root] = saved + max(gain, 1e-9), fused
+        saved, kernels = 0.0, {}
+        for chain in chains:
+            gain, fused = self._priced(chain, calls)
+            longer = self._with_product(chain, order, roots, calls) if self.costs.native else None
+            if longer and rounded.isdisjoint(longer.members):
+                more, whole = self._priced(longer, calls)
+                if whole and more - gain > _DOUBT * self.costs.seconds(whole.scan):
+                    gain, fused = more, whole
+            if fused:
+                saved, kernels[chain.root] = saved + gain, fused
         return saved, kernels
+
+    def _priced(self, chain: _Chain, calls: Mapping[Wire, OwnCall]) -> tuple[float, _Fused | None]:
+        """The seconds that a chain's kernel saves, and that kernel, if it is wanted."""
+        costs = self.costs
+        unpadded, lemmas = _with_padding_ahead(chain)
+        if not self._is_worth_pricing(chain) or (fused := self._kernel(unpadded)) is None:
+            return 0, None
+        own = {wire: call for wire, call in calls.items() if chain.members.issuperset(call.edges)}
+        gain = costs.total([chain.root], chain.inputs, own).seconds - costs.seconds(fused.scan)
+        gain -= costs.total(unpadded.inputs, chain.inputs).seconds
+        gain -= 0 if costs.native else costs.target.host_seconds
+        return (max(gain, 1e-9), fused._replace(before=lemmas)) if gain > 0 or self.always else (0, None)
 
     def _is_worth_pricing(self, chain: _Chain) -> bool:
         costs, edges = self.costs, [w for w in chain.members if not is_view(w)]
@@ -192,6 +215,22 @@ class Chains:
         cuts = frozenset(walk([root])) & frozenset(walk([same]))
         steps = (*unrolling.steps, Lemma("symmetry: axis order", root, same, cuts))
         return None if refusal_of(steps, [(root, kernel)]) else _Fused(kernel, scan.wire, plain, steps, {})
+
+
+def _with_padding_ahead(chain: _Chain) -> tuple[_Chain, tuple[Step, ...]]:
+    """A convolution reads each entry many times, and so is far quicker on a padded copy than with a test at each."""
+    for wire in (w for w in chain.members if w.op.label == "convolution"):
+        assert isinstance(wire.op, ops.Defined)
+        (x, kernel), options = wire.operands, dict(wire.op.params)
+        if any(padding := options["padding"]):
+            for k, width in enumerate(padding, wire.batch_rank + 1):
+                x = b.pad(x, k, width, width)
+            options["padding"] = (0,) * len(padding)
+            bare = b.materialise(define("convolution", [x, kernel], wire.batch_rank, **options))
+            image = replace([chain.root], {wire: bare, **{w: w for w in chain.inputs}})
+            lemma = Lemma("definition: pad ahead", wire, bare, frozenset([x.wire, kernel.wire]))
+            return _Chain(image[chain.root], frozenset(image[w] for w in chain.members)), (lemma,)
+    return chain, ()
 
 
 def _chains(order: Sequence[Wire], stored: Set[Wire], chainable: Set[Wire]) -> list[_Chain]:

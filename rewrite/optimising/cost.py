@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hypergraph import ops
-from hypergraph.definitions import unfold
+from hypergraph.definitions import CONVOLUTIONS, unfold
 from hypergraph.dtypes import BITS
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
@@ -28,6 +28,7 @@ _USUAL_SIZE = 1024
 _SAMPLES = 4
 _WITH_GRADIENTS = 0.01
 """Under autograd a compiled recurrence runs as a torch loop. This share of that time makes it prefer chunks."""
+_CALLS_IN_A_CONVOLUTION = 20
 _FINDING_STEPS = 8
 """About how many calls it takes a Python loop to find the steps that it needs."""
 
@@ -257,6 +258,9 @@ class CostModel:
         elif op.label == "dispatch":
             calls = 3 * min(self.value(wire.operands[2].shape[-3]), self.count(wire.shape[:-1])) + 6
             reads += [reads[0], self.size(wire)] * 2
+        elif op.label in CONVOLUTIONS and not self.target.gpu:
+            # The library sets itself up, and copies the input and the result to and from a layout of its own.
+            calls, scratch = _CALLS_IN_A_CONVOLUTION, reads[0] + self.size(wire)
         elif isinstance(op, ops.Contract) and self.matmul_sides(wire) is None:
             # Without a matrix product to call, each multiplication writes its whole result.
             calls = len(wire.operands) if wire.targets else max(1, len(wire.operands) - 1)
@@ -276,8 +280,9 @@ class CostModel:
         busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
         if not self.target.gpu and self.size(wire) > self.target.reused_bytes and wire.in_loop:
             busy += self.size(wire) / self.target.memory[-1][1] / 4
-        scratch += scratch_bytes(wire, self)
-        return Cost(flops, moved, scratch, busy + calls * self.target.launch_seconds, 1 if calls < 3 else calls)
+        is_one_call = calls < 3 or op.label in CONVOLUTIONS
+        held = scratch_bytes(wire, self) + (0 if op.label in CONVOLUTIONS else scratch)
+        return Cost(flops, moved, held, busy + calls * self.target.launch_seconds, 1 if is_one_call else calls)
 
     def _is_fusible(self, wire: Wire) -> bool:
         """Whether a compiler can keep this part of a loop's step out of memory."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hypergraph import ops
 from hypergraph.definitions import CONVOLUTIONS, RUNNING, unfold
 from hypergraph.dtypes import BITS
+from hypergraph.index import axis, linear_in
 from hypergraph.passes.axes import axes_of, used
 from hypergraph.wire import Array, Wire, walk
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from rewrite.optimising.cost import CostModel
 
 _ALONG_ROWS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
+_ENTRY_BY_ENTRY = 30
 _SLOW_ON_A_CPU = {
     **dict.fromkeys(("lt", "le", "eq", "isnan", "sqrt", "rsqrt"), 12),
     **dict.fromkeys(("exp", "sigmoid", "silu", "gelu", "softmax", "log_softmax", "layer_norm", "rms_norm"), 20),
@@ -26,8 +28,16 @@ _SLOW_ON_A_CPU = {
 def cpu_flops(wire: Wire) -> int | None:
     """The operations that torch could do in the time that its call takes for one entry, if that is very long."""
     if isinstance(wire.op, ops.Cast) and wire.operands[0].dtype == "bool":
-        return 30
-    return _SLOW_ON_A_CPU.get(wire.op.label) if isinstance(wire.op, ops.Map | ops.TopK | ops.Defined) else None
+        return _ENTRY_BY_ENTRY
+    flops = _SLOW_ON_A_CPU.get(wire.op.label) if isinstance(wire.op, ops.Map | ops.TopK | ops.Defined) else None
+    return _ENTRY_BY_ENTRY + (flops or 0) if wire.is_pointwise and any(map(_skips_entries, wire.operands)) else flops
+
+
+def _skips_entries(x: Array) -> bool:
+    """Whether a read takes every second or later entry of a row, as a pool's does. torch has no vectors for that."""
+    lines = (linear_in(x.index[-1], axis(k, n)) for k, n in enumerate(x.shape) if x.index and x.wire.operands)
+    steps = [abs(line[0]) for line in lines if line and isinstance(line[0], int) and line[0]]
+    return min(steps, default=1) > 1
 
 
 def is_written_out(wire: Wire, costs: CostModel) -> bool:

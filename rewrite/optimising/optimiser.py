@@ -230,7 +230,7 @@ class Optimiser:
                     continue
                 unfused, proof = proofs[0].right, proofs[-1]
                 cost = self.costs.graph(proof.right)
-                label = label_of(unfused, certifier.read, proof.steps, self.costs)
+                label = label_of(unfused, certifier.read, proofs[0].steps, self.costs)
                 if unfused.results != certifier.read.results:
                     label = label._replace(trades=trades(cost, self.original_cost))
                 elif loops := self._own_loops(unfused):

@@ -17,7 +17,7 @@ from rewrite.lowering.kernels.tiles import Assign, Loop, Range, Reduction, TileP
 
 _WORTH_THREADS = 8192
 """The cost below which waking other threads takes longer than the work."""
-_DEPTH = 128
+_DEPTH, _SHORT = 128, 8
 _WORTH_UNROLLING = 12
 """The nodes of a reduction's operand, up to which several vectors of it are summed side by side."""
 
@@ -199,6 +199,8 @@ class _Printer:
         outer = self.over((axis for axis in statement.axes if axis not in (lane, rows)), None)
         depth = _long_axis(statement, reduction) if rows is not None else None
         steps = self.over((axis for axis in reduction.axes if axis is not depth), None)
+        if len(steps) > 1 and depth is None and extent(reduction.axes[-1]) in range(_SHORT):
+            steps[-1] = f"UNROLL {steps[-1]}"
         if depth is not None:
             whole, name = self.text(extent(depth)), depth.name
             outer.append(f"for (long deep = 0; deep < {whole}; deep += {_DEPTH})")
