@@ -12,6 +12,7 @@ from hypergraph import ops
 from hypergraph.build import value_of
 from hypergraph.definitions import CONVOLUTIONS
 from hypergraph.dtypes import is_float
+from hypergraph.passes.axes import plain_axis
 from hypergraph.passes.interpret import Interpreter
 from hypergraph.signs import FINITE, POSITIVE
 from hypergraph.wire import Array, Wire, children
@@ -40,11 +41,15 @@ class Property(enum.IntFlag):
     """Fewer batch positions are read than were computed."""
     INVARIANT = enum.auto()
     """It is free of the axes that the edge sums over."""
+    PICKED = enum.auto()
+    """Some entries are taken from rows less their own maximum or total, as a label's are from a softmax."""
+    DELICATE = enum.auto()
+    """It is `PICKED` by a `SINGULAR` edge. Computed apart from its row, a probability might round to above one."""
 
 
 NONE = Property(0)
 OF_USE = Property.SENSITIVE | Property.SINGULAR
-OF_READING = Property.NARROWED | Property.INVARIANT
+OF_READING = Property.NARROWED | Property.INVARIANT | Property.PICKED | Property.DELICATE
 
 
 class Properties(Interpreter[Property]):
@@ -81,6 +86,14 @@ def subtracts(x: Array) -> bool:
     """Whether an array is a negative multiple of something."""
     values = [value_of(y) for y in x.wire.operands] if x.wire.op == ops.Contract() else []
     return any(value is not None and float(value) < 0 for value in values)
+
+
+def is_picked(x: Array, gathered: int = 0) -> bool:
+    """Whether a read is `PICKED`. Its last `gathered` axes are those that a gather selects along."""
+    wire, chosen = x.wire, range(x.rank - gathered, x.rank)
+    shifts = [y for y in wire.operands if subtracts(y)] if wire.op == ops.Map("add") else []
+    rows = {k for y in shifts for k, n in enumerate(wire.shape) if n != 1 and not y.uses(k)}
+    return any(plain_axis(x, k) in (None, *chosen) for k in rows)
 
 
 def tags_of(wire: Wire) -> list[str]:

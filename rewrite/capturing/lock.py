@@ -1,6 +1,7 @@
 """The lock under which the user's models are traced or run, and the seed that they run with."""
 
 import contextlib
+import gc
 import random
 import threading
 from collections.abc import Iterator
@@ -14,9 +15,14 @@ LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def holding_lock() -> Iterator[None]:
-    """`LOCK`, as a decorator."""
+    """`LOCK`, as a decorator. Python's collector runs seldom meanwhile, as most of what a job makes stays alive."""
     with LOCK:
-        yield
+        thresholds = gc.get_threshold()
+        gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000), 50)
+        try:
+            yield
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager

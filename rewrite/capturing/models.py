@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,20 +44,7 @@ def capture(
         )
     if not isinstance(args, tuple | list):
         raise RewriteError(f"args must be a tuple of example inputs, not a {type(args).__name__}: write (x,) for one")
-    with _without_collection():
-        return widest_graph(trace(model, args, kwargs or {}, dynamic_shapes))
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Nearly all that a trace makes stays alive, so Python's collector would only walk it again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    return widest_graph(trace(model, args, kwargs or {}, dynamic_shapes))
 
 
 def require_drop_in(graph: Hypergraph) -> None:

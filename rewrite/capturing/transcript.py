@@ -7,6 +7,7 @@ lowering makes it again wherever the search has left it alone.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import linecache
 import operator
@@ -73,7 +74,7 @@ class TorchCall:
     """Whether its results share no memory with its operands, whatever their strides."""
     is_pointwise: bool = False
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Value]:
         return list(values_in([self.args, list(self.kwargs.values())]))
 

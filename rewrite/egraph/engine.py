@@ -17,7 +17,7 @@ from hypergraph.passes.axes import axes_of, used
 from hypergraph.wire import Array, Wire, children
 from rewrite.egraph.queries import Query
 from rules.declare import Context
-from rules.properties import NONE, OF_USE, Properties, Property, demands_of, tags_of
+from rules.properties import NONE, OF_USE, Properties, Property, demands_of, is_picked, tags_of
 
 _TERMS = """
 (sort Class) (sort List) (sort Node)
@@ -52,6 +52,8 @@ _PROPERTIES = """
 (rule ((Is n {pole}) (Reads n slot c)) ((set (Has c) {singular})) :ruleset use)
 (rule ((Is n {hands_down}) (= bits (& (Has (In n)) {of_use})) (!= bits 0) (Reads n slot c))
       ((set (Has c) bits)) :ruleset use)
+(rule ((= {picked} (& (Reading n slot) {picked})) (= {singular} (& (Has (In n)) {singular})))
+      ((set (Reading n slot) {delicate})) :ruleset use)
 """
 
 
@@ -128,8 +130,9 @@ class Engine:
         for slot, x in enumerate(wire.operands if wire.op.broadcasts else ()):
             narrowed = Property.NARROWED if self._is_narrowed(x) else NONE
             invariant = Property.INVARIANT if wire.targets and max(used(x), default=-1) < wire.batch_rank else NONE
-            if narrowed or invariant:
-                self._rows["NewReading"].append((number, slot, (narrowed | invariant).value))
+            gathered = len(wire.targets) if isinstance(wire.op, ops.Gather) and not slot else 0
+            picked = Property.PICKED if is_picked(x, gathered) else NONE
+            self._rows["NewReading"].append((number, slot, (narrowed | invariant | picked).value))
 
     def _is_narrowed(self, x: Array) -> bool:
         # A draw or a call has no batch axes. But sliding is blocked at the one, and a rule may replace the other.

@@ -33,7 +33,7 @@ class Query:
                 facts.append(f"(= {when.value} (& {bits} {(when | unless).value}))")
 
         def visit(part: Pattern, node: str, value: str) -> None:
-            require(f"(Has {value})", part.when & ~OF_READING, part.unless)
+            require(f"(Has {value})", part.when & ~OF_READING, part.unless & ~OF_READING)
             if part.tag is None:
                 return
             facts.extend([f"(= {value} (In {node}))", f"(Is {node} {label(part.tag)})", f"(= t{node} (Oldest {node}))"])
@@ -47,7 +47,7 @@ class Query:
                     facts.append(f"(= {slot} {operand.slot})")
                 facts.extend(f"({'<' if part.in_order else '!='} s{node}_{j} {slot})" for j in range(k))
                 reading = operand.when | Property.NARROWED if operand.narrowed else operand.when
-                require(f"(Reading {node} {slot})", reading & OF_READING, NONE)
+                require(f"(Reading {node} {slot})", reading & OF_READING, operand.unless & OF_READING)
                 columns.append(slot)
                 visit(operand, f"{node}_{k}", read)
 
@@ -85,7 +85,8 @@ def queries(rules: Sequence[Rule], in_floats: bool) -> Iterator[Query]:
     for rule in rules:
         pattern = rule.pattern
         if not in_floats:
-            pattern = dataclasses.replace(pattern, unless=pattern.unless & ~OF_USE)
+            operands = tuple(dataclasses.replace(x, unless=x.unless & ~Property.DELICATE) for x in pattern.operands)
+            pattern = dataclasses.replace(pattern, operands=operands, unless=pattern.unless & ~OF_USE)
         elif rule.moves_rounding:
             pattern = dataclasses.replace(pattern, unless=pattern.unless | Property.SENSITIVE)
         yield Query(rule, pattern)

@@ -180,8 +180,9 @@ def _pair(w: Writer, a: Array, b: Array, summed: set[int], extras: _Extras) -> A
     rows, columns = ([k for k in used(x) if k not in shared] for x in (a, b))
     if inner and not columns and a.dtype in ("float16", "bfloat16"):
         # A matrix product rounds only its sums. Its entry may be subtracted from this one, under an exponential.
-        wide = [w.expand(build.cast(x, "float32")) for x in (a, b)]
-        return w.expand(build.cast(_sum(w, multiply(w, wide), inner, extras), a.dtype))
+        wide = [elementwise(w, "{0}.float()", [x], dtype="float32") for x in (a, b)]
+        total = _sum(w, multiply(w, wide), inner, extras)
+        return elementwise(w, f"{{0}}.to({w.dtype(a.dtype)})", [total], dtype=a.dtype)
     if not inner or not columns:
         return _sum(w, multiply(w, [a, b]), inner, extras)
     if extras.order and volume(a) + volume(b) < nominal(product(a.shape[k] for k in batch + rows + columns)):

@@ -138,7 +138,7 @@ class Chains:
         members = chain.members | edges
         is_shared = any(not edges.isdisjoint(children(w)) for w in order if w not in members)
         products = [w for w in edges if w.operands and not can_chain(w, costs)]
-        if is_shared or not edges.isdisjoint(roots) or len(products) != 1 or not source.operands:
+        if is_shared or not edges.isdisjoint(roots) or len(products) != 1 or costs.has_thin_read(members):
             return None
         (product,) = products
         # Between other convolutions, the library keeps the channels last and reorders nothing.

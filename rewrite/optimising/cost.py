@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -138,6 +138,14 @@ class CostModel:
         if isinstance(x.wire.op, ops.Position):
             return self.count(x.shape[k] for k in used(x)) * BITS[x.dtype] // 8
         return min(self.count(x.shape[k] for k in used(x)) * BITS[x.dtype] // 8, self.size(x.wire))
+
+    def is_thin(self, x: Array) -> bool:
+        """Whether a read takes only a small part of a computed array, such as its diagonal."""
+        return bool(x.wire.operands) and 64 * self.read(x) < self.size(x.wire)
+
+    def has_thin_read(self, wires: Collection[Wire]) -> bool:
+        """Whether one of these reads a little of another. A kernel would compute that again, in other roundings."""
+        return any(x.wire in wires and self.is_thin(x) for wire in wires for x in wire.operands)
 
     def is_fixed(self, root: Wire) -> bool:
         if root not in self._fixed:

@@ -70,7 +70,7 @@ class Preferences:
             return TIE_BREAK
         # What is gathered from, joined, or read in a small part such as its diagonal, has to be stored whole.
         stores = isinstance(wire.op, ops.Gather | ops.Concat)
-        whole = [x for x in wire.operands if x.wire.operands and (stores or 64 * costs.read(x) < costs.size(x.wire))]
+        whole = [x for x in wire.operands if (stores and x.wire.operands) or costs.is_thin(x)]
         moved = sum(costs.size(x.wire) for x in whole) + (0 if is_view(wire) else costs.size(wire) / 16)
         # A loop scales its own tiles, even if another has scaled the same ones.
         scaled = sum(costs.count(x.wire.shape) for x in wire.operands if _is_scaled_too_soon(x, wire))

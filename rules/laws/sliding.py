@@ -17,7 +17,7 @@ from rules.properties import Property as Is
 
 @rule(
     "Yoneda sliding",
-    Pattern("edge", (Pattern("slides", when=Is.NARROWED, unless=Is.RANDOM),)),
+    Pattern("edge", (Pattern("slides", when=Is.NARROWED, unless=Is.RANDOM | Is.DELICATE),)),
     lambda i, j, k, n: b.pointwise("exp", b.matmul(b.argument(0, (i + 2, j)), b.argument(1, (j, k))).narrow(0, 1, i)),
     terminates=True,
 )
@@ -46,7 +46,10 @@ def _picked_rows(i: int, j: int, k: int, n: int) -> Array:
 
 
 @rule(
-    "Yoneda sliding", Pattern("gather", (Pattern("slides", slot=0, unless=Is.RANDOM),)), _picked_rows, terminates=True
+    "Yoneda sliding",
+    Pattern("gather", (Pattern("slides", slot=0, unless=Is.RANDOM | Is.DELICATE),)),
+    _picked_rows,
+    terminates=True,
 )
 def slide_gather(m: Match) -> Iterator[Array]:
     """`f(x)[index] = f(x[index])`, where the data picks among positions along which `f` is repeated."""

@@ -72,6 +72,8 @@ class Planner:
         fits = not costs.fused and costs.size(region.peak) <= costs.target.fast_bytes * costs.target.units
         if fits and not must and not self._may_skip_reads():
             return None
+        if costs.has_thin_read(region.wires):
+            return "a few of its entries have to round as the rest of their rows do" if must else None
         for online in (True, False):
             ranked = self.ranked(online)
             if not ranked:

@@ -128,3 +128,28 @@ def test_a_theorem_proves_only_its_own_right_side_and_no_verdict():
     assert (
         theorems.without_underflow(along("softmax", b.where(b.argument(1, x.shape, "bool"), x, -100), 1).wire) is None
     )
+
+
+def focal_by_loss(logits, labels):
+    loss = F.cross_entropy(logits, labels, reduction="none")
+    return ((1 - (-loss).exp()) ** 1.5 * loss).mean()
+
+
+def focal_by_probability(logits, labels):
+    right = logits.softmax(-1).gather(1, labels[:, None])
+    return (-((1 - right) ** 0.5) * right.log()).mean()
+
+
+def focal_on_the_diagonal(logits, labels):
+    return (1 - logits.softmax(-1).diagonal()).sqrt().mean()
+
+
+@pytest.mark.parametrize("loss", [focal_by_loss, focal_by_probability, focal_on_the_diagonal])
+def test_a_probability_under_a_root_never_rounds_to_above_one(loss):
+    def model(x, head, labels):
+        return loss(x @ head.T, labels)
+
+    head, labels = torch.randn(2000, 64) / 8, torch.arange(256)
+    form = rewrite.optimize(model, (torch.randn(256, 64), head, labels), backend="c")
+    confident = head[labels] * 60, head, labels
+    torch.testing.assert_close(form.module(*confident), model(*confident), atol=1e-3, rtol=0)
