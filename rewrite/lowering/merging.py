@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 def merged(sources: Sequence[str], entries: Sequence[str], lead: str) -> str:
     """The `forward` of each file takes its name from `entries`, and `lead` comes first. What they share stands once."""
-    imports: dict[str, None] = {}
+    imports: dict[str, str] = {}
     defined: dict[str, str] = {}
     docstring = ""
     for source, entry in zip(sources, entries, strict=True):
@@ -26,14 +26,14 @@ def merged(sources: Sequence[str], entries: Sequence[str], lead: str) -> str:
             renamed |= {name: f"{name}_{entry}" for name in clashes}
         for name, text in statements:
             if name == "import":
-                imports[text] = None
+                imports.setdefault(_code(text), text)
             elif name == "docstring":
                 docstring = docstring or text
             elif name == "Model":
                 defined.setdefault(name, text)
             else:
                 defined.setdefault(renamed.get(name, name), _renamed(text, renamed))
-    return "\n\n\n".join([f"{docstring}\n\n" + "\n".join(imports), lead, *defined.values()]) + "\n"
+    return "\n\n\n".join([f"{docstring}\n\n" + "\n".join(imports.values()), lead, *defined.values()]) + "\n"
 
 
 def _code(text: str) -> str:

@@ -40,8 +40,8 @@ class Differentiated(torch.autograd.Function):
         found = found if isinstance(found, tuple) else (found,)
         results, saved = found[:{outputs}], found[{outputs}:]
         # The caller may write to a result, so the backward pass must not share its memory.
-        returned = {{y.untyped_storage().data_ptr() for y in results}}
-        saved = [x.clone() if x.untyped_storage().data_ptr() in returned else x for x in saved]
+        returned = [y.untyped_storage() for y in results]
+        saved = [x.clone() if any(x.untyped_storage() is memory for memory in returned) else x for x in saved]
         ctx.save_for_backward(*(tensors[k] for k in READ), *saved)
         results = tuple(y.detach() for y in results)
         fixed = [y for y, places in zip(results, FOLLOWS) if not any(ctx.needs_input_grad[k] for k in places)]

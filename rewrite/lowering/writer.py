@@ -21,6 +21,7 @@ from rewrite.lowering.schedule import prerequisites
 from rewrite.lowering.scopes import Scopes
 
 Emitter: TypeAlias = Callable[["Writer", Wire], Array]
+Renamer: TypeAlias = Callable[[str], str]
 
 
 class Writer(Scopes):
@@ -158,12 +159,22 @@ class Writer(Scopes):
         head = Line((), f"def {name}({text}):", body=list(lines))
         self.definitions.append("\n".join(filter(None, [decorator, *render([head])])))
 
-    def define_once(self, hint: str, parameters: Sequence[str], lines: Sequence[Line], decorator: str) -> str:
-        """The name of a function with this very text."""
+    def define_once(
+        self, hint: str, parameters: Sequence[str], lines: Sequence[Line], decorator: str, renamed: Renamer = str
+    ) -> str:
+        """The name of a function that had this very text, before it was `renamed`."""
         text = "\n".join([listed(parameters), *render(lines)])
         if text not in self._named:
             self._named[text] = self.names.new(hint)
             self.define(self._named[text], parameters, lines, decorator)
+            self.definitions[-1] = renamed(self.definitions[-1])
+        return self._named[text]
+
+    def append_once(self, hint: str, text: str, renamed: Renamer) -> str:
+        """The same for a string of the appendix."""
+        if text not in self._named:
+            self._named[text] = self.names.new(hint)
+            self.appendix[self._named[text]] = renamed(text)
         return self._named[text]
 
     def captured(self, lines: Sequence[Line], level: int) -> list[str]:

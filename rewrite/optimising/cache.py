@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -56,9 +57,23 @@ def load(key: str) -> SearchResult | None:
 
 def save(key: str, result: SearchResult) -> list[str]:
     """Returns a note if that fails."""
+    writer = Writer()
+    return _stored(key, lambda: [writer.add(result), writer.rows])
+
+
+def load_choice(key: str) -> int:
+    """Which of some forms was timed to be fastest, or -1 if that is not known."""
+    stored = store.read(_version() + key)
+    return stored if isinstance(stored, int) else -1
+
+
+def save_choice(key: str, choice: int) -> list[str]:
+    return _stored(key, lambda: choice)
+
+
+def _stored(key: str, value: Callable[[], object]) -> list[str]:
     try:
-        writer = Writer()
-        store.write(_version() + key, [writer.add(result), writer.rows])
+        store.write(_version() + key, value())
     except RewriteError as error:
         return [f"not cached: {error}. Set REWRITE_CACHE_DIR to a folder that can be written."]
     return []

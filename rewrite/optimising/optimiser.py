@@ -162,7 +162,7 @@ class Optimiser:
     def candidates(self, variety: bool = False, rank: int = 0, room: float | None = None) -> list[Priced]:
         """Proved forms in order of preference, the original among them. `rank` and `room` are an `Explorer`'s."""
         certifier = self._certifier
-        key = self._cache_key(variety, rank, room)
+        key = self.cache_key(variety, rank, room)
         result = disk.load(key) if self.options.cache else None
         found = self._priced(result) if result else []
         if result and found and not certifier.refusals:
@@ -181,7 +181,7 @@ class Optimiser:
         rest = [original, *found[len(required) :]]
         return required + sorted(rest, key=lambda c: c.cost.seconds * (_WORTH if c is original else 1))
 
-    def _cache_key(self, *request: object) -> str:
+    def cache_key(self, *request: object) -> str:
         machine = (self.costs.target, self.backend, self.kernels, sorted(d.type for d in self.devices))
         model = (self.graph.digest, [w.digest for w in self._certifier.roots], sorted(self.costs.sizes.items()))
         return repr((machine, model, self.options.freeze, self.keep, self._book.key, request))

@@ -23,9 +23,6 @@ from rewrite.optimising.targets import Target, resolve
 from rewrite.proving.user_rules import Rule
 from rules.equations import Equation
 
-_TILE_SIZES = 3
-"""How many choices of tile sizes are timed."""
-
 
 @holding_lock()
 def optimize(
@@ -100,9 +97,14 @@ def _left_to_autograd(form: Form, why: Exception) -> Form:
 def _best(optimiser: Optimiser, measure: bool, memory_limit: float | None) -> Form:
     if measure:
         measuring.require_runnable(optimiser)
-    found = optimiser.candidates(variety=measure or memory_limit is not None, room=memory_limit)
+    variety = measure or memory_limit is not None
+    if not variety and measuring.can_tune(optimiser):
+        found = measuring.tuned(optimiser)
+    else:
+        found = optimiser.candidates(variety, room=memory_limit)
     if measure and any(c.is_tiled for c in found):
-        found += [c for rank in range(1, _TILE_SIZES) for c in optimiser.candidates(rank=rank, room=memory_limit)]
+        ranks = range(1, measuring.TILE_SIZES)
+        found += [c for rank in ranks for c in optimiser.candidates(rank=rank, room=memory_limit)]
     if memory_limit is not None:
         least = min(c.cost.peak_bytes for c in found)
         if least > memory_limit:

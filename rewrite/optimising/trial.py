@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -73,7 +74,7 @@ class Trial:
         for scale, expected in self._expected.items():
             try:
                 results = self._results(code, len(self.original.outputs), scale)
-            except _FAILURES as error:
+            except (*_FAILURES, *_kernel_failures()) as error:
                 raise Unsafe(f"it raises an error where the original does not: {error}") from None
             results = self._sampled_rows(results)
             for want, got in zip(expected, results, strict=True):
@@ -272,6 +273,12 @@ class Trial:
                 for device in devices:
                     torch.cuda.default_generators[device.index].manual_seed(0)
             yield
+
+
+def _kernel_failures() -> tuple[type[Exception], ...]:
+    """What Triton raises for a kernel that does not compile or does not fit the device."""
+    errors = sys.modules.get("triton.errors")
+    return (errors.TritonError,) if errors else ()
 
 
 def _compare(want: Tensor, got: Tensor, scale: float) -> None:

@@ -27,6 +27,10 @@ def working(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
 
+def stem(hint: str) -> str:
+    return "_".join(re.findall("[a-z]+", hint.lower()))[-24:].lstrip("_") or "tile"
+
+
 def cast(x: Expression, dtype: str) -> Expression:
     working(dtype)
     return x if x.dtype == dtype else tiles.Call(dtype, "cast", operands=(x,))
@@ -80,8 +84,7 @@ class Blocks:
 
     def name(self, hint: str) -> str:
         """An identifier from any text. It ends in a number, so it is no keyword or library name of any language."""
-        stem = "_".join(re.findall("[a-z]+", hint.lower()))[-24:].lstrip("_")
-        return f"{stem or 'tile'}_{next(self._numbers)}"
+        return f"{stem(hint)}_{next(self._numbers)}"
 
     def simplified(self, x: Ix) -> Ix:
         return substitute(x, self.known)

@@ -181,6 +181,17 @@ def test_the_optimisers_own_kernel_is_proved_against_its_block():
     assert not any("unrolled" in line for line in verdict.assumptions)
 
 
+def test_the_optimisers_backward_kernels_are_proved_against_the_blocks_gradients():
+    def attention(q, k, v):
+        return (q @ k.mT / 4).softmax(-1) @ v
+
+    example = tuple(torch.randn(2, 200, 16, requires_grad=True) for _ in "qkv")
+    form = rewrite.optimize(attention, example, target="h100", backend="triton", backward=True)
+    assert "q_tile_" in form.source[form.source.index("@triton.jit") :]
+    verdict = rewrite.prove(attention, form.module, example, backward=True)
+    assert verdict and sum(line.startswith("the kernel") for line in verdict.assumptions) >= 3, verdict
+
+
 @pytest.mark.parametrize(("factor", "status"), [(2, "equal"), (3, "different")])
 def test_a_backward_kernel_is_proved_with_its_forward(factor, status):
     def scaled(x, by):

@@ -141,6 +141,20 @@ def test_measuring_has_the_last_word_and_leaves_the_model_alone():
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), (state, seed))
 
 
+def test_tile_sizes_are_timed_once_and_the_choice_is_kept():
+    def attention(q, k, v):
+        return (q @ k.mT).tanh().softmax(-1) @ v
+
+    args = tuple(torch.randn(2, 640, 16) for _ in "qkv")
+    predicted = rewrite.optimize(attention, args, backend="c")
+    clock = mock.Mock(side_effect=[3.0, 2.0, 1.0] * 3)
+    with mock.patch.multiple("rewrite.optimising.measuring", can_tune=lambda _: True, seconds_per_call=clock):
+        first, second = (rewrite.optimize(attention, args, backend="c", timeout=600) for _ in range(2))
+    assert clock.call_count == 9 and first.source == second.source != predicted.source
+    assert any("timed on this device before" in note for note in second.notes)
+    torch.testing.assert_close(second.module(*args), attention(*args))
+
+
 def test_forms_differ_in_substance_and_come_cheapest_first():
     workload = WORKLOADS["causal_attention"](1024)
     found = rewrite.forms(workload.model, workload.args)

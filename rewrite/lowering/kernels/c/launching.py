@@ -16,6 +16,7 @@ from rewrite.lowering.kernels import grid, passes, tiles
 from rewrite.lowering.kernels.blocks import Language
 from rewrite.lowering.kernels.c import functions, printer, runtime
 from rewrite.lowering.kernels.c.layout import Layout, is_double, lay_out
+from rewrite.lowering.kernels.naming import renamer
 from rewrite.lowering.kernels.nests import program_of
 from rewrite.lowering.kernels.reading import is_immediate
 from rewrite.lowering.kernels.tiles import Obstacle, TileProgram
@@ -111,8 +112,7 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:
     readers = Counter(names.values())
     spare = next((x for x in grid.overwritable(program) if names[x] in owned and readers[names[x]] == 1), None)
     source = f'r"""\n{printer.source(program, layout, spare)}\n"""'
-    name = next((name for name, text in w.appendix.items() if text == source), None) or w.names.new("KERNEL")
-    w.appendix[name] = source
+    name = w.append_once("KERNEL", source, renamer(program, names))
     w.appendix.pop("C_HEADER", None)
     w.appendix["C_HEADER"] = f'r"""\n{functions.header(w.appendix.values())}\n"""'
     arrays = [places[buffer.wire] for buffer in program.reads]

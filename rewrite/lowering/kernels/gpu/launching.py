@@ -12,10 +12,11 @@ from rewrite.lowering.kernels import grid
 from rewrite.lowering.kernels.blocks import Language
 from rewrite.lowering.kernels.gpu.printer import Printer
 from rewrite.lowering.kernels.gpu.registers import FUNCTIONS, Usage, strides
+from rewrite.lowering.kernels.naming import renamer
 from rewrite.lowering.kernels.nests import program_of
 from rewrite.lowering.kernels.tiles import HALVES, Obstacle
 from rewrite.lowering.loops import Kernel
-from rewrite.lowering.scopes import Dims, extents, held
+from rewrite.lowering.scopes import Dims, extents, held, variable
 from rewrite.lowering.views import tensor
 from rewrite.lowering.writer import Writer
 
@@ -105,6 +106,7 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims], target: Device | None) -
     warps, stages = _configure(printer.usage, target)
     lines, results = [], []
     arrays = [w.bind(tensor(w, w.expand(buffer.wire.array)), "array") for buffer in program.reads]
+    renamed = renamer(program, {buffer: variable(w.expand(buffer.wire.array)) for buffer in program.reads})
     for buffer, layout in zip(program.writes, dims, strict=True):
         shape, name = buffer.wire.shape, w.declare("result", 0)
         lines.append(Line((name,), f"torch.empty({w.sizes(extents(shape, layout))}, {w.made(buffer.dtype)})"))
@@ -118,7 +120,8 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims], target: Device | None) -
     helpers = dict.fromkeys(text for name, texts in _HELPERS.items() if name in mentioned for text in texts)
     w.definitions += [text for text in helpers if text not in w.definitions]
     parameters = [*(buffer.name for buffer in buffers), *steps, *map(program.name, program.sizes)]
-    name = w.define_once("kernel", [*parameters, "WIDE: tl.constexpr", "PRECISION: tl.constexpr"], body, "@triton.jit")
+    parameters += ["WIDE: tl.constexpr", "PRECISION: tl.constexpr"]
+    name = w.define_once("kernel", parameters, body, "@triton.jit", renamed)
     call = [name, w.spell(program.programs), tupled(arrays), w.sizes(size.ix for size in program.sizes)]
     call += [f"num_warps={warps}", f"num_stages={stages}"]
     return Kernel([*lines, Line((), f"launch({listed(call)})"), Line((), f"return {listed(results)}")])
