@@ -229,7 +229,7 @@ def _with_padding_ahead(chain: _Chain) -> tuple[_Chain, tuple[Step, ...]]:
             bare = b.materialise(define("convolution", [x, kernel], wire.batch_rank, **options))
             image = replace([chain.root], {wire: bare, **{w: w for w in chain.inputs}})
             lemma = Lemma("definition: pad ahead", wire, bare, frozenset([x.wire, kernel.wire]))
-            return _Chain(image[chain.root], frozenset(image[w] for w in chain.members)), (lemma,)
+            return _Chain(image[chain.root], frozenset(image.get(w, w) for w in chain.members)), (lemma,)
     return chain, ()
 
 

@@ -68,7 +68,7 @@ def can_tune(optimiser: Optimiser) -> bool:
 
 
 def tuned(optimiser: Optimiser) -> list[Priced]:
-    """The candidates with the tile sizes that run fastest on this device. They are timed once, and the choice is kept."""
+    """The candidates with the tile sizes that run fastest on this device. They are timed only once."""
     key = optimiser.cache_key("tile sizes")
     if optimiser.options.cache and (rank := disk.load_choice(key)) in range(TILE_SIZES):
         optimiser.notes.append("the tile sizes are those that were timed on this device before")
