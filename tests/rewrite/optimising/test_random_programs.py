@@ -14,6 +14,10 @@ def test_tied_entries_of_a_sort_get_torchs_gradients():
     fuzz.survives(1108)
 
 
+def test_a_padded_convolution_under_autocast():
+    fuzz.survives(4177)
+
+
 def test_large_programs_behave_as_in_torch():
     seeds = first_seeds(4, lambda case: case.large and case.route in ("torch", "default"))
     for seed in seeds:
