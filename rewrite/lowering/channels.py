@@ -35,6 +35,18 @@ def pays(graph: Hypergraph) -> bool:
     return inside >= sum(nominal(product(shape)) for shape in ends if len(shape) == 4)
 
 
+def images(graph: Hypergraph) -> list[Array]:
+    """What the convolutions read, and every other result with the batch and the area of one of their images."""
+    convolutions = [wire for wire in graph.wires if is_image_convolution(wire)]
+    read = [wire.operands[0] for wire in convolutions]
+    frames = {(x.shape[0], *x.shape[2:]) for x in (*read, *convolutions)}
+    results = (wire.array for wire in graph.wires if wire.operands and not wire.in_loop)
+    # A chain's result has one more axis, for its single step.
+    others = (x.select(0, 0) if x.rank == 5 and x.shape[0] == 1 else x for x in results)
+    wide = (x for x in others if x.rank == 4 and nominal(x.shape[1]) >= _FEWEST_CHANNELS)
+    return [*(x for x in wide if (x.shape[0], *x.shape[2:]) in frames), *read]
+
+
 def is_last(x: Array) -> bool:
     return x.rank == 4 and used(x)[-1:] == [1] and len(used(x)) > 1
 

@@ -188,6 +188,8 @@ def _pair(w: Writer, a: Array, b: Array, summed: set[int], extras: _Extras) -> A
     if extras.order and volume(a) + volume(b) < nominal(product(a.shape[k] for k in batch + rows + columns)):
         # Copying or repeating the operands costs less than transposing the result.
         a, b, batch, rows, columns = _in_order(a, b, extras.order)
+    elif w.channels_last and extras.order and extras.order[-1] in rows:
+        a, b, rows, columns = b, a, columns, rows
     lead = [batch] if batch else []
     dims = [*lead, rows, columns]
     addend = extras.addend

@@ -55,7 +55,7 @@ def write(
     w = Writer(graph, Names(RESERVED), floating, functools.partial(emit, launcher=launcher))
     w.compiled, w.for_gradients = compiled, for_gradients
     if launcher is not None and channels.pays(graph):
-        w.put_channels_last((x.operands[0] for x in graph.wires if channels.is_image_convolution(x)), channels.ORDER)
+        w.put_channels_last(channels.images(graph), channels.ORDER)
     weights = {wire: f"weights[{quoted(name)}]" for name, wire in graph.weights.items()}
     inputs = _take_inputs(w, weights)
     places: list[str] = []

@@ -56,7 +56,6 @@ class Writer(Scopes):
         """The order in which some wires' axes should lie in memory, so that the outputs need no copy."""
 
     def put_channels_last(self, images: Iterable[Array], order: Sequence[int]) -> None:
-        """`images` are what the convolutions read."""
         self.channels_last = True
         self.wanted = _wanted_orders((x, order) for x in images) | self.wanted
 
