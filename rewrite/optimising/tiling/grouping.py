@@ -156,6 +156,8 @@ class Passes:
             # A comparison of floats, or a test of data for a whole row, is a mask whatever went into it.
             closed = w.dtype == "bool" and (w.inputs[0].dtype in LOWEST or (w in group.across and has_data(w)))
             closed |= isinstance(w.op, ops.Defined)  # It is computed whole, so its zeros save little.
+            # However its index was worked out, an entry of a table is just a number.
+            closed |= isinstance(w.op, ops.Gather) and w.inputs[0] not in soft
             if (masked and not closed) or not self.signs.of(w) <= FINITE:
                 soft.add(w)
         return frozenset(v for w in soft for v in w.inputs if v not in soft and v.operands)
