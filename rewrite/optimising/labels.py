@@ -203,14 +203,16 @@ def _moves(before: _Terms, after: _Terms) -> Iterator[str]:
         for use in (use for use in after.uses[leaf] if known and use not in known and leaf not in told):
             fewer = min(earlier.rows for earlier in known) / max(use.rows, 1)
             others = [w for w in use.partners if w is not leaf]
+            is_weight = isinstance(leaf.op, ops.Weight)
+            # A layer that reads as many rows as before is where it was, though a loop may now make its input.
+            stays = is_weight and not use.is_fixed and fewer == 1
             if not use.partners:
                 yield f"{name} is summed before it is applied"
-            elif others and old.isdisjoint(others):
-                is_weight = isinstance(leaf.op, ops.Weight)
+            elif others and old.isdisjoint(others) and not stays:
                 verb = "is merged with {}" if use.is_fixed else "is folded into {}"
                 verb = verb if is_weight else "is multiplied by {} first"
                 yield f"{name} {verb.format(before.listed(others))}"
-            elif fewer >= 2 and isinstance(leaf.op, ops.Weight):
+            elif fewer >= 2 and is_weight:
                 yield f"{name} is applied to {_times(fewer)} fewer rows"
             else:
                 continue

@@ -38,3 +38,13 @@ def test_a_form_speaks_in_the_models_terms_and_no_step_repeats_itself(kind, shap
     steps = entries(form.proof)
     sides = [[line.partition(" = ")[2] for line in step.lines[1:]] for step in steps]
     assert steps and all(len(set(pair)) == len(pair) for pair in sides)
+
+
+def test_a_layer_after_a_loop_is_not_said_to_have_moved():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1}
+    with torch.device("meta"):
+        model = transformers.LlamaModel(transformers.LlamaConfig(**sizes, use_cache=False)).eval()
+        tokens = torch.zeros(1, 4096).long()
+    label = rewrite.optimize(model, (tokens,)).label
+    assert "tiled" in label and "folded" not in label
