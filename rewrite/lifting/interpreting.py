@@ -131,7 +131,7 @@ class _Run:
             self._count(args[position].data.size)
             pointers, mask = args[position].data, args[mask_at]
             inside = np.any([(low <= pointers) & (pointers < high) for low, high in ranges], axis=0)
-            kept = interpreter.TensorHandle(np.asarray(mask.data & inside), mask.dtype)
+            kept = interpreter.TensorHandle(np.asarray(mask.data & inside), tl.int1)
             result = access(*args[:mask_at], kept, *args[mask_at + 1 :], **kwargs)
             if loads and result.data.dtype.kind == "f":
                 result.data[np.broadcast_to(mask.data & ~inside, result.data.shape)] = np.nan

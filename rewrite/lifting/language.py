@@ -121,6 +121,12 @@ def _cast(p: Program, input: Any, dtype: Any, fp_downcast_rounding: Any = None, 
     return p.cast(input, dtype)
 
 
+@defines("_promote_bfloat16_to_float32")
+def _promoted(p: Program, t: Block) -> Block:
+    """Some versions of Triton call this in their own scans."""
+    return _cast(p, t, tl.float32) if t.dtype == tl.bfloat16 else t
+
+
 @defines("load atomic_load load_tensor_descriptor")
 def _load(p: Program, pointer: Any, mask: Any = None, other: Any = None, **hints: Any) -> Block:
     if isinstance(pointer, Descriptor):

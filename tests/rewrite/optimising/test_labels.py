@@ -43,8 +43,8 @@ def test_a_form_speaks_in_the_models_terms_and_no_step_repeats_itself(kind, shap
 def test_a_layer_after_a_loop_is_not_said_to_have_moved():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, use_cache=False, attn_implementation="eager")
     with torch.device("meta"):
-        model = transformers.LlamaModel(transformers.LlamaConfig(**sizes, use_cache=False)).eval()
-        tokens = torch.zeros(1, 4096).long()
-    label = rewrite.optimize(model, (tokens,)).label
+        model, tokens = transformers.LlamaModel(config).eval(), torch.zeros(1, 4096).long()
+    label = rewrite.optimize(model, (tokens,), kwargs={"attention_mask": tokens}, target="h100").label
     assert "tiled" in label and "folded" not in label
