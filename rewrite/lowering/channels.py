@@ -39,7 +39,8 @@ def images(graph: Hypergraph) -> list[Array]:
     """What the convolutions read, and every other result with the batch and the area of one of their images."""
     convolutions = [wire for wire in graph.wires if is_image_convolution(wire)]
     read = [wire.operands[0] for wire in convolutions]
-    frames = {(x.shape[0], *x.shape[2:]) for x in (*read, *convolutions)}
+    written = [wire.array for wire in convolutions]
+    frames = {(x.shape[0], *x.shape[2:]) for x in (*read, *written)}
     results = (wire.array for wire in graph.wires if wire.operands and not wire.in_loop)
     # A chain's result has one more axis, for its single step.
     others = (x.select(0, 0) if x.rank == 5 and x.shape[0] == 1 else x for x in results)

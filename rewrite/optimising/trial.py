@@ -74,7 +74,7 @@ class Trial:
         for scale, expected in self._expected.items():
             try:
                 results = self._results(code, len(self.original.outputs), scale)
-            except (*_FAILURES, *_kernel_failures()) as error:
+            except _FAILURES + _kernel_failures() as error:
                 raise Unsafe(f"it raises an error where the original does not: {error}") from None
             results = self._sampled_rows(results)
             for want, got in zip(expected, results, strict=True):
