@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import heapq
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -155,21 +155,32 @@ def lemma(law: str, left: Wire, right: Wire) -> Lemma:
             x, y = (part.wire for part in changed[0])
             cuts = lemma(law, x, y).cuts
             return Lemma(law, left, right, cuts | (set(left.inputs) - set(walk([x, y], cuts.__contains__))))
+    opened = {left, right}
+    while True:
+        shared, in_view = _nearest_shared(left, right, opened)
+        cuts = frozenset(w for w in shared if any(v not in in_view and not _is_literal(v) for v in w.inputs))
+        # A shared wire whose inputs are all in view may also stand, spelled out, on one of the sides.
+        spelled_out = {w for w in shared - cuts if w.operands}
+        if not spelled_out:
+            return Lemma(law, left, right, cuts)
+        opened |= spelled_out
+
+
+def _nearest_shared(left: Wire, right: Wire, opened: Set[Wire]) -> tuple[set[Wire], Set[Wire]]:
+    """The first wires that both sides reach, other than those that are `opened`, and all that is met up to there."""
     sides, shared = {left: 1}, set()
     sides[right] = sides.get(right, 0) | 2
     heap = sorted((-w.depth, w.digest, w) for w in sides)
     while heap:
         _, _, wire = heapq.heappop(heap)
-        if sides[wire] == 3 and wire not in (left, right):
+        if sides[wire] == 3 and wire not in opened:
             shared.add(wire)
             continue
         for source in wire.inputs:
             if source not in sides:
                 heapq.heappush(heap, (-source.depth, source.digest, source))
             sides[source] = sides.get(source, 0) | sides[wire]
-    # A shared wire whose inputs are all in view may also stand, spelled out, on one of the sides.
-    hidden = (w for w in shared if any(v not in sides and not _is_literal(v) for v in w.inputs))
-    return Lemma(law, left, right, frozenset(hidden))
+    return shared, sides.keys()
 
 
 def _is_literal(wire: Wire) -> bool:

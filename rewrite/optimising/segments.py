@@ -20,6 +20,8 @@ from rules.laws import sliding, symmetry
 LARGE = 60
 """Graphs with more edges than this are cut into pieces."""
 _SMALLEST_PIECE = 8
+_PIECES_IN_A_LAYER = 2
+"""A graph with more is cut at any size, or a later norm's sums slide back through the layers before it."""
 _SLIDING = (sliding.slide_slice, sliding.select_part, symmetry.compose_reindexings)
 
 
@@ -34,9 +36,9 @@ def explore(explorer: Explorer, roots: Sequence[Wire]) -> list[Candidate]:
     if _wastes(roots, explorer.costs):
         roomy = dataclasses.replace(explorer, nodes=8 * edges + explorer.budget.nodes)
         (slid,) = roomy.explore(roots, rules=_SLIDING, tile=False)
-    if edges <= LARGE:
-        return [Candidate(c.roots, slid.steps + c.steps) for c in variants.explore(explorer, slid.roots)]
     pieces = [(ends, blanks_for(ends, given)) for ends, given in _pieces(slid.roots)]
+    if edges <= LARGE and len(pieces) <= _PIECES_IN_A_LAYER:
+        return [Candidate(c.roots, slid.steps + c.steps) for c in variants.explore(explorer, slid.roots)]
     keys = [tuple(map(replace(ends, blanks).__getitem__, ends)) for ends, blanks in pieces]
     counts = Counter(keys)
     known = _explore_each(explorer, counts)
@@ -100,7 +102,7 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
     for wire, reader in reads:
         passing[wire.depth + 1] += 1
         passing[reader.depth] -= 1
-    crossing = list(itertools.accumulate(passing[depth] for depth in range(max(w.depth for w in wires) + 1)))
+    crossing = list(itertools.accumulate(passing[depth] for depth in range(max((w.depth for w in wires), default=0) + 1)))
     readers, at_depth = Counter(w for w, _ in reads), Counter(w.depth for w in active)
     groups: list[list[Wire]] = [[]]
     for wire in sorted(active, key=lambda w: w.depth):

@@ -59,8 +59,15 @@ def _pairs_small_terms_or_sums(m: Match) -> bool:
 
 
 @_only_if(algebra.distribute)
-def _is_not_a_square(m: Match) -> bool:
-    return m.read.wire not in [x.wire for x in m.others]
+def _opens_the_way(m: Match) -> bool:
+    """A square gains nothing, nor does a bias that would be added to a far larger array, such as attention's scores."""
+    context, addition = m.context, m.read.wire
+    if addition in [x.wire for x in m.others]:
+        return False
+    entries = context.count(addition.shape)
+    has_bias = any(context.count(x.wire.shape) < entries for x in addition.operands)
+    is_frozen = context.freeze and all(context.is_fixed(x.wire) for x in m.others)
+    return is_frozen or not has_bias or context.count(m.root.shape) <= 2 * entries
 
 
 @_only_if(algebra.scale_shift)
