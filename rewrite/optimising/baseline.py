@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -24,6 +23,8 @@ _SHORTEST, _QUICK, _LONGEST = 3e-4, 0.2, 2.0
 """Predicted seconds of the original. A shorter call is noise, a quick one is cheap to time, and a longer one is not."""
 _TO_OVERRULE_GAIN, _TO_OVERRULE_LOSS = 0.98, 1.08
 """The measured gains from which the prediction gives way. Between them it stands, so that noise changes nothing."""
+_SLIGHT, _TO_CONFIRM = 1.15, 1.02
+"""A predicted gain below the first says next to nothing, so the form has to show the second."""
 _ROUNDS, _SECONDS = 9, 1.5
 """Timing stops after this many rounds, or once it has taken this long."""
 
@@ -49,11 +50,15 @@ def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None
         if times is None:
             return form.noted("not timed against the original, as that fails on the example")
         before, after = map(duration, times)
-        if times[0] >= times[1] * (_TO_OVERRULE_GAIN if candidate in ahead else _TO_OVERRULE_LOSS):
+        if times[0] >= times[1] * (_gain_to_show(candidate, original) if candidate in ahead else _TO_OVERRULE_LOSS):
             return form.noted(f"measured {after}, against {before} for the original")
         reason = f"the original took {before}, and the best form {after}"
         break
     return next(optimiser.finished([original])).noted(f"nothing was gained: {reason}")
+
+
+def _gain_to_show(candidate: Priced, original: Priced) -> float:
+    return _TO_CONFIRM if original.cost.seconds < _SLIGHT * candidate.cost.seconds else _TO_OVERRULE_GAIN
 
 
 def _is_sure(optimiser: Optimiser, candidate: Priced) -> bool:
@@ -86,27 +91,31 @@ def _can_time(optimiser: Optimiser, original: Priced) -> bool:
     return is_quick and runs_as_written and original.cost.peak_bytes < 2 << 30 and obstacle(optimiser) is None
 
 
-def _timed(optimiser: Optimiser, original: Priced, form: Form) -> list[float] | None:
-    """The least time of a call to the original and to the form. They take turns, so that noise slows both alike."""
+def _timed(optimiser: Optimiser, original: Priced, form: Form) -> tuple[float, float] | None:
+    """The time of a call to the original and to the form, in the round whose gain is the median.
+
+    They take turns, so that noise slows both alike. The least times might come from a quiet spell that only one met.
+    """
     optimiser.progress("timing the form against the original")
-    state = PythonState(optimiser.source)
-    runs = [_baseline(optimiser, original), optimiser.trial.runner(form.source)]
-    times, start = [math.inf, math.inf], time.perf_counter()
+    state, gpu = PythonState(optimiser.source), optimiser.costs.target.gpu
+    baseline, ours = _baseline(optimiser, original), optimiser.trial.runner(form.source)
+    rounds: list[tuple[float, float]] = []
     try:
-        for turn in range(_ROUNDS):
-            for k, run in enumerate(runs):
-                times[k] = min(times[k], seconds_per_call(run, optimiser.costs.target.gpu))
-            # The first round warms the caches and builds the kernels.
-            is_clear = turn > 0 and max(times) > _ERROR * min(times)
-            if is_clear or (turn > 1 and time.perf_counter() - start > _SECONDS):
+        # The first calls warm the caches and build the kernels.
+        try:
+            baseline()
+        except (RuntimeError, IndexError):
+            return None
+        ours()
+        start = time.perf_counter()
+        while len(rounds) < _ROUNDS:
+            rounds.append((seconds_per_call(baseline, gpu), seconds_per_call(ours, gpu)))
+            is_clear = all(before > _ERROR * after for before, after in rounds)
+            if is_clear or (len(rounds) > 2 and time.perf_counter() - start > _SECONDS):
                 break
-    except (RuntimeError, IndexError):
-        if times[0] < math.inf:
-            raise
-        return None
     finally:
         state.restore()
-    return times
+    return sorted(rounds, key=lambda times: times[0] / times[1])[(len(rounds) - 1) // 2]
 
 
 def _baseline(optimiser: Optimiser, original: Priced) -> Callable[[], object]:

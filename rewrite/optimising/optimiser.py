@@ -50,6 +50,8 @@ _SEARCH_SHARE, _EXTRACTION_SHARE = 0.7, 0.85
 """By which shares of the time allowed the search stops, and has its result. The rest is for checking and trying it."""
 _WORTH = 0.98
 """A form must be predicted to take at most this share of the original's time, or the original stays."""
+_MEMORY_WEIGHT = 0.2
+"""A form that holds as much as the original does is ranked as if it were slower by this share."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,14 @@ class Optimiser:
         cleared = bool(found) and len(found[0].unfused.opaque) < len(self.graph.opaque) and bool(self.options.rules)
         required = found[:1] if self.kernels or cleared else []
         rest = [original, *found[len(required) :]]
-        return required + sorted(rest, key=lambda c: c.cost.seconds * (_WORTH if c is original else 1))
+        rest.sort(key=lambda c: c.cost.seconds * (_WORTH if c is original else 1))
+        place = rest.index(original)
+        return [*required, *sorted(rest[:place], key=self._with_memory), *rest[place:]]
+
+    def _with_memory(self, candidate: Priced) -> float:
+        """Between forms that are predicted to be about as fast, the leaner wins."""
+        held = min(1, candidate.cost.peak_bytes / max(1, self.original_cost.peak_bytes))
+        return candidate.cost.seconds * (1 + _MEMORY_WEIGHT * held)
 
     def cache_key(self, *request: object) -> str:
         machine = (self.costs.target, self.backend, self.kernels, sorted(d.type for d in self.devices))

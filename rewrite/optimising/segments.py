@@ -102,7 +102,8 @@ def _pieces(roots: Sequence[Wire]) -> Iterator[tuple[list[Wire], set[Wire]]]:
     for wire, reader in reads:
         passing[wire.depth + 1] += 1
         passing[reader.depth] -= 1
-    crossing = list(itertools.accumulate(passing[depth] for depth in range(max((w.depth for w in wires), default=0) + 1)))
+    deepest = max((w.depth for w in wires), default=0)
+    crossing = list(itertools.accumulate(passing[depth] for depth in range(deepest + 1)))
     readers, at_depth = Counter(w for w, _ in reads), Counter(w.depth for w in active)
     groups: list[list[Wire]] = [[]]
     for wire in sorted(active, key=lambda w: w.depth):
