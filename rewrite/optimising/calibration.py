@@ -19,7 +19,8 @@ from rewrite.lowering.kernels.c.runtime import build_c
 from rewrite.optimising import store
 
 MIB = 1 << 20
-_VERSION = 4
+_VERSION = 5
+_PASSES = 2
 _USUAL = {
     "float32": 60e9,
     "float64": 30e9,
@@ -46,7 +47,7 @@ _OF_PEAK = 0.85
 
 
 def rates() -> dict[str, float]:
-    """The keys of `_USUAL`, and "main" for the bandwidth of main memory, for all the cores that torch uses.
+    """The keys of `_USUAL`, and "main" and "read" for the bandwidths of main memory, for all of torch's cores.
 
     With REWRITE_CALIBRATE=0 they are those of a usual core, which makes every choice the same on every machine.
     """
@@ -58,15 +59,18 @@ def rates() -> dict[str, float]:
 
 
 def _usual(cores: int) -> dict[str, float]:
-    return {name: rate * cores for name, rate in _USUAL.items()} | {"main": 4e9 * cores**0.7}
+    return {name: rate * cores for name, rate in _USUAL.items()} | {"main": 4e9 * cores**0.7, "read": 10e9 * cores**0.7}
 
 
 @cache
 def _calibrated(key: str) -> dict[str, float]:
     if (found := store.read(key)) is None:
         with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            # Steps of a quarter of an octave hide most of the noise.
-            found = {name: 2 ** (round(4 * math.log2(rate)) / 4) for name, rate in _measured().items()}
+            # A shared machine has slow spells that outlast one rate's measurement.
+            passes = [_measured() for _ in range(_PASSES)]
+        best = {name: max(rates[name] for rates in passes) for name in passes[0]}
+        # Steps of a quarter of an octave hide most of the noise.
+        found = {name: 2 ** (round(4 * math.log2(rate)) / 4) for name, rate in best.items()}
         if found["near"] < _USUAL["near"] / 10:
             # torch's threads had to wait for cores that others were using. That must not mislead every later search.
             return _usual(torch.get_num_threads())
@@ -85,6 +89,8 @@ def _measured() -> dict[str, float]:
         found[name] = 2 * x.nbytes / _fastest(partial(torch.neg, x, out=torch.empty_like(x)))
     # This includes the page faults of a fresh allocation, which is what a large intermediate is.
     found["main"] = 2 * main.nbytes / _fastest(main.neg)
+    # What is read from there is mostly a matrix of weights or a cache, for a few rows of a product.
+    found["read"] = main.nbytes / _fastest(partial(torch.mv, main.view(-1, 1024), near[:1024]))
     # Pointwise functions run at about half the rate of matrix products, where memory does not hold them up.
     found["vector"] = found["float32"] / 2
     return found | {"kernel": found["float32"] if compiler_problem() else cores * _kernel_products()}

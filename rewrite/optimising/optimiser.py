@@ -245,6 +245,8 @@ class Optimiser:
                 elif loops := self._own_loops(unfused):
                     is_compiled = any(map(self.costs.is_native, loops))
                     label = label._replace(kinds=("loops compiled" if is_compiled else "loops rolled",))
+                elif self._calls and self._calls.wasted_copies().seconds:
+                    label = label._replace(kinds=("repeats read in place",))
                 if proof is not proofs[0]:
                     label = label._replace(kinds=(*label.kinds, "chains fused"))
                 found.append(Priced(proof, cost, label, unfused, dict(result.for_gradients) | plain))

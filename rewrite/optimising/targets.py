@@ -43,6 +43,8 @@ class Target:
     """Whether a GPU kernel's products of 16-bit floats run on them."""
     kernel_flops: float | None = None
     """Of the float32 products in a C kernel, if that is not the library's rate."""
+    read_bandwidth: float | None = None
+    """Of a CPU's main memory, for arrays that are already there."""
 
     def __post_init__(self) -> None:
         rates = [*self.matmul_flops.values(), self.vector_flops, *(x for level in self.memory for x in level)]
@@ -58,7 +60,10 @@ class Target:
         has_page_rate = not self.gpu and len(self.memory) > 2
         reading = self.bandwidth(min(working_set, self.memory[-2][0]) if has_page_rate else working_set)
         writing = self.bandwidth(working_set) if not has_page_rate or written > self.memory[-2][0] else reading
-        return read / reading + written * (2 if writing < reading else 1) / writing
+        passes = 2 if writing < reading else 1
+        if has_page_rate and self.read_bandwidth and read > self.memory[-2][0]:
+            reading = min(reading, self.read_bandwidth)
+        return read / reading + written * passes / writing
 
 
 def _cpu() -> Target:
@@ -66,7 +71,7 @@ def _cpu() -> Target:
     matmul = {name: rate for name, rate in measured.items() if "float" in name}
     memory = ((MIB * cores, measured["near"]), (24 * MIB, measured["far"]), (math.inf, measured["main"]))
     target = Target("cpu", matmul, measured["vector"], memory, MIB, 4e-6, cores, gpu=False, host_seconds=8e-6)
-    return replace(target, kernel_flops=measured["kernel"])
+    return replace(target, kernel_flops=measured["kernel"], read_bandwidth=measured["read"])
 
 
 def _gpu(name: str, half: float, single: float, l2: tuple[int, float], hbm: float, shared: int, units: int) -> Target:

@@ -21,6 +21,8 @@ PADDING = 16
 _LANE_BY_LANE = 24
 _ACROSS_LANES = 16
 """The cost of reducing the lanes of a vector to one."""
+_POINTS = 7
+"""A prime, so that the points do not all fall at the same place in a mask's blocks."""
 
 
 class Slope(NamedTuple):
@@ -92,7 +94,9 @@ def is_double(program: TileProgram) -> bool:
 class _Planner:
     def __init__(self, program: TileProgram, sizes: Mapping[Symbol, int]) -> None:
         self.program, self.width = program, PADDING // 2 if is_double(program) else PADDING
-        self.values = {size: sizes.get(size, grid.typical(size.ix)) for size in program.sizes}
+        known = {size: sizes.get(size, grid.typical(size.ix)) for size in program.sizes}
+        self.points = [dict(known) for _ in range(_POINTS)]
+        self.values = self.points[_POINTS // 2]
         programs = math.prod(self._enter(dimension) for dimension in program.grid)
         self.runs = dict(self._runs(program.setup, 1)) | dict(self._runs(program.body, programs))
         self._forget()
@@ -106,13 +110,16 @@ class _Planner:
         self.known: dict[tuple[Work, tuple[Symbol | None, ...]], tuple[float, Symbol | None]] = {}
 
     def _enter(self, steps: tiles.Range) -> float:
-        """The usual number of steps. The counter is taken to be half way."""
-        low, high = max(map(self._value, steps.lows)), min(map(self._value, steps.highs))
-        count = max(1, math.ceil((high - low) / steps.step))
-        self.values[steps.start] = low + count // 2 * steps.step
-        if steps.length is not None:
-            self.values[steps.length] = max(1, math.ceil((high - low) / count))
-        return count
+        """The mean number of steps, over some points that are spread through the outer loops."""
+        counts = []
+        for k, values in enumerate(self.points):
+            low, high = (int(f(compute(x, values) for x in xs)) for f, xs in ((max, steps.lows), (min, steps.highs)))
+            count = max(1, math.ceil((high - low) / steps.step))
+            values[steps.start] = low + count * (2 * k + 1) // (2 * _POINTS) * steps.step
+            if steps.length is not None:
+                values[steps.length] = max(1, math.ceil((high - low) / count))
+            counts.append(count)
+        return sum(counts) / _POINTS
 
     def _value(self, x: Ix) -> int:
         return int(compute(x, self.values))
