@@ -8,7 +8,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -161,6 +161,10 @@ class Optimiser:
         skips_by_data = any(has_data(needed.wire) for needed, _ in guards)
         return skips_by_data or (self._calls is not None and self._calls.is_guess(graph))
 
+    @cached_property
+    def original(self) -> Priced:
+        return Priced(Proof(self.graph, self.graph), self.original_cost, Label(), self.graph, {})
+
     def candidates(self, variety: bool = False, rank: int = 0, room: float | None = None) -> list[Priced]:
         """Proved forms in order of preference, the original among them. `rank` and `room` are an `Explorer`'s."""
         certifier = self._certifier
@@ -177,7 +181,7 @@ class Optimiser:
             if self.options.cache and found and not result.timed_out and not certifier.laws.checker.proof.axioms:
                 self.notes += disk.save(key, result)
         self.notes[:0] = [*result.notes(certifier.read), *certifier.refusals]
-        original = Priced(Proof(self.graph, self.graph), self.original_cost, Label(), self.graph, {})
+        original = self.original
         cleared = bool(found) and len(found[0].unfused.opaque) < len(self.graph.opaque) and bool(self.options.rules)
         required = found[:1] if self.kernels or cleared else []
         rest = [original, *found[len(required) :]]

@@ -25,6 +25,8 @@ from rules.proof import Lemma, Step
 
 NODES = 1000
 """The most terms in one e-graph. Each piece takes two, and must leave some of the budget for its tiles."""
+_FOR_MEMORY = 1.2
+"""Tiles win even if they are predicted to take this much longer. What is stored stays until the backward pass."""
 _Piece = tuple[tuple[Wire, ...], frozenset[Wire]]
 """Results over blank leaves, and those of the leaves that come after the forward pass."""
 
@@ -106,7 +108,8 @@ def _fastest_and_leanest(explorer: Explorer, piece: _Piece, name: Wire) -> tuple
         explorer.log.untiled |= {name: tiled} if isinstance(tiled, str) else {}
         return stored, stored
     total = explorer.preferences(roots).total
-    return tiled if explorer.kernels or total(tiled.roots) < total(stored.roots) else stored, tiled
+    is_worth = explorer.kernels or total(tiled.roots) < _FOR_MEMORY * total(stored.roots)
+    return tiled if is_worth else stored, tiled
 
 
 def _attention(wire: Wire) -> Array:

@@ -63,13 +63,13 @@ def optimize(
     try:
         joint, sources = _joint(optimiser, args, kwargs, dynamic_shapes)
     except training.NotDerived as why:
-        return _left_to_autograd(_best(optimiser, measure, memory_limit), why)
+        return training.left_to_autograd(_best(optimiser, measure, memory_limit), why)
     plain = _best(optimiser, measure, memory_limit)
     try:
         form = training.as_drop_in(_best(joint, measure, memory_limit), plain, optimiser, sources)
         return training.tried(form, plain, optimiser, sources, must_win=memory_limit is None and not optimiser.kernels)
     except training.NotDerived as why:
-        return _left_to_autograd(plain, why)
+        return training.left_to_autograd(plain, why)
 
 
 def _joint(
@@ -88,10 +88,6 @@ def _joint(
     joint.gradients = range(len(graph.outputs), len(joint.graph.outputs))
     joint.cotangents = joint.graph.inputs[len(graph.inputs) :]
     return joint, sources
-
-
-def _left_to_autograd(form: Form, why: Exception) -> Form:
-    return form.noted(f"the backward pass is left to autograd, as {why}")
 
 
 def _best(optimiser: Optimiser, measure: bool, memory_limit: float | None) -> Form:
@@ -151,7 +147,7 @@ def forms(
         (plain,) = _distinct(optimiser, 1)
         return [training.as_drop_in(form, plain, optimiser, sources) for form in _distinct(joint, limit)]
     except training.NotDerived as why:
-        return [_left_to_autograd(form, why) for form in _distinct(optimiser, limit)]
+        return [training.left_to_autograd(form, why) for form in _distinct(optimiser, limit)]
 
 
 def _distinct(optimiser: Optimiser, limit: int) -> list[Form]:

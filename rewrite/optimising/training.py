@@ -105,19 +105,29 @@ def tried(form: Form, plain: Form, forward: Optimiser, sources: Sequence[Wire], 
             raise NotDerived("a derived one is not predicted to be faster")
         return form.noted("a training step was not run against autograd's")
     forward.progress("timing a training step")
-    steps = [_step(each, forward, sources) for each in (plain, form)]
-    expected, found = (flat(step()) for step in steps)
+    rivals = [plain]
+    if must_win and plain.graph is not forward.graph:
+        # The best forward pass may compute its tiles again under autograd, and so lose to the model's own calls.
+        rivals.append(next(forward.finished([forward.original])))
+    steps = [_step(each, forward, sources) for each in (form, *rivals)]
+    found, expected, *_ = (flat(step()) for step in steps)
     if expected.isfinite().all() and not relative_error(found, expected) <= _TOLERANCE:
         raise NotDerived("a derived one does not agree with it in floats")
-    times, start = [float("inf")] * 2, time.perf_counter()
+    times, start = [float("inf")] * len(steps), time.perf_counter()
     for turn in range(_ROUNDS):
         if not turn or time.perf_counter() - start < _SECONDS:
             gpu = forward.costs.target.gpu
             times = [min(best, seconds_per_call(step, gpu)) for best, step in zip(times, steps, strict=True)]
-    theirs, ours = map(duration, times)
-    if must_win and times[1] >= times[0]:
-        raise NotDerived(f"a step took {ours} with a derived one, and {theirs} with autograd's")
+    derived_time, *rival_times = times
+    best_time, best = min(zip(rival_times, rivals, strict=True), key=lambda pair: pair[0])
+    ours, theirs = duration(derived_time), duration(best_time)
+    if must_win and derived_time >= best_time:
+        return left_to_autograd(best, f"a step took {ours} with a derived one, and {theirs} with autograd's")
     return form.noted(f"a step took {ours}, against {theirs} with autograd's backward pass")
+
+
+def left_to_autograd(form: Form, why: object) -> Form:
+    return form.noted(f"the backward pass is left to autograd, as {why}")
 
 
 def _step(form: Form, forward: Optimiser, sources: Sequence[Wire]) -> Callable[[], list[Tensor]]:

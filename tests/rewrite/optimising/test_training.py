@@ -1,6 +1,7 @@
 """Forms with a derived backward pass."""
 
 import copy
+import itertools
 import math
 from unittest import mock
 
@@ -118,6 +119,22 @@ def test_attention_s_backward_pass_is_tiled_within_a_memory_limit():
 def test_what_cannot_be_derived_is_left_to_autograd_with_the_reason():
     form = rewrite.optimize(lambda x: x.lgamma(), (torch.rand(3, requires_grad=True),), backward=True)
     assert any("left to autograd" in note and "lgamma" in note for note in form.notes)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_derived", "is_original"),
+    [((1, 2, 3), True, False), ((2, 1, 3), False, False), ((3, 2, 1), False, True)],
+)
+def test_the_fastest_step_wins_among_the_derived_the_forward_form_and_the_original(seconds, is_derived, is_original):
+    def chain(x, a, b):
+        return x @ a @ b
+
+    args = tuple(torch.randn(shape, requires_grad=True) for shape in ((512, 8), (8, 256), (256, 4)))
+    clock = itertools.cycle(seconds)
+    with mock.patch.object(training, "seconds_per_call", lambda *_: next(clock)):
+        form = rewrite.optimize(chain, args, backward=True, backend="torch")
+    assert any("backward pass is derived" in note for note in form.notes) == is_derived
+    assert (form.label == "the original") == is_original
 
 
 def test_the_compile_backend_derives_the_backward_pass():
