@@ -13,7 +13,7 @@ from workloads import WORKLOADS, Workload
 import rewrite
 
 PEERS = ["workload", "eager ms", "torch.compile ms", "form ms", "inductor form ms", "memory saved", "search s"]
-MODEL = ["workload", "picked form", "predicted ms", "measured ms", "forms timed", "picked ÷ fastest"]
+MODEL = ["workload", "predicted ms", "measured ms", "forms timed", "picked ÷ fastest"]
 
 
 def against_peers(workload: Workload, compiled: bool) -> list[float]:
@@ -47,7 +47,7 @@ def against_own_forms(workload: Workload) -> list[object]:
             timing.seconds({str(k): f.module for k, f in enumerate([picked, *others])}, args, rounds=5).values()
         )
     figures = timing.short(picked.cost.seconds * 1e3), timing.short(times[0] * 1e3)
-    return [picked.label.partition(":")[0], *figures, len(times), f"{times[0] / min(times):.2f}"]
+    return [*figures, len(times), f"{times[0] / min(times):.2f}"]
 
 
 def main() -> None:
