@@ -39,8 +39,8 @@ _HARMFUL = 0.2
 _SMALL = 2_000_000
 """A model whose wires hold fewer entries than this is cheap, so it gets more backward passes."""
 _PASSES, _PASSES_IF_SMALL = 6, 16
-_MANY = 100
-"""With this many results, the error of one simulated run is a steady figure."""
+_MANY, _FEW = 100, 5
+"""The results are cut into many parts, to see whether a few of them hold most of the error."""
 
 
 def precision(
@@ -98,8 +98,8 @@ def estimate(
     if undefined := int(truth.isnan().sum()):
         notes.append(f"{undefined:,} of the {truth.numel():,} results are NaN in float64 too")
         simulated = math.inf if harmful else simulated
-    # The simulation cannot see the rounding of float64, and with few results it is a matter of luck.
-    error = simulated if truth.numel() >= _MANY and not runs.has_float64 else max(simulated, first_order)
+    # The simulation cannot see the rounding of float64.
+    error = simulated if _is_steady(got - truth) and not runs.has_float64 else max(simulated, first_order)
 
     # Other inputs round otherwise, so the last rounding counts even if it happens to be exact here.
     usual = max(first_order, *(_RELATIVE_ROUNDING * torch.finfo(getattr(torch, x.dtype)).eps for x in arrays))
@@ -124,6 +124,14 @@ def estimate(
         dict(slopes.by_weight),
         lambda changed: flat(results_of_code(floats, example, {**kept, **changed})),
     )
+
+
+def _is_steady(gaps: Tensor) -> bool:
+    """Whether one run's error is spread widely enough to be no matter of luck. A few tokens may hold most of it."""
+    if gaps.numel() < _MANY:
+        return False
+    squares = torch.stack([part.square().sum() for part in gaps.nan_to_num(0, 0, 0).tensor_split(_MANY)])
+    return bool(2 * squares.topk(_FEW).values.sum() <= squares.sum())
 
 
 class _Runs:

@@ -243,3 +243,16 @@ def test_the_command(tmp_path):
     facts = json.loads(result.stdout)
     assert 1e-4 < facts["error"] < facts["quantised"]["error"] < facts["allocation"]["error"] < math.inf
     assert facts["allocation"]["bits"] == {"weight": 4} and (tmp_path / "r.html").exists()
+
+
+def test_a_lucky_run_does_not_hide_an_error_that_lies_in_one_row():
+    def spread(x, gain):
+        return x + (x.sum(-1, keepdim=True) * 1.1 - x.sum(-1, keepdim=True)) * gain
+
+    gain = torch.zeros(200, 1, dtype=torch.bfloat16).index_fill(0, torch.tensor([7]), 100)
+    found = []
+    for seed in range(8):
+        torch.manual_seed(seed)
+        found.append(rewrite.precision(spread, (torch.randn(200, 16).bfloat16(), gain)))
+    assert any(each.simulated < each.first_order for each in found)
+    assert all(each.error == max(each.simulated, each.first_order) for each in found)
