@@ -25,7 +25,7 @@ from hypergraph.signs import (
     signs_between,
     sum_signs,
 )
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array, Wire, children, ordered
 from rules.intervals import Intervals
 
 __all__ = ["ANY", "FINITE", "NAMED", "NONNEGATIVE", "NONZERO", "POSITIVE", "SignAnalysis", "Signs", "sum_signs"]
@@ -67,6 +67,10 @@ class SignAnalysis(Interpreter[Signs]):
 
     def carries(self, scan: Wire) -> dict[Wire, Signs]:
         """The signs that each carry keeps through all steps."""
+        # Each trial of the body would otherwise work out again all that comes before the loop, earlier loops included.
+        outside = [w for w in children(scan) if not w.in_loop]
+        for wire in ordered(outside, lambda w: () if w in self.values else children(w)):
+            self.value(wire)
         loop = Loop.of(scan)
         state = {slot.wire: self.read(x) for slot, x in zip(loop.carries, loop.first, strict=True)}
         while True:
