@@ -66,11 +66,8 @@ def _usual(cores: int) -> dict[str, float]:
 def _calibrated(key: str) -> dict[str, float]:
     if (found := store.read(key)) is None:
         with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            # A shared machine has slow spells that outlast one rate's measurement.
-            passes = [_measured() for _ in range(_PASSES)]
-        best = {name: max(rates[name] for rates in passes) for name in passes[0]}
-        # Steps of a quarter of an octave hide most of the noise.
-        found = {name: 2 ** (round(4 * math.log2(rate)) / 4) for name, rate in best.items()}
+            # Steps of a quarter of an octave hide most of the noise.
+            found = {name: 2 ** (round(4 * math.log2(rate)) / 4) for name, rate in _measured().items()}
         if found["near"] < _USUAL["near"] / 10:
             # torch's threads had to wait for cores that others were using. That must not mislead every later search.
             return _usual(torch.get_num_threads())
@@ -80,6 +77,12 @@ def _calibrated(key: str) -> dict[str, float]:
 
 
 def _measured() -> dict[str, float]:
+    """The best of a few passes, as a shared machine has slow spells that outlast one rate's measurement."""
+    passes = [_one_pass() for _ in range(_PASSES)]
+    return {name: max(found[name] for found in passes) for name in passes[0]}
+
+
+def _one_pass() -> dict[str, float]:
     cores, found = torch.get_num_threads(), {}
     for name in ("float32", "float64", "bfloat16", "float16"):
         found[name] = _products(getattr(torch, name))
