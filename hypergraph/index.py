@@ -159,7 +159,7 @@ class Index:
 
 # Unlike a cache alone, `setdefault` gives two threads that make one atom the same object.
 _symbols: dict[str, Symbol] = {}
-_floors: dict[str, Floor] = {}
+_floors: dict[tuple[Index, Ix], Floor] = {}
 
 
 @cache
@@ -373,8 +373,8 @@ def _long_division(top: Ix, bottom: Ix) -> tuple[Ix, Ix]:
 
 @cache
 def _floor(top: Index, bottom: Ix, /) -> Floor:
-    made = Floor(top, bottom)
-    return _floors.setdefault(made.key, made)
+    # Not by its key: the loads of two kernels can have one name.
+    return _floors.setdefault((top, bottom), Floor(top, bottom))
 
 
 @lru_cache(1 << 16)

@@ -104,7 +104,7 @@ class Buffer:
             else:
                 groups.append([k])
         view = View(self, tuple(map(tuple, reversed(groups))))
-        position = [fixed[group[-1]] + moves.get(group[-1], 0) for group in view.groups]
+        position = view.carried([fixed[group[-1]] + moves.get(group[-1], 0) for group in view.groups])
         inside = [t.within(p, n) for p, n in zip(position, view.shape, strict=True) if t.is_static(p)]
         return view, position, t.every([*inside, t.equal(rest, self.address(fixed))])
 
@@ -131,6 +131,15 @@ class View:
         """Where an entry of the buffer lies in the view."""
         strides = self.buffer.strides
         return [sum((entry[k] * (strides[k] // strides[group[-1]]) for k in group), 0) for group in self.groups]
+
+    def carried(self, position: Sequence[Ix]) -> list[Ix]:
+        """The entry that memory has at a position: a loaded index that runs past its row goes on in the next."""
+        position, strides = list(position), [self.buffer.strides[group[-1]] for group in self.groups]
+        for k in reversed(range(1, len(position))):
+            n = self.shape[k]
+            if not t.is_static(position[k]) and strides[k - 1] == n * strides[k]:
+                position[k - 1], position[k] = position[k - 1] + position[k] // n, position[k] % n
+        return position
 
 
 @dataclass(frozen=True, eq=False)

@@ -174,3 +174,28 @@ def test_the_invariant_is_used_only_where_it_holds(first, rate, status):
     assert verdict.status == status, verdict
     notes = rewrite.capture(streamed, (X,)).assumptions
     assert any("unrolled" in line for line in notes) == (status == "different")
+
+
+@triton.jit
+def bins_kernel(ids, src, dst, SHIFT: tl.constexpr):
+    row = tl.program_id(0)
+    at = row * 4 + tl.arange(0, 4)
+    tl.atomic_add(dst + row * 7 + tl.load(ids + at) + SHIFT, tl.load(src + at))
+
+
+def bins(shift):
+    def summed(ids, x):
+        out = x.new_zeros(3, 7)
+        bins_kernel[(3,)](ids, x, out, shift)
+        return out
+
+    return summed
+
+
+def test_a_loaded_index_that_runs_past_its_row_lands_in_the_next():
+    """The second launch also has the names of the first, in an address that is divided."""
+    args = torch.arange(12).view(3, 4) % 5, torch.randn(3, 4)
+    assert rewrite.prove(lambda ids, x: x.new_zeros(3, 7).scatter_add(1, ids, x), bins(0), args)
+    for _ in range(2):
+        dropped = rewrite.prove(lambda ids, x: x.new_zeros(3, 8).scatter_add(1, ids + 1, x)[:, :7], bins(1), args)
+        assert dropped.status == "different"
