@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hypergraph.index import Floor, Ix, atoms_of, axis, exact_quotient, linear_in, symbols_of
+from hypergraph.index import Floor, Ix, atoms_of, axis, exact_quotient, linear_in, symbols_of, terms_of
 from hypergraph.ops import Op, Position
 from hypergraph.wire import Array, Wire
 
@@ -24,7 +24,7 @@ def apply(op: Op, operands: Sequence[Array], batch_rank: int) -> Array:
         extent = operands[0].shape[k]
         if k >= batch_rank and extent == 1:
             operands = [x.select(k, 0) for x in operands]
-        elif parts := _factors([x for x in operands if not _is_mask(x)], k):
+        elif parts := _factors(_deciding(operands, k), k):
             operands = [_split(x, k, *parts) for x in operands]
             batch_rank += k < batch_rank
             k = 0
@@ -55,9 +55,19 @@ def finest(x: Array) -> Array:
     return x
 
 
-def _is_mask(x: Array) -> bool:
-    """A mask of blocks is no reason to split an axis: tiles can follow it along the whole axis."""
-    return isinstance(x.wire.op, Position) and x.dtype == "bool"
+def _deciding(operands: Sequence[Array], number: int) -> list[Array]:
+    """The operands whose divisions may split an axis. A mask of blocks does not: tiles follow it along the whole."""
+    stored = [x for x in operands if x.dtype != "bool" or not isinstance(x.wire.op, Position)]
+    others = [x for x in stored if not _has_blocks(x)]
+    return others if len(others) < len(stored) and any(x.uses(number) for x in others) else stored
+
+
+def _has_blocks(x: Array) -> bool:
+    """Whether a mask repeats each entry of its last two axes over a block."""
+    if x.dtype != "bool" or len(x.index) < 2:
+        return False
+    atoms = [[a for monomial, _ in terms_of(part) for a in monomial] for part in x.index[-2:]]
+    return all(len(part) == 1 and isinstance(part[0], Floor) for part in atoms)
 
 
 def _factors(operands: Sequence[Array], number: int) -> tuple[Ix, Ix] | None:

@@ -1,4 +1,4 @@
-"""Two facts that the normal form cannot derive, and that the checker therefore trusts, in the proofs of forms only.
+"""Three facts that the normal form cannot derive, and that the checker therefore trusts, in the proofs of forms only.
 
 Each is a function from the left side of a step to its right side. The checker calls it again, and compares.
 """
@@ -17,15 +17,17 @@ from hypergraph.dtypes import LOWEST
 from hypergraph.index import nonnegative, product
 from hypergraph.passes.axes import inlined, keep, used
 from hypergraph.wire import Array, Wire, walk
+from rules.block_masks import with_tables
 from rules.normal.normaliser import Normaliser
 from rules.normal.terms import ONE, TooHard
 from rules.proof import Lemma
 from rules.signs import SignAnalysis
 
-GROUPS, UNDERFLOW = "groups", "underflow"
+GROUPS, UNDERFLOW, BLOCKS = "groups", "underflow", "blocks"
 STATEMENTS = {
     GROUPS: "the k largest entries lie in the k groups with the largest maxima",
     UNDERFLOW: "a weight that a test at run time shows to underflow to zero is left out",
+    BLOCKS: "a mask of positions agrees with its tables of blocks, which were worked out entry by entry",
 }
 _FILL = -8192
 """A number that is no greater than this is a mask's fill. Every float datatype holds it exactly."""
@@ -38,6 +40,8 @@ def holds(step: Lemma) -> bool:
             right = top_by_groups(step.left, size)
         case (name, _) if name == UNDERFLOW:
             right = without_underflow(step.left, step.cuts)
+        case (name, _) if name == BLOCKS:
+            right = with_tables(step.left)
         case _:
             right = None
     return right is not None and b.materialise(right) is step.right

@@ -112,6 +112,9 @@ def spell(x: Ix, names: Mapping[Symbol, str], truncating: bool = False) -> str:
         if isinstance(a, Floor):
             top, bottom = (grouped(spell(part, names, truncating)) for part in (a.top, a.bottom))
             if truncating and not nonnegative(a.top):
+                if isinstance(a.bottom, int) and -(1 << 20) < a.least < 0:
+                    lift = -int(a.least)
+                    return f"({grouped(spell(a.top + lift * a.bottom, names, truncating))} // {bottom} - {lift})"
                 top = f"({top} - ({top} % {bottom} + {bottom}) % {bottom})"
             return f"({top} // {bottom})"
         assert isinstance(a, Symbol)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,8 +44,13 @@ class SearchLog:
     blocked: dict[Wire, None] = field(default_factory=dict)
     untiled: dict[Wire, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
-    for_gradients: dict[Wire, Array] = field(default_factory=dict)
-    """For a kernel's scan, the same values from loops over larger tiles, which suit torch's backward pass."""
+    for_gradients: dict[Wire, Callable[[], dict[Wire, Array]]] = field(default_factory=dict)
+    """For a kernel's scan, what derives the same values from loops over larger tiles, for torch's backward pass."""
+
+    def keep_kernels(self, candidates: Iterable[Candidate]) -> None:
+        """Forget the kernels that are like none in these, so that nothing is derived for them."""
+        kinds = set(map(_outline, filter(is_loop, walk(w for c in candidates for w in c.roots))))
+        self.for_gradients = {scan: derive for scan, derive in self.for_gradients.items() if _outline(scan) in kinds}
 
     def include(self, other: SearchLog) -> None:
         self.stops |= other.stops
@@ -225,7 +231,8 @@ class Explorer:
                     # A user who names a backend gets our own tiles in both passes, as with Triton.
                     may_call = costs.native and not self.kernels
                     library = self._library_call(search, region.root, outcome.wire) if may_call else {}
-                    self.log.for_gradients |= library or planner.for_gradients(outcome)
+                    derive = library.copy if library else functools.partial(planner.for_gradients, outcome)
+                    self.log.for_gradients |= dict.fromkeys(as_scan(outcome.wire, region.root), derive)
                 tiled[region] = must and not _is_ruinous(outcome.wire, planner)
         classes = search.engine.classes()
         covered = {classes[w] for region in tiled for w in region.wires}
@@ -263,6 +270,11 @@ class Explorer:
         if not is_closed or not any(w.op.label == "attention" for w in made):
             return {}
         return {} if refusal_of(search.explain([(root, call)]), [(root, call)]) else as_scan(kernel, call)
+
+
+def _outline(scan: Wire) -> tuple[ops.Op, ...]:
+    """The operators of a nest of loops, whatever arrays it is given."""
+    return tuple(w.op for w in walk([scan], lambda w: w is not scan and not w.in_loop) if w is scan or w.in_loop)
 
 
 def _largest(region: Region, costs: CostModel) -> list[Wire]:

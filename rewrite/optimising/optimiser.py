@@ -37,7 +37,7 @@ from rewrite.optimising.cost import Cost, CostModel, is_loop, schedule
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
-from rewrite.optimising.sparsity import has_data
+from rewrite.optimising.sparsity import is_known
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
 from rewrite.proving.search import rulebook
@@ -158,7 +158,7 @@ class Optimiser:
     def is_guess(self, graph: Hypergraph) -> bool:
         """Whether the gain that is predicted for a graph rests on a price that may be far off."""
         guards = filter(None, map(unguarded, filter(is_loop, graph.wires)))
-        skips_by_data = any(has_data(needed.wire) for needed, _ in guards)
+        skips_by_data = not all(is_known(needed.wire) for needed, _ in guards)
         return skips_by_data or (self._calls is not None and self._calls.is_guess(graph))
 
     @cached_property
@@ -209,9 +209,10 @@ class Optimiser:
             budget.nodes = recomputing.NODES if self.gradients else budget.nodes
             attempt = dataclasses.replace(explorer.anew(), budget=budget, refused=refused, progress=self.progress)
             with self.deadline.share(_EXTRACTION_SHARE).enforced():
-                candidates = tuple(dict.fromkeys(self._explore(attempt)))
-            log = attempt.log
-            result = SearchResult(candidates, log.lines(), tuple(log.for_gradients.items()), budget.deadline.passed)
+                candidates, log = tuple(dict.fromkeys(self._explore(attempt))), attempt.log
+                log.keep_kernels(candidates)
+                loops = tuple(pair for derive in log.for_gradients.values() for pair in derive().items())
+            result = SearchResult(candidates, log.lines(), loops, budget.deadline.passed)
             self.progress("checking the proof")
             found = self._priced(result) or found
             if certifier.refused == refused or self.deadline.passed:

@@ -27,6 +27,12 @@ def has_data(wire: Wire) -> bool:
     return any(not w.operands and not isinstance(w.op, ops.Constant | ops.Position) for w in walk([wire]))
 
 
+def is_known(wire: Wire) -> bool:
+    """Whether a wire can be worked out before the call, from positions, constants and tables."""
+    leaves = (w.op for w in walk([wire]) if not w.operands and not isinstance(w.op, ops.Constant | ops.Position))
+    return all(isinstance(op, ops.Table) and op.data is not None for op in leaves)
+
+
 def expected_positions(needed: Array, loop: ops.Scan, value: Callable[[Ix], int]) -> tuple[list[int], int]:
     """The needed positions, and how many the loop's range has. `value` gives the sizes and the steps of outer loops."""
     sizes = {s: value(s.ix) for s in needed.free | free_in(loop.lows + loop.highs)}
@@ -43,7 +49,7 @@ def expected_positions(needed: Array, loop: ops.Scan, value: Callable[[Ix], int]
     counts = [float(extent)]
 
     def by_position(x: Array, neutral: bool) -> Values:
-        if not has_data(x.wire):
+        if is_known(x.wire):
             return evaluator.read(x)
         if not used(x):  # A test for a whole tile, which is expected to change nothing.
             return np.full(extent, neutral)

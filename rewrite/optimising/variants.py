@@ -19,6 +19,7 @@ from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer
 from rules import theorems
+from rules.block_masks import with_tables
 from rules.declare import lemma
 from rules.proof import Lemma, Step
 
@@ -113,6 +114,12 @@ def _without_fills(wire: Wire, costs: CostModel) -> Lemma | None:
     return Lemma("floats: masked weights underflow", wire, b.materialise(right), theorem=(theorems.UNDERFLOW, 0))
 
 
+def _by_blocks(wire: Wire, costs: CostModel) -> Lemma | None:
+    if (right := with_tables(wire)) is None:
+        return None
+    return Lemma("bifunctoriality: a mask by blocks", wire, b.materialise(right), theorem=(theorems.BLOCKS, 0))
+
+
 def _by_groups(wire: Wire, costs: CostModel) -> Lemma | None:
     """The maxima of groups can be streamed, which leaves a top-k of a few groups. Their entries are computed again."""
     if not isinstance(wire.op, ops.TopK) or not isinstance(extent := wire.targets[0], int):
@@ -128,5 +135,5 @@ def _by_groups(wire: Wire, costs: CostModel) -> Lemma | None:
     return Lemma("associativity: top-k by groups", wire, b.materialise(right), theorem=(theorems.GROUPS, size))
 
 
-_VARIANTS: Sequence[Sequence[Rewrite]] = [(_by_offset, _spelled_out, _without_fills), (_by_groups,)]
+_VARIANTS: Sequence[Sequence[Rewrite]] = [(_by_offset, _spelled_out, _without_fills, _by_blocks), (_by_groups,)]
 """The rewrites that make each variant, in order."""

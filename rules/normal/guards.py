@@ -176,19 +176,28 @@ def _witnessed(guard: Guard) -> list[Datum]:
         if (claim := _claim(unknown)) is not None:
             rest = [x for x in guard if unknown not in atoms_of(x)]
             inside = {x for _, index in reads_of(rest) for x in index if symbols_of(x) <= free_symbols(rest)}
-            candidates = sorted(inside, key=key_of)
+            candidates, met = sorted(inside, key=key_of), set(data_of(rest))
+            # An inequality on data rules out most candidates at a glance, and another "exists" takes longest.
+            needs = sorted(claim.guard, key=lambda x: (_has_claim(x), not data_of([x]), key_of(x)))
             for point in itertools.islice(itertools.product(candidates, repeat=len(claim.bound)), 64):
                 values = dict(zip(claim.bound, point, strict=True))
                 with contextlib.suppress(Captured):
-                    if all(_follows(substitute(x, values), rest) for x in claim.guard):
+                    if all(_follows(substitute(x, values), rest, met) for x in needs):
                         found.append(unknown)
                         break
     return found
 
 
-def _follows(x: Ix, given: Sequence[Ix]) -> bool:
-    """Whether `x >= 0`, where `x` may itself hold an "exists" that needs an instance."""
-    return implies(frozenset(given), x) if any(map(_claim, data_of([x]))) else nonnegative(x, given)
+def _follows(x: Ix, given: Sequence[Ix], met: set[Datum]) -> bool:
+    """Whether `x >= 0`, where `x` may itself hold an "exists" that needs an instance. `met` is the data of `given`."""
+    if _has_claim(x):
+        return implies(frozenset(given), x)
+    data = data_of([x])
+    return nonnegative(x, () if data and met.isdisjoint(data) else given)
+
+
+def _has_claim(x: Ix) -> bool:
+    return any(map(_claim, data_of([x])))
 
 
 def _claim(unknown: Datum) -> Term | None:

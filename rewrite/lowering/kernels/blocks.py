@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from hypergraph.build import POSITION, value_of
-from hypergraph.index import Ix, Shape, Symbol, axis, interval, substitute, symbols_of
+from hypergraph.index import Atom, Floor, Ix, Shape, Symbol, axis, interval, product, substitute, symbols_of, terms_of
 from hypergraph.passes.axes import axes_of, keep
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.kernels import tiles
@@ -71,6 +71,8 @@ class Blocks:
         self.buffers: dict[Wire, Buffer] = {}
         self.known: dict[Symbol, Ix] = {}
         """The lengths of steps that are all full, and the counters of loops with one step."""
+        self.turns: dict[Symbol, Ix] = {}
+        """Each counter, and each length that is known, in terms of numbers of steps."""
         self.compares = False
         """Whether the kernel compares floats, so that it has to round them as torch does."""
         self._levels: dict[Tile, int] = {}
@@ -87,7 +89,15 @@ class Blocks:
         return f"{stem(hint)}_{next(self._numbers)}"
 
     def simplified(self, x: Ix) -> Ix:
-        return substitute(x, self.known)
+        terms = terms_of(substitute(x, self.known))
+        return sum((c * product(map(self._aligned, monomial)) for monomial, c in terms), 0)
+
+    def _aligned(self, atom: Atom) -> Ix:
+        """A quotient such as `(start + i) // 64` is the same all through a tile that starts at a multiple of 64."""
+        if not isinstance(atom, Floor) or self.turns.keys().isdisjoint(atom.symbols):
+            return atom.ix
+        varying = symbols_of(substitute(atom.ix, self.turns))
+        return substitute(atom.ix, {s: 0 for s in atom.symbols - varying if s.kind == "axis"})
 
     def point(self, shape: Iterable[Ix]) -> Shape:
         """A new axis for each extent, or zero where that is one."""
@@ -154,12 +164,12 @@ class Blocks:
     def _immediate(self, x: Array, point: Shape) -> Expression:
         if (value := value_of(x)) is not None:
             return tiles.Literal(working(x.dtype), value)
-        here = {axis(k, n): p for k, (n, p) in enumerate(zip(x.shape, point, strict=True))} | self.known
+        here = {axis(k, n): p for k, (n, p) in enumerate(zip(x.shape, point, strict=True))}
         if x.wire is POSITION:
-            return tiles.Position("int64", substitute(x.index[0], here))
+            return tiles.Position("int64", self.simplified(substitute(x.index[0], here)))
         predicate = Predicate.of(x)
         assert predicate is not None
-        predicate = predicate.mapped(lambda test: substitute(test, here))
+        predicate = predicate.mapped(lambda test: self.simplified(substitute(test, here)))
         for truth, claim in ((1, predicate), (0, ~predicate)):
             if all(interval(test)[0] >= 0 for test in claim.tests):
                 return tiles.Literal("bool", Fraction(truth))

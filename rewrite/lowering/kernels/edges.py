@@ -80,6 +80,8 @@ def _fold(function: str, operands: Sequence[Expression]) -> Expression:
 
 
 def _reduce(function: str, x: Expression, axes: Axes) -> Expression:
+    if function not in ("add", "mul"):  # A maximum of equal values is that value.
+        axes = tuple(a for a in axes if a in x.symbols or interval(tiles.extent(a))[0] < 1)
     return Reduction(x.dtype, function, axes, operands=(x,)) if axes else x
 
 

@@ -37,8 +37,6 @@ def _scan(wire: Wire) -> ops.Scan:
 
 class _Nest(Blocks):
     def program(self, wire: Wire) -> TileProgram:
-        self.turns: dict[Symbol, Ix] = {}
-        """Each counter, and each length that is known, in terms of numbers of steps."""
         self.checked: set[Wire] = set()
         inside = list(walk([wire], lambda w: w is not wire and not w.in_loop))
         self.names = {s: self.name(s.name) for s in sorted({s for w in inside for s in w.free if s.kind == "size"})}

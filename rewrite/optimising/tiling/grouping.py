@@ -17,6 +17,7 @@ from rewrite.optimising.cost import CostModel
 from rewrite.optimising.sparsity import has_data
 from rewrite.optimising.tiling.pulling import PROBE, Derivation, probe
 from rewrite.optimising.tiling.shifts import Dependence, separate
+from rules.block_masks import is_intricate
 from rules.signs import FINITE, SignAnalysis
 
 WIDEST = 256
@@ -152,9 +153,11 @@ class Passes:
         soft = downstream(cone, group.axes)
         for w in cone:
             inputs = w.inputs[1:] if _penalises(w) else w.inputs
-            masked = b.HOLDS in inputs or _zeroes(w) or not soft.isdisjoint(inputs)
+            is_tabulated = any(isinstance(v.op, ops.Table) and v.dtype == "bool" for v in inputs)
+            masked = b.HOLDS in inputs or is_tabulated or _zeroes(w) or not soft.isdisjoint(inputs)
             # A comparison of floats, or a test of data for a whole row, is a mask whatever went into it.
             closed = w.dtype == "bool" and (w.inputs[0].dtype in LOWEST or (w in group.across and has_data(w)))
+            closed |= is_intricate(w)  # Its table of blocks says where it is empty.
             closed |= isinstance(w.op, ops.Defined)  # It is computed whole, so its zeros save little.
             # However its index was worked out, an entry of a table is just a number.
             closed |= isinstance(w.op, ops.Gather) and w.inputs[0] not in soft

@@ -12,6 +12,7 @@ from hypergraph.passes.axes import inlined, keep, used
 from hypergraph.wire import Array, Wire, walk
 from rewrite.optimising.sparsity import has_data
 from rewrite.optimising.tiling.occupancy import weakest
+from rules.block_masks import is_intricate
 from rules.normal.normaliser import Normaliser
 from rules.normal.terms import TooHard, data_of
 from rules.signs import SignAnalysis
@@ -83,6 +84,8 @@ def _somewhere(mask: Array, k: int, cuts: frozenset[Wire], negated: bool = False
     name, wanted = mask.wire.op.label, b.pointwise("not", mask) if negated else mask
     if b.value_of(wanted) is not None:
         return keep(wanted, [k])
+    if is_intricate(mask.wire):
+        return b.constant(1, "bool", mask.shape[k : k + 1])
     if not has_data(mask.wire) and cuts.isdisjoint(walk([mask.wire])):
         return _by_position(wanted, k)
     if name in ("not", "copy") and mask.wire not in cuts:

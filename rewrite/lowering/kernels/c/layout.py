@@ -19,6 +19,8 @@ from rewrite.lowering.kernels.tiles import Assign, Expression, Loop, Read, Tile,
 PADDING = 16
 """A tile's lane axis is padded to a multiple of this, which is whole vectors on every machine."""
 _LANE_BY_LANE = 24
+_DIVISION = 10
+_SMALL_INDEX = 1 << 28
 _ACROSS_LANES = 16
 """The cost of reducing the lanes of a vector to one."""
 _POINTS = 7
@@ -45,6 +47,15 @@ def slope(x: Ix, lane: Symbol | None) -> Slope | None:
         return None
     assert steps[0] is not None
     return Slope(steps[0][0], floors)
+
+
+@lru_cache(1 << 12)
+def fits_a_lane(x: Ix) -> bool:
+    """Whether 32 bits hold every partial result of an index, so that all lanes can work it out at once."""
+    floors = [a for a in atoms_of(x) if isinstance(a, Floor)]
+    sizes = (abs(c) * math.prod(max(-a.least, a.most, 1) for a in monomial) for monomial, c in terms_of(x))
+    is_small = sum(sizes) < _SMALL_INDEX
+    return is_small and all(isinstance(a.bottom, int) and fits_a_lane(a.top + a.bottom) for a in floors)
 
 
 def gather_slope(read: tiles.Gather, lane: Symbol | None) -> Slope | None:
@@ -232,8 +243,14 @@ def _node_cost(x: Expression, lane: Symbol | None, chosen: Mapping[Tile, Symbol 
         return _access_cost(x, lane, chosen)
     if isinstance(x, tiles.Call):
         return functions.spelling(x).cost
-    found = (slope(index, lane) for index in x.indices())
-    return sum(2 if line is not None and not line.floors else 2 * _LANE_BY_LANE for line in found)
+    return sum(_index_cost(index, lane) for index in x.indices())
+
+
+def _index_cost(x: Ix, lane: Symbol | None) -> float:
+    if (line := slope(x, lane)) is not None and not line.floors:
+        return 2
+    divisions = sum(isinstance(a, Floor) and lane in a.symbols for a in atoms_of(x))
+    return 2 + _DIVISION * divisions if fits_a_lane(x) else 2 * _LANE_BY_LANE
 
 
 def _access_cost(read: Read, lane: Symbol | None, chosen: Mapping[Tile, Symbol | None]) -> float:

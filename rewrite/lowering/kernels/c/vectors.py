@@ -14,7 +14,7 @@ from rewrite.lowering.code import grouped, spell
 from rewrite.lowering.kernels import tiles
 from rewrite.lowering.kernels.c import functions
 from rewrite.lowering.kernels.c.functions import kind, storage
-from rewrite.lowering.kernels.c.layout import PADDING, Layout, Slope, gather_slope, slope
+from rewrite.lowering.kernels.c.layout import PADDING, Layout, Slope, fits_a_lane, gather_slope, slope
 from rewrite.lowering.kernels.tiles import Expression, Obstacle, Read, Tile, TileProgram
 
 _SMALL_STEP = 1 << 20
@@ -125,13 +125,22 @@ class Vectors:
         is_small = line is not None and not line.floors and isinstance(line.step, int) and abs(line.step) < _SMALL_STEP
         return line.step if is_small else None  # type: ignore[return-value, union-attr]
 
+    def _in_all_lanes(self, x: Ix) -> str:
+        """An index that `fits_a_lane`, as a vector."""
+        names = {s: f"(flag){self.memory.program.name(s)}" for s in symbols_of(x)}
+        return self.memory.text(x, {s: f"{name} + lane_numbers()" if s is self.lane else name for s, name in names.items()})
+
     def _not_negative(self, x: Ix) -> str:
         if (step := self._small_step(x)) is None:
+            if fits_a_lane(x):
+                return f"{self._in_all_lanes(x)} >= 0"
             return self._lane_by_lane("flags", f"-({self._at(x, 'l')} >= 0)")
         return f"not_negative({self.memory.text(x)}, {step})" if step else f"all_flags({self.memory.text(x)} >= 0)"
 
     def _positions(self, x: Ix) -> str:
         if (step := self._small_step(x)) is None:
+            if fits_a_lane(x):
+                return f"CONVERT({self._in_all_lanes(x)}, integers)"
             return self._lane_by_lane("integers", self._at(x, "l"))
         first = f"all_integers({self.memory.text(x)})"
         return f"{first} + CONVERT(lane_numbers() * {step}, integers)" if step else first
