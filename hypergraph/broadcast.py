@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
-from hypergraph.index import Floor, Ix, atoms_of, axis, exact_quotient, linear_in, symbols_of, terms_of
+from hypergraph.index import Floor, Ix, Shape, atoms_of, axis, exact_quotient, linear_in, symbols_of, terms_of
 from hypergraph.ops import Op, Position
 from hypergraph.wire import Array, Wire
 
@@ -19,19 +20,21 @@ def apply(op: Op, operands: Sequence[Array], batch_rank: int) -> Array:
     if any(x.shape[:batch_rank] != batch or 0 in x.shape for x in operands):
         return Wire(op, operands, batch_rank).array
     reduces = op.reduces and all(x.shape == operands[0].shape for x in operands)
+    divides = any(_divides(x.index) for x in operands)
     k = 0
     while k < (operands[0].rank if reduces else batch_rank):
         extent = operands[0].shape[k]
         if k >= batch_rank and extent == 1:
             operands = [x.select(k, 0) for x in operands]
-        elif parts := _factors(_deciding(operands, k), k):
+        elif divides and (parts := _factors(_deciding(operands, k), k)):
             operands = [_split(x, k, *parts) for x in operands]
             batch_rank += k < batch_rank
             k = 0
         else:
             k += 1
     fine = operands[0].shape[:batch_rank]
-    unused = [k for k in range(batch_rank) if not any(x.uses(k) for x in operands)]
+    read = {s for x in operands for part in x.index for s in symbols_of(part)}
+    unused = [k for k, n in enumerate(fine) if axis(k, n) not in read]
     for k in reversed(unused):
         operands = [x.select(k, 0) for x in operands]
     result = Wire(op, operands, batch_rank - len(unused)).array
@@ -53,6 +56,11 @@ def finest(x: Array) -> Array:
     while k < x.rank:
         x, k = (_split(x, k, *parts), 0) if (parts := _factors([x], k)) else (x, k + 1)
     return x
+
+
+@lru_cache(1 << 12)
+def _divides(index: Shape) -> bool:
+    return any(isinstance(a, Floor) for part in index for a in atoms_of(part))
 
 
 def _deciding(operands: Sequence[Array], number: int) -> list[Array]:

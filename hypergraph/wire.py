@@ -235,25 +235,7 @@ class Array:
 
     def reshape(self, shape: Sequence[Ix]) -> Array:
         shape = tuple(shape)
-        if product(shape) != product(self.shape):
-            raise AxisError(f"cannot reshape {list(self.shape)} to {list(shape)}")
-        if product(shape) == 0:
-            return self.reindex(shape, [0] * self.rank)
-        new = list(zip(positions(shape), shape, strict=True))
-        point: list[Ix] = []
-        group: list[Ix] = []
-        flat: Ix = 0
-        covered: Ix = 1
-        # Axes are matched in the smallest groups of equal size, which keeps the expressions short.
-        for extent in self.shape:
-            group.append(extent)
-            while new and exact_quotient(covered, product(group)) is None:
-                position, n = new.pop(0)
-                flat, covered = flat * n + position, covered * n
-            if covered == product(group):
-                point += unflatten(flat, group)
-                group, flat, covered = [], 0, 1
-        return self.reindex(shape, point + unflatten(flat, group))
+        return self.reindex(shape, _reshaping(self.shape, shape))
 
     def in_bounds(self) -> bool:
         """Whether every read certainly lies inside the wire."""
@@ -268,6 +250,30 @@ class Array:
 
     def __repr__(self) -> str:
         return f"{self.wire}{list(self.index)} as {list(self.shape)}"
+
+
+@lru_cache(1 << 12)
+def _reshaping(old: Shape, shape: Shape) -> Shape:
+    """Where each entry of `shape` lies in `old`."""
+    if product(shape) != product(old):
+        raise AxisError(f"cannot reshape {list(old)} to {list(shape)}")
+    if product(shape) == 0:
+        return (0,) * len(old)
+    new = list(zip(positions(shape), shape, strict=True))
+    point: list[Ix] = []
+    group: list[Ix] = []
+    flat: Ix = 0
+    covered: Ix = 1
+    # Axes are matched in the smallest groups of equal size, which keeps the expressions short.
+    for extent in old:
+        group.append(extent)
+        while new and exact_quotient(covered, product(group)) is None:
+            position, n = new.pop(0)
+            flat, covered = flat * n + position, covered * n
+        if covered == product(group):
+            point += unflatten(flat, group)
+            group, flat, covered = [], 0, 1
+    return (*point, *unflatten(flat, group))
 
 
 @lru_cache(1 << 15)

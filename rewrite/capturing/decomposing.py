@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,32 @@ def decompose(op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]
     if operator_name(op) in _SAME_GRADIENTS and private.python_decomposition(op):
         return _traced(private.python_decomposition(op), op, arguments, slots, sizes, {})
     return _traced(op.decompose, op, arguments, slots, sizes, {}) if private.is_composite(op) else None
+
+
+class Decompositions:
+    """Traces a call once for each layout of its arguments, as a loop makes the same call at every step."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._known: dict[Hashable, GraphModule | None] = {}
+
+    def of(self, op: OpOverload, arguments: Mapping[str, Any], slots: Sequence[Any]) -> GraphModule | None:
+        examples = [slot.example for slot in slots]
+        mode = private.fake_mode_of(examples)
+        if mode is None or not all(map(private.is_plain_fake, examples)):
+            return decompose(op, arguments, slots, self._sizes)
+        constants = repr(tree_map(lambda x: ... if hasattr(x, "example") else x, dict(arguments)))
+        key = op, constants, tuple((x.shape, x.stride(), x.dtype, x.device) for x in examples)
+        if key not in self._known:
+            self._known[key] = decompose(op, arguments, slots, self._sizes)
+        elif (module := self._known[key]) is not None:
+            # Which values are views of which is read from their examples, so those are made anew.
+            rerun = torch.fx.Interpreter(module, garbage_collect_values=False)
+            with mode, torch.no_grad():
+                rerun.run(*examples)
+            for node, value in rerun.env.items():
+                node.meta["val"] = value
+        return self._known[key]
 
 
 def _one_by_one(op: OpOverload, *args: Any, **kwargs: Any) -> list[Tensor] | None:

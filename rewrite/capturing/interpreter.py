@@ -28,7 +28,7 @@ from rewrite.capturing import private
 from rewrite.capturing.activations import returned_by
 from rewrite.capturing.casts import largest
 from rewrite.capturing.constants import Recipe, classified, constant_array, rounded
-from rewrite.capturing.decomposing import decompose, shares_memory, with_casts
+from rewrite.capturing.decomposing import Decompositions, shares_memory, with_casts
 from rewrite.capturing.gradients import is_source
 from rewrite.capturing.opaque import Scalar, opaque_edge
 from rewrite.capturing.operators.complex import Complex, joined, parts, translate_call
@@ -80,6 +80,7 @@ class Interpreter:
         self.tracks_unwritten = False
         """Whether the entries of a `torch.empty` are unknowns, as they are for a model that launches kernels."""
         self._empties = 0
+        self._decompositions = Decompositions(sizes)
         self.recorder = Recorder(self.read, self._frozen, self.effects, free_in(tuple(sizes.symbols.values())))
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
@@ -234,7 +235,7 @@ class Interpreter:
             if self._autocast:
                 return self._under_autocast(step)
             with contextlib.suppress(Unsupported), self._setting("_may_be_opaque", False):
-                return self._spelled_out(step, decompose(step.op, step.arguments, step.slots, self.sizes))
+                return self._spelled_out(step, self._decompositions.of(step.op, step.arguments, step.slots))
             del self.effects[done:]
             if recipe and not written and getattr(step.example, "layout", None) == torch.strided:
                 # No input enters it, so torch can compute it now.

@@ -51,15 +51,21 @@ def _attribute(name: str) -> Callable[[Any], Any]:
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-    from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map as tree_map
     from torch.utils._pytree import tree_map_only as tree_map_only
 else:
     OpOverload = _find("torch._ops:OpOverload")
     TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
-    tree_leaves = _find("torch.utils._pytree:tree_leaves")
     tree_map = _find("torch.utils._pytree:tree_map")
     tree_map_only = _find("torch.utils._pytree:tree_map_only")
+
+_tree_leaves = _find("torch.utils._pytree:tree_leaves")
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """As torch's, which takes a tenth of the time of capturing a loop to see that a tensor is a leaf."""
+    return [tree] if isinstance(tree, Tensor) else list(_tree_leaves(tree))
+
 
 # Operators
 

@@ -22,6 +22,8 @@ from rules.proof import Induction, Lemma, Proof, ProofError, Step
 
 _GAIN = 0.97
 """A rewrite counts as an improvement if what it adds costs at most this share of what it replaces."""
+_LARGE, _PATIENCE, _PROGRESS = 800, 2, 0.95
+"""Beyond so many terms, so many rounds have to bring the best cost down to this share."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,11 @@ class Search:
             self.add([a, b])
             self.engine.union(a, b)
 
-    def run(self, budget: Budget, nodes: int = 0) -> None:
-        """`nodes` raises the budget's limit on terms, for this e-graph."""
+    def run(self, budget: Budget, nodes: int = 0, best: Callable[[], float] | None = None) -> None:
+        """`nodes` raises the budget's limit on terms. A large e-graph stops once the cost that is `best` stays put."""
         nodes = max(nodes, budget.nodes)
         self.stop = "saturated"
+        costs: list[float] = []
         while batch := [match for match in self.engine.matches() if match not in self._seen]:
             self.rounds += 1
             self._seen.update(batch)
@@ -98,6 +101,11 @@ class Search:
                     self._apply(query, row, budget)
                 except AxisError as error:
                     self.faults[query.rule.law] = str(error)
+            if best is not None and len(self.engine.terms) > _LARGE:
+                costs.append(best())
+                if len(costs) > _PATIENCE and costs[-1] > _PROGRESS * costs[-1 - _PATIENCE]:
+                    self.stop = f"no gain in the last {_PATIENCE} rounds"
+                    return
 
     def explain(self, pairs: Sequence[tuple[Wire, Wire]]) -> list[Step]:
         """The logged steps that join each pair, in an order in which the checker can take them."""

@@ -25,6 +25,7 @@ from rewrite.lowering.kernels.edges import is_reproducible, rounds
 from rewrite.lowering.kernels.reading import is_permutation
 from rewrite.optimising.candidates import Candidate, instances
 from rewrite.optimising.cost import CostModel, OwnCall, is_view, schedule
+from rewrite.optimising.library import cpu_flops
 from rules.laws.folds import unrolled
 from rules.proof import Lemma, Step
 
@@ -98,6 +99,10 @@ class Chains:
             reshaped = {x.wire for w in inside for x in w.operands if x.wire in inside and not is_permutation(x)}
             earliest = frozenset([w for w in inside if w in reshaped][:1])
             splits = dict.fromkeys([frozenset[Wire](), earliest, frozenset(reshaped)])
+            # Reductions along different axes, as in Sinkhorn's iteration, leave one kernel nothing to share out.
+            reductions = [w for w in inside if w.targets and not isinstance(w.op, ops.Concat)]
+            if len({w.operands[0].index for w in reductions}) > 1:
+                splits[frozenset(reductions)] = None
             ways = [_chains(inside, {chain.root, *stored}, chain.members) for stored in splits]
             priced = (self._best(way, order, roots, calls, rounded) for way in ways)
             kernels |= max(priced, key=lambda pair: pair[0])[1]
@@ -184,7 +189,8 @@ class Chains:
         costs, edges = self.costs, [w for w in chain.members if not is_view(w)]
         if any(costs.count(w.shape) == 0 for w in (*edges, *chain.inputs)):
             return False
-        if len(edges) < 2 and not any(w.op.label in _BY_ROWS[:2] for w in edges):
+        is_slow_alone = costs.native and any(w.op.reduces and cpu_flops(w) for w in edges)
+        if len(edges) < 2 and not is_slow_alone and not any(w.op.label in _BY_ROWS[:2] for w in edges):
             return False
         return self.always or not costs.native or any(is_large(w, costs) for w in edges)
 

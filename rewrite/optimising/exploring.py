@@ -123,7 +123,12 @@ class Explorer:
             search.add(roots)
             self.progress("applying the laws")
             search.floor = 0 if thorough else max(costs.total(roots).seconds / 100, 8 * costs.target.launch_seconds)
-            search.run(self.budget, self.nodes)
+            prices = self.preferences(roots)
+
+            def best() -> float:
+                return prices.total(self._extracted(search, roots, prices.time))
+
+            search.run(self.budget, self.nodes, None if thorough or rules else best)
             yield search
 
     def _extracted(

@@ -23,14 +23,36 @@ _SLOW_ON_A_CPU = {
     **dict.fromkeys(("log", "log1p", "expm1", "elu", "erf", "sin", "cos"), 32),
     **dict.fromkeys(("where", "tanh", "gelu_tanh", "softplus", "pow", "topk", "logsumexp"), 55),
 }
+_EACH_RUN, _VECTORS_FROM = 320, 32
+"""What a reduction pays for each run of entries that lie together, and the length from which a maximum has vectors."""
 
 
-def cpu_flops(wire: Wire) -> int | None:
+def cpu_flops(wire: Wire) -> float | None:
     """The operations that torch could do in the time that its call takes for one entry, if that is very long."""
+    if wire.op.reduces and len(wire.operands) == 1 and wire.targets:
+        return _short_runs(wire)
     if isinstance(wire.op, ops.Cast) and wire.operands[0].dtype == "bool":
         return _ENTRY_BY_ENTRY
     flops = _SLOW_ON_A_CPU.get(wire.op.label) if isinstance(wire.op, ops.Map | ops.TopK | ops.Defined) else None
     return _ENTRY_BY_ENTRY + (flops or 0) if wire.is_pointwise and any(map(_skips_entries, wire.operands)) else flops
+
+
+def _short_runs(wire: Wire) -> float | None:
+    """For one entry of a reduction whose innermost loop is short, as that of a pool or a sum of coordinates is."""
+    (x,), run, joined = wire.operands, 1, set[int]()
+    reduced = used(x) - set(range(wire.batch_rank))
+    for part, whole in zip(reversed(x.index), reversed(x.wire.shape), strict=True):
+        along = [k for k in reduced if (line := linear_in(part, axis(k, x.shape[k]))) and line[0] == 1]
+        if whole != 1 and (not along or not isinstance(length := x.shape[along[0]], int)):
+            break
+        if whole != 1:
+            run, joined = run * length, joined | {along[0]}
+            if length != whole:
+                break
+    if not 1 < run < _VECTORS_FROM:
+        return None
+    each = _EACH_RUN / run if isinstance(wire.op, ops.Contract) else 55
+    return each if joined == reduced else each + _EACH_RUN / run
 
 
 def _skips_entries(x: Array) -> bool:

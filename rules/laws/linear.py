@@ -11,10 +11,12 @@ from hypergraph.definitions import define
 from hypergraph.index import Ix, axis, linear_in, positions, product
 from hypergraph.passes.axes import axes_of, keep, spread, summed, used
 from hypergraph.wire import Array, Wire
-from rules.declare import Match, Pattern, rule
+from rules.declare import Derived, Match, Pattern, lemma, rule
+from rules.proof import Lemma
 from rules.properties import Property as Is
 
 _OF_A_CONVOLUTION = (Pattern("convolution"),)
+_SHARING = "associativity: windows share their middle"
 
 
 class _Window(NamedTuple):
@@ -79,22 +81,60 @@ def mix_channels(m: Match) -> Iterator[Array]:
 
 
 @rule("algebra", Pattern("sum", _OF_A_CONVOLUTION, when=Is.FINITE), _pooled)
-def pool_first(m: Match) -> Iterator[Array]:
+def pool_first(m: Match) -> Iterator[Array | Derived]:
     """`Σ_w conv(x, k)[a·p + w] = conv(Σ_w x[· + w], k)[p]`, with `a` times the stride: a pool or a mean goes first."""
     if not (windows := _windows(m)):
         return
     wire, options = m.read.wire, _options(m.read.wire)
     x, kernel = wire.operands
+    # The checker takes the sums that share their middles one axis at a time.
+    quick, steps = x, []
     for k, window in enumerate(windows):
         number = wire.batch_rank + 1 + k
         stride, padding, dilation = (options[name][k] for name in ("stride", "padding", "dilation"))
-        x = b.pad(x, number, padding, padding)
         extent = (window.outputs - 1) * stride * window.step + dilation * (kernel.shape[number + 1] - 1) + 1
-        shape = (*x.shape[:number], extent, *x.shape[number + 1 :], window.width)
-        *at, offset = positions(shape)
-        at[number] += stride * (window.start + offset)
-        x = b.contract([x.reindex(shape, at)], 1)
-    yield _strided(m, windows, x, kernel, {**options, "padding": (0,) * len(windows)})
+        x, plain = (_window_sums(y, number, window, stride, padding, extent) for y in (x, quick))
+        shared = _overlapping(quick, number, window.start - padding, window.width, extent) if stride == 1 else None
+        if shared is not None and plain.is_whole:
+            steps.append(Lemma(_SHARING, plain.wire, b.materialise(shared), frozenset([quick.wire])))
+            plain = b.materialise(shared).array
+        quick = plain
+    unpadded = {**options, "padding": (0,) * len(windows)}
+    slow, fast = (_strided(m, windows, y, kernel, unpadded) for y in (x, quick))
+    pooling = lemma("algebra: pool first", m.root, b.materialise(slow))
+    yield Derived(b.materialise(fast), (pooling, *steps)) if steps else slow
+
+
+def _window_sums(x: Array, number: int, window: _Window, stride: int, padding: int, count: Ix) -> Array:
+    x = b.pad(x, number, padding, padding)
+    shape = (*x.shape[:number], count, *x.shape[number + 1 :], window.width)
+    *at, offset = positions(shape)
+    at[number] += stride * (window.start + offset)
+    return b.contract([x.reindex(shape, at)], 1)
+
+
+def _overlapping(x: Array, number: int, start: int, width: int, count: Ix) -> Array | None:
+    """The sums of a few long windows, each one further along an axis that is zero beyond its ends.
+
+    They share all but their first and last entries, so `x` is read once and never padded whole.
+    """
+    length = x.shape[number]
+    if not isinstance(count, int) or not isinstance(length, int) or not 1 < count <= width // 4:
+        return None
+    x, fringe = x.move(number, -1), count - 1
+    if start + fringe < 0 or start + width > length:
+        return None
+    shape = (*x.shape[:-1], count, fringe)
+    *_, window, entry = positions(shape)
+
+    def edge(first: int, inside: Ix) -> Array:
+        low, high = max(first, 0), min(first + fringe, length)
+        part = b.pad(x.narrow(-1, low, high - low), -1, low - first, first + fringe - high)
+        return b.where(b.holds(shape, inside), part.insert(-2, count), 0)
+
+    ends = b.add(edge(start, entry - window), edge(start + width, window - 1 - entry))
+    shared = b.contract([x.narrow(-1, start + fringe, width - fringe)], 1)
+    return b.add(shared.insert(-1), b.contract([ends], 1)).move(-1, number)
 
 
 @rule("algebra", Pattern("sum", _OF_A_CONVOLUTION, when=Is.FINITE), _pooled)

@@ -156,6 +156,7 @@ def require(condition: object) -> None:
         raise Unsupported
 
 
+@functools.lru_cache(1 << 12)
 def operator_name(target: Any) -> str:
     return str(private.operator_name(target) if isinstance(target, OpOverload) else getattr(target, "__name__", target))
 
