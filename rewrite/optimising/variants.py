@@ -19,13 +19,16 @@ from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer
 from rules import theorems
-from rules.block_masks import with_tables
+from rules.block_masks import is_intricate, with_tables
 from rules.declare import lemma
+from rules.normal.terms import work_limit
 from rules.proof import Lemma, Step
 
 Rewrite = Callable[[Wire, CostModel], Lemma | None]
 _LONG = 256
 """Nothing is gained by skipping or grouping along a shorter axis."""
+_QUICK = 5000
+"""The steps of the normal form that showing that no row of a mask is empty may take."""
 _WORTH = 0.9
 """A variant must be predicted to take at most this share of the time."""
 
@@ -84,21 +87,22 @@ def _spelled_out(wire: Wire, costs: CostModel) -> Lemma | None:
         return None
     scores = b.mul(b.matmul(q, k.move(-1, -2)), params["scale"])
     scores = b.cast(scores, "float64" if q.dtype == "float64" else "float32")
+    cuts = {w for w in wire.inputs if w.dtype != "bool"}
     if mask.dtype == "bool":
         blind = b.pointwise("not", b.reduce("max", mask, [-1], keep=True))
-        blind = b.constant(0, "bool", blind.shape) if theorems.is_never_empty(mask) else blind
+        with work_limit(_QUICK):
+            is_never_empty = theorems.is_never_empty(mask)
+        if is_never_empty:
+            blind = b.constant(0, "bool", blind.shape)
+        else:
+            cuts.update(filter(is_intricate, walk([mask.wire])))
         scores = b.where(b.pointwise("or", mask, blind), scores, -math.inf)
     else:
         blind = b.pointwise("eq", b.reduce("max", mask, [-1], keep=True), -math.inf)
         blind = blind if _may_be_infinite(mask) else b.constant(0, "bool", blind.shape)
         scores = b.add(scores, b.cast(b.where(blind, 0, mask), scores.dtype))
     result = b.where(blind, 0, b.matmul(b.cast(along("softmax", scores, -1), v.dtype), v))
-    return Lemma(
-        "definition: attention under a mask",
-        wire,
-        b.materialise(result),
-        frozenset(w for w in wire.inputs if w.dtype != "bool"),
-    )
+    return Lemma("definition: attention under a mask", wire, b.materialise(result), frozenset(cuts))
 
 
 def _may_be_infinite(mask: Array) -> bool:

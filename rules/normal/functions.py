@@ -9,12 +9,12 @@ from functools import lru_cache
 from typing import Any
 
 from hypergraph.exact import Exact, Irrational
-from hypergraph.index import Shape, Symbol, interval, nonnegative
+from hypergraph.index import Shape, Symbol, interval, key_of, nonnegative
 from hypergraph.ops import POINTWISE
 from hypergraph.signs import signs_between
 from rules.normal import algebra as al
 from rules.normal import binding
-from rules.normal.guards import implies
+from rules.normal.guards import implies, negate
 from rules.normal.terms import (
     ALWAYS,
     INF,
@@ -29,6 +29,7 @@ from rules.normal.terms import (
     Powers,
     Term,
     TooHard,
+    data_of,
     datum,
     factor,
     number,
@@ -136,8 +137,17 @@ def exists(p: Poly) -> Poly:
     """One where the guard of some term holds for some values of its bound variables, and zero elsewhere."""
     nowhere = ONE
     for t, _ in p.terms:
-        nowhere = al.settle(al.mul(nowhere, _nowhere(t.guard, t.bound)))
+        nowhere = al.settle(al.mul(nowhere, _nowhere(_widened(t, p), t.bound)))
     return al.complement(nowhere)
+
+
+def _widened(t: Term, union: Poly) -> Guard:
+    """A guard without the tests of data that only keep it apart from another: `a or (b and not a)` is `a or b`."""
+    guard, others = t.guard, [u.guard for u, _ in union.terms if u is not t and u.bound == t.bound]
+    for x in sorted(guard, key=key_of) if t.bound else ():
+        if data_of([x]) and any(negate(x) in other and other - {negate(x)} <= guard - {x} for other in others):
+            guard = guard - {x}
+    return guard
 
 
 @lru_cache(1 << 14)

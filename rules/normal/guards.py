@@ -180,12 +180,16 @@ def _witnessed(guard: Guard) -> list[Datum]:
             # An inequality on data rules out most candidates at a glance, and another "exists" takes longest.
             needs = sorted(claim.guard, key=lambda x: (_has_claim(x), not data_of([x]), key_of(x)))
             for point in itertools.islice(itertools.product(candidates, repeat=len(claim.bound)), 64):
-                values = dict(zip(claim.bound, point, strict=True))
                 with contextlib.suppress(Captured):
-                    if all(_follows(substitute(x, values), rest, met) for x in needs):
+                    if all(_follows(_instance(x, claim.bound, point), rest, met) for x in needs):
                         found.append(unknown)
                         break
     return found
+
+
+@lru_cache(1 << 14)
+def _instance(x: Ix, variables: tuple[Symbol, ...], point: tuple[Ix, ...]) -> Ix:
+    return substitute(x, dict(zip(variables, point, strict=True)))
 
 
 def _follows(x: Ix, given: Sequence[Ix], met: set[Datum]) -> bool:
@@ -193,7 +197,7 @@ def _follows(x: Ix, given: Sequence[Ix], met: set[Datum]) -> bool:
     if _has_claim(x):
         return implies(frozenset(given), x)
     data = data_of([x])
-    return nonnegative(x, () if data and met.isdisjoint(data) else given)
+    return interval(x)[0] >= 0 if data and met.isdisjoint(data) else nonnegative(x, given)
 
 
 def _has_claim(x: Ix) -> bool:

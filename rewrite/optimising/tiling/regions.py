@@ -105,11 +105,18 @@ def _closed(
         parts[materialise(concat([w.array.insert(-1) for w in ends], -1))] = tuple(ends)
         inside |= set(walk(parts, inside.__contains__))
     for root in [*ends, *parts]:
-        cone = frozenset(w for w in walk([root], lambda w: w not in inside) if w in inside)
+        cone = _cone(root, inside)
         peak = max(cone, key=lambda w: (entries(w), -w.depth, w.digest))
+        # One number that sums up something small, such as a bound on the queries, is found before the loops.
+        ahead = {w for w in cone if not w.shape and w.targets and 8 * max(map(entries, w.inputs)) <= entries(peak)}
+        cone = nearer if peak in (nearer := _cone(root, inside - ahead)) else cone
         if root not in cheap and 2 * entries(root) <= entries(peak):
             feeders = {w for v in cone for w in v.inputs if w.is_pointwise and cone.issuperset(readers[w])}
             yield Region(root, cone, peak, frozenset(feeders - cone - results), parts.get(root, ()))
+
+
+def _cone(root: Wire, inside: set[Wire]) -> frozenset[Wire]:
+    return frozenset(w for w in walk([root], lambda w: w not in inside) if w in inside)
 
 
 def between(group: set[Wire]) -> set[Wire]:

@@ -5,6 +5,8 @@ from torch import nn
 
 import rewrite
 from hypergraph import ops
+from hypergraph.evaluate import evaluate
+from rewrite.capturing import decomposing
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
 
@@ -106,3 +108,20 @@ def test_replayed_calls_give_the_graph_that_export_alone_gives(monkeypatch):
 def test_a_position_past_the_end_is_still_an_error_late_in_a_loop():
     with pytest.raises(rewrite.RewriteError, match=r"out of (range|bounds)"):
         rewrite.capture(lambda x: sum(x[t] for t in range(21)), (torch.randn(20),))
+
+
+def test_a_decomposition_is_traced_once_and_each_call_keeps_its_own_views(monkeypatch):
+    def model(x):
+        x, state = x.clone(), x[0]
+        for t in range(1, 20):
+            first, _ = torch.tensor_split(x[t], 2)
+            first.mul_(2)
+            state = torch.lerp(state, x[t], 0.25)
+        return state, x
+
+    traced, decompose = [], decomposing.decompose
+    monkeypatch.setattr(decomposing, "decompose", lambda op, *rest: traced.append(op) or decompose(op, *rest))
+    x = torch.randn(20, 6, dtype=torch.float64)
+    found = evaluate(rewrite.capture(model, (x,)), [x.numpy()])
+    torch.testing.assert_close([torch.from_numpy(y) for y in found], list(model(x)))
+    assert traced.count(torch.ops.aten.lerp.Scalar) == 1

@@ -36,6 +36,21 @@ def test_a_chain_needs_far_less_arithmetic_and_keeps_its_values_and_gradients(na
     torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("rank", "padding", "dilation"), [(1, 2, 1), (1, 0, 3), (2, 1, 1), (3, 1, 1)])
+def test_a_mean_after_a_convolution_reads_the_input_once_and_never_pads_it(rank, padding, dilation):
+    def chain(x, k):
+        return getattr(F, f"conv{rank}d")(x, k, padding=padding, dilation=dilation).flatten(2).mean(2)
+
+    side = {1: 4000, 2: 70, 3: 18}[rank]
+    x, k = torch.randn(2, 8, *[side] * rank, dtype=torch.float64), torch.randn(32, 8, *[3] * rank, dtype=torch.float64)
+    form = rewrite.forms(chain, (x, k), backend="torch", limit=1)[0]
+    assert any("windows share their middle" in step for step in form.steps)
+    assert all(
+        w.shape[:2] != x.shape[:2] or torch.Size(w.shape).numel() < x.numel() for w in form.graph.wires if w.operands
+    )
+    torch.testing.assert_close(form.module(x, k), chain(x, k))
+
+
 def centred(h):
     return F.gelu(h - h.mean(1, keepdim=True))
 

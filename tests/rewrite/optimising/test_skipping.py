@@ -11,9 +11,12 @@ import rewrite
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.definitions import along
+from hypergraph.index import positions
 from hypergraph.passes.guards import unguarded
+from hypergraph.wire import Wire, replace, walk
 from rewrite.egraph.saturation import refusal_of
 from rules import theorems
+from rules.block_masks import with_tables
 from rules.proof import Lemma, Proof, ProofError
 
 N = 600
@@ -61,6 +64,62 @@ def test_empty_tiles_are_skipped_and_the_result_is_exact_for_any_data(name):
         if scale == 1:
             gradients = (torch.autograd.grad(y.square().sum(), leaves) for y in (got, want))
             torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)
+
+
+def grid_neighbours(i, j):
+    return ((i // 256 - j // 256).abs() < 1) & ((i // 16 % 16 - j // 16 % 16).abs() < 3) & ((i % 16 - j % 16).abs() < 3)
+
+
+INTRICATE = {
+    "global tokens": (lambda i, j: ((i - j).abs() < 40) | (j % 500 == 0), -1e9, 1000),
+    "ring": (lambda i, j: torch.minimum((i - j) % 900, (j - i) % 900) < 30, -math.inf, 900),
+    "three dimensions": (grid_neighbours, -math.inf, 1024),
+    "prefix and span": (lambda i, j: (j < 9) | ((j <= i) & (j > i - 50)) | ((i > 700) & (j > 700)), -1e30, 1000),
+    "blocks in the library's call": (lambda i, j: (i // 100 == j // 100) | (j // 100 == 2), None, 1000),
+}
+
+
+@pytest.mark.parametrize(("name", "backend"), list(zip(INTRICATE, ["c", "c", "c", "torch", "torch"], strict=True)))
+def test_an_intricate_mask_skips_tiles_by_its_table_of_blocks(name, backend):
+    rule, fill, n = INTRICATE[name]
+
+    def model(q, k, v):
+        visible = rule(torch.arange(n)[:, None], torch.arange(n))
+        return (
+            F.scaled_dot_product_attention(q, k, v, visible) if fill is None else masked(q + 0.1, k, v, visible, fill)
+        )
+
+    args = tuple(torch.randn(3, 1, 2, n, 8))
+    form = rewrite.forms(model, args, target=TARGET, backend=backend, limit=1)[0]
+    assert theorems.STATEMENTS[theorems.BLOCKS] in rewrite.check(form.proof, model, form.graph, args)
+    assert any(isinstance(w.op, ops.Scan) and unguarded(w) for w in form.graph.wires)
+    torch.testing.assert_close(form.module(*args), model(*args), atol=1e-4, rtol=1e-4)
+
+
+def test_a_table_of_blocks_with_one_wrong_entry_is_refused():
+    i, j = positions((512, 512))
+    visible = b.pointwise("or", b.holds((512, 512), -(j % 200)), b.holds((512, 512), j // 64 - i // 64))
+    hidden = b.where(visible, b.argument(0, (512, 512)), -math.inf).wire
+    right = b.materialise(with_tables(hidden))
+    step = Lemma("blocks", hidden, right, theorem=(theorems.BLOCKS, 0))
+    assert refusal_of([step], []) is None
+    (table,) = (w for w in walk([right]) if isinstance(w.op, ops.Table))
+    assert table.op.data[-1].tolist() == [True, False, False, True, False, False, True, True]
+    entries = table.op.data.copy()
+    entries[-1, 3] = False
+    wrong = replace([right], {table: Wire(ops.Table.of(entries, "bool"))})[right]
+    assert "no use of the theorem" in refusal_of([dataclasses.replace(step, right=wrong)], [])
+
+
+def test_a_layout_of_blocks_from_the_data_is_streamed_in_one_pass():
+    def model(q, k, v, layout):
+        return masked(q, k, v, layout.repeat_interleave(64, 0).repeat_interleave(64, 1))
+
+    args = *torch.randn(3, 2, 1024, 8), torch.eye(16, dtype=torch.bool) | (torch.rand(16, 16) < 0.2)
+    form = rewrite.optimize(model, args, target=TARGET, backend="c")
+    (streamed,) = {w.sibling(0) for w in form.graph.wires if isinstance(w.op, ops.Scan) and w.op.carries}
+    assert unguarded(streamed)
+    torch.testing.assert_close(form.module(*args), model(*args), atol=1e-4, rtol=1e-4)
 
 
 def test_a_bias_by_offset_is_never_stored_whole():

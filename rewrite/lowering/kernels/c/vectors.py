@@ -128,7 +128,9 @@ class Vectors:
     def _in_all_lanes(self, x: Ix) -> str:
         """An index that `fits_a_lane`, as a vector."""
         names = {s: f"(flag){self.memory.program.name(s)}" for s in symbols_of(x)}
-        return self.memory.text(x, {s: f"{name} + lane_numbers()" if s is self.lane else name for s, name in names.items()})
+        return self.memory.text(
+            x, {s: f"{name} + lane_numbers()" if s is self.lane else name for s, name in names.items()}
+        )
 
     def _not_negative(self, x: Ix) -> str:
         if (step := self._small_step(x)) is None:
