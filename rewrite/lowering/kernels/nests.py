@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from hypergraph import build, ops
 from hypergraph.dtypes import is_float
-from hypergraph.index import Ix, Symbol, exact_quotient, product, substitute, symbol, symbols_of
+from hypergraph.index import Ix, exact_quotient, product, substitute, symbol, symbols_of
 from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire, free_in, ordered, walk
 from rewrite.lowering.kernels import edges, passes, tiles
