@@ -388,6 +388,10 @@ def _divide(top: Ix, bottom: Ix) -> Ix:
         low, high = bounds(rest)
         if math.isfinite(low) and math.isfinite(high) and low // bottom == high // bottom:
             return quotient + int(low) // bottom
+        # A large negative coefficient may be a small positive one, less a multiple of the divisor.
+        small = from_terms((monomial, c % bottom) for monomial, c in terms_of(rest))
+        if small != rest and interval(small)[0] >= 0 and interval(small)[1] < bottom:
+            return quotient + from_terms((monomial, c // bottom) for monomial, c in terms_of(rest))
     if nonnegative(rest) and nonnegative(bottom - 1 - rest):
         return quotient
     if isinstance(rest, int):

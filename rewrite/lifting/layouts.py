@@ -133,11 +133,15 @@ class View:
         return [sum((entry[k] * (strides[k] // strides[group[-1]]) for k in group), 0) for group in self.groups]
 
     def carried(self, position: Sequence[Ix]) -> list[Ix]:
-        """The entry that memory has at a position: a loaded index that runs past its row goes on in the next."""
+        """The entry that memory has at a position. A sum with a loaded term may run past its row, into the next.
+
+        A loaded index that stands alone is taken to be valid, as one that torch is given has to be.
+        """
         position, strides = list(position), [self.buffer.strides[group[-1]] for group in self.groups]
         for k in reversed(range(1, len(position))):
             n = self.shape[k]
-            if not t.is_static(position[k]) and strides[k - 1] == n * strides[k]:
+            stands_alone = any(datum.ix == position[k] for datum in t.data_in(position[k]))
+            if not t.is_static(position[k]) and not stands_alone and strides[k - 1] == n * strides[k]:
                 position[k - 1], position[k] = position[k - 1] + position[k] // n, position[k] % n
         return position
 

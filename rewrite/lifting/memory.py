@@ -284,7 +284,7 @@ class Memory:
         return self.resolve(carry.closed)
 
     def _gathered(self, access: Access, address: Ix) -> Term:
-        """A load through a loaded index, which is taken to stay inside the tensor."""
+        """A load through a loaded index, which is taken to be valid."""
         buffer, placed = access.buffer, self.placed(access)
         view, position, inside = buffer.gathering(address)
         known = facts(given(frozenset(), placed.mask))

@@ -8,12 +8,13 @@ from typing import Any
 
 import triton.language as tl
 
-from hypergraph.index import Ix
+from hypergraph.index import Ix, Symbol, bounds, linear_in
 from rewrite.lifting import terms as t
 from rewrite.lifting.blocks import Block, kind_of, lanes, static
 from rewrite.lifting.errors import Unreadable
 from rewrite.lifting.language import axis_of, defines, expand_dims, put
 from rewrite.lifting.program import Program
+from rewrite.lifting.terms import Term
 
 _MOST_FOLDED = 64
 
@@ -23,8 +24,43 @@ def _reduction(op: str, p: Program, x: Block, axis: Any, keep_dims: Any) -> Bloc
     shape = [n for k, n in enumerate(x.shape) if k not in axes]
     kept, inner = iter(lanes(shape)), {k: p.variable(x.shape[k]) for k in axes}
     body = x.holding(x.exact).at([inner[k] if k in inner else next(kept) for k in range(len(x.shape))])
-    result = x.holding(t.reduce(op, t.variables_of(inner.values()), body, p.source), shape)
+    variables = t.variables_of(inner.values())
+    ranked = _first_best(variables[0], body) if op == "min" and len(variables) == 1 else None
+    result = x.holding(ranked or t.reduce(op, variables, body, p.source), shape)
     return expand_dims(p, result, tuple(axes)) if static(keep_dims) else result
+
+
+def _first_best(v: Symbol, body: Term) -> Term | None:
+    """The least of `where(x == max(x), position, beyond)` over `v`, as an argmax. `tl.argmax` is read as that too."""
+    if (body := t.bare(body)).op != "where":
+        return None
+    condition, found, beyond = body.args
+    position = found.args[0] if found.op == "convert" and found.kind == "float" else found
+    line = linear_in(position.ix, v) if position.kind == "int" else None
+    if not line or line[0] != 1 or beyond.value is None or not bounds(position.ix)[1] <= float(beyond.value):
+        return None
+    tests = [x for x in t.conjuncts(condition) if not x.static]
+    live = t.every(x for x in t.conjuncts(condition) if x.static)
+    if len(tests) != 1 or t.substitute(live, {v: 0}) is not t.TRUE:
+        return None
+    equalities = (x for x in (tests[0], *tests[0].args) if x.op == "eq")
+    for equal, (x, best) in ((e, pair) for e in equalities for pair in (e.args, e.args[::-1])):
+        or_is_nan = t.some([equal, t.negation(t.compare("eq", x, x))])
+        if (
+            best.op not in ("max", "min")
+            or len(best.bound) != 1
+            or v in best.symbols
+            or tests[0] not in (equal, or_is_nan)
+        ):
+            continue
+        ranked = t.where(live, x, t.identity(best.op, "float"))
+        if (
+            t.extent(best.bound[0]) == t.extent(v)
+            and t.substitute(best.args[0], {best.bound[0]: v.ix}).key == ranked.key
+        ):
+            first = t.reduce(t.ARGMAX, [v], ranked if best.op == "max" else t.neg(ranked))
+            return t.convert(t.integer(first.ix + line[1]), body.kind)
+    return None
 
 
 def _running(op: str, p: Program, x: Block, axis: Any, reverse: Any) -> Block:

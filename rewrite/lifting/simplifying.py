@@ -13,6 +13,7 @@ from hypergraph.index import Atom, Floor, Ix, Symbol
 from rewrite.lifting import points
 from rewrite.lifting import terms as t
 from rewrite.lifting.errors import spend
+from rewrite.lifting.instances import instantiated
 from rewrite.lifting.terms import FALSE, TRUE, Datum, Term
 from rewrite.lifting.untiling import cuts, edges, pieces, untiled
 
@@ -47,7 +48,7 @@ def _simplified(term: Term, context: Context) -> Term:
     if term.kind == "bool" and term.op != "constant" and (term in context or t.negation(term) in context):
         return TRUE if term in context else FALSE
     if term.bound:
-        return _reduction(term, context)
+        return _argmax(term, context) if term.op == t.ARGMAX else _reduction(term, context)
     index = [simplify_index(x, context) for x in term.index]
     match term.op:
         case "holds":
@@ -136,6 +137,18 @@ def _reduction(term: Term, context: Context) -> Term:
     return t.reduce(term.op, variables, simpler, term.source)
 
 
+def _argmax(term: Term, context: Context) -> Term:
+    """Lanes of −∞ at the end are never the first of the largest, and are cut off."""
+    (v,), body = t.opened(term, (v for x in context for v in x.symbols))
+    avoid = term.symbols.union([v], *(x.symbols for x in context))
+    body = simplify(body, context)
+    for cut in cuts(v, body):
+        (position, kept), (_, padding) = pieces(v, [cut], body, avoid)
+        if simplify(padding, context) is t.MINUS_INF:
+            return simplify(t.reduce(term.op, t.variables_of([position]), kept), context)
+    return t.reduce(term.op, [v], body)
+
+
 def _pieces(v: Symbol, body: Term, avoid: frozenset[Symbol], context: Context) -> list[tuple[Ix, Term]]:
     """The padding is cut off first. Other cuts often vanish then, with the masks that they come from."""
     found = cuts(v, body)
@@ -152,9 +165,12 @@ def _unguarded(body: Term, identity: Term, context: Context) -> Term:
     if body.op != "where" or body.args[2] is not identity or "gather" in body.ops:
         return body
     kept, inner = list(t.conjuncts(body.args[0])), body.args[1]
-    for condition in [x for x in kept if x.static]:
+    for condition in [x for x in kept if x.static or not x.ops.isdisjoint(("max", "min"))]:
         others = [x for x in kept if x is not condition]
-        if simplify(inner, given(context.union(others), t.negation(condition))) is identity:
+        known, skipped = context.union(others), t.negation(condition)
+        if not condition.static:
+            skipped = simplify(instantiated(skipped, t.where(t.every(others), inner, identity)), known)
+        if skipped is FALSE or simplify(inner, given(known, skipped)) is identity:
             kept = others
     return t.where(t.every(kept), inner, identity, body.source)
 

@@ -23,6 +23,8 @@ Kind: TypeAlias = Literal["float", "int", "bool"]
 
 REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "mul"}
 """Each reduction, with the function that it folds."""
+ARGMAX = "argmax"
+"""The first position of the largest entry. It binds one variable, and is no fold."""
 PENDING = frozenset({"load", "carry"})
 """Stand-ins for values that are known only when the whole kernel has been read."""
 DATA = PENDING | {"read", "gather", "unfilled", "undefined", "garbage", "unread", "finite"}
@@ -46,7 +48,7 @@ class Term:
             source,
         )
         self.parts: tuple[Term, ...] = (*args, *(d.term for x in index for d in data_in(x)))
-        self.bound: tuple[Symbol, ...] = attribute if op in REDUCTIONS else ()
+        self.bound: tuple[Symbol, ...] = attribute if op in (*REDUCTIONS, ARGMAX) else ()
         symbols = frozenset[Symbol]().union(*(x.symbols for x in args), *map(ix.symbols_of, index))
         self.symbols: frozenset[Symbol] = symbols.difference(self.bound)
         self.ops: frozenset[str] = frozenset([op]).union(*(x.ops for x in self.parts))
@@ -122,6 +124,8 @@ def _bounds(term: Term) -> tuple[Shape, Shape]:
     elif term.op in ("quotient", "remainder"):
         low, high = min(0, ranges[0][0]), max(0, ranges[0][1])
         low, high = (low, high) if ranges[1][0] >= 0 else (min(low, -high), max(high, -low))
+    elif term.op == ARGMAX:
+        low, high = 0, term.bound[0].most
     elif term.op == "sum":
         count = math.prod(map(extent, term.bound))
         low, high = count * ranges[0][0], count * ranges[0][1]
@@ -384,7 +388,9 @@ def combine(reduction: str, a: Term, b: Term, source: str = "") -> Term:
 
 
 def reduce(op: str, variables: Sequence[Symbol], body: Term, source: str = "") -> Term:
-    """One of `REDUCTIONS`, over the whole ranges of the variables."""
+    """One of `REDUCTIONS`, or `ARGMAX`, over the whole ranges of the variables."""
+    if op == ARGMAX:
+        return integer(0) if body.symbols.isdisjoint(variables) else node(op, "int", [body], attribute=tuple(variables))
     used = [v for v in variables if v in body.symbols or op == "prod"]
     if body is identity(op, body.kind):
         return body
@@ -422,7 +428,7 @@ def remake(
             return wrap(args[0], *attribute)
         case "provided" if args[0] is TRUE:
             return args[1]
-        case _ if op in REDUCTIONS:
+        case _ if op in (*REDUCTIONS, ARGMAX):
             return reduce(op, attribute, args[0], source)
         case _ if op in _AT_CONSTANTS:
             return function(op, *args, source=source)

@@ -94,6 +94,8 @@ class Wiring:
 
     def _reduction(self, term: Term, variables: Sequence[Symbol]) -> Array:
         every, (body,) = [*variables, *self._axes(term.bound, in_order=True)], term.args
+        if term.op == t.ARGMAX:
+            return b.top_positions(self._spread(body, every), 1, -1, stable=True).select(-1, 0)
         if term.op != "sum":
             return b.reduce(term.op, self._spread(body, every), range(len(variables), len(every)))
         return b.contract([self._spread(x, every) for x in self._factors(body)], len(term.bound))

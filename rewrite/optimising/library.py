@@ -43,12 +43,13 @@ def _short_runs(wire: Wire) -> float | None:
     reduced = used(x) - set(range(wire.batch_rank))
     for part, whole in zip(reversed(x.index), reversed(x.wire.shape), strict=True):
         along = [k for k in reduced if (line := linear_in(part, axis(k, x.shape[k]))) and line[0] == 1]
-        if whole != 1 and (not along or not isinstance(length := x.shape[along[0]], int)):
+        if whole == 1:
+            continue
+        if not along or not isinstance(length := x.shape[along[0]], int):
             break
-        if whole != 1:
-            run, joined = run * length, joined | {along[0]}
-            if length != whole:
-                break
+        run, joined = run * length, joined | {along[0]}
+        if length != whole:
+            break
     if not 1 < run < _VECTORS_FROM:
         return None
     each = _EACH_RUN / run if isinstance(wire.op, ops.Contract) else 55

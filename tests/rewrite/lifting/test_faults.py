@@ -199,3 +199,49 @@ def test_a_loaded_index_that_runs_past_its_row_lands_in_the_next():
     for _ in range(2):
         dropped = rewrite.prove(lambda ids, x: x.new_zeros(3, 8).scatter_add(1, ids + 1, x)[:, :7], bins(1), args)
         assert dropped.status == "different"
+
+
+@triton.jit
+def best_kernel(src, dst, HOW: tl.constexpr):
+    row, col = tl.program_id(0), tl.arange(0, 8)
+    x = tl.load(src + row * 6 + col, mask=col < 6, other=0.0 if HOW == "padded with zero" else float("-inf"))
+    best = tl.argmax(x, 0)
+    if HOW == "written out":
+        best = tl.min(tl.where(x == tl.max(x), col, 8))
+    if HOW == "last of ties":
+        best = tl.max(tl.where(x == tl.max(x), col, -1))
+    if HOW == "filler too small":
+        best = tl.min(tl.where(x == tl.max(x), col, 4))
+    tl.store(dst + row, best)
+
+
+@pytest.mark.parametrize("how", ["call", "written out", "padded with zero", "last of ties", "filler too small"])
+def test_an_argmax_is_the_first_of_the_largest_entries(how):
+    def best(x):
+        out = torch.empty(2, dtype=torch.int64)
+        best_kernel[(2,)](x, out, how)
+        return out
+
+    verdict = rewrite.prove(lambda x: x.argmax(1), best, (X,))
+    assert verdict.status == ("equal" if how in ("call", "written out") else "different"), verdict
+
+
+@triton.jit
+def skipping_kernel(src, keep, dst, LEAST: tl.constexpr):
+    total = 0.0
+    for start in range(0, 12, 4):
+        kept = tl.load(keep + start + tl.arange(0, 4))
+        if tl.max(kept) >= LEAST:
+            total += tl.sum(tl.where(kept > 0, tl.load(src + start + tl.arange(0, 4)), 0.0))
+    tl.store(dst, total)
+
+
+@pytest.mark.parametrize(("least", "status"), [(1, "equal"), (2, "different")])
+def test_a_tile_may_be_skipped_only_if_its_data_hide_every_entry(least, status):
+    def summed(x, keep):
+        out = x.new_empty(())
+        skipping_kernel[(1,)](x, keep, out, least)
+        return out
+
+    args = X.flatten(), torch.arange(12) % 3
+    assert rewrite.prove(lambda x, keep: torch.where(keep > 0, x, 0).sum(), summed, args).status == status

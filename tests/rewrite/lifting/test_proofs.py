@@ -183,7 +183,8 @@ def test_the_optimisers_own_kernel_is_proved_against_its_block():
 
 def test_the_optimisers_backward_kernels_are_proved_against_the_blocks_gradients():
     def attention(q, k, v):
-        return (q @ k.mT / 4).softmax(-1) @ v
+        future = torch.ones(200, 200, dtype=torch.bool).triu(1)
+        return (4 * (q @ k.mT / 16).tanh()).masked_fill(future, -math.inf).softmax(-1) @ v
 
     example = tuple(torch.randn(2, 200, 16, requires_grad=True) for _ in "qkv")
     form = rewrite.optimize(attention, example, target="h100", backend="triton", backward=True)
