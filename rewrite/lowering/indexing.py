@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from hypergraph import build, ops
 from hypergraph.index import positions
+from hypergraph.passes.axes import plain_axis
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import listed, tupled
+from rewrite.lowering.kernels.reading import is_permutation
 from rewrite.lowering.scopes import Dims, apart, layout, used, volume
 from rewrite.lowering.views import view
-from rewrite.lowering.writer import Writer
+from rewrite.lowering.writer import Writer, is_zero_padding
 
 
 def reduce(w: Writer, wire: Wire, op: ops.Reduce) -> Array:
@@ -27,7 +29,27 @@ def reduce(w: Writer, wire: Wire, op: ops.Reduce) -> Array:
     return w.assign(text, wire.shape, apart(kept), wire.dtype)
 
 
+def _padded(w: Writer, wire: Wire) -> Array | None:
+    """Zeros around several axes, in one copy."""
+    x, widths = wire.array, {}
+    while is_zero_padding(x.wire) and (not widths or w.is_waiting(x.wire)) and is_permutation(x):
+        before, core, after = x.wire.operands
+        if (k := plain_axis(x, -1)) is None or k in widths:
+            break
+        widths[k] = before.shape[-1], after.shape[-1]
+        x = x.narrow(k, 0, core.shape[-1]).over(core)
+    if len(widths) < 2:
+        return None
+    x = w.read(x)
+    axes = layout([x], widths)
+    axes = w.wanted.get(wire, axes) if w.channels_last else axes
+    ends = [n for k in reversed(axes[min(map(axes.index, widths)) :]) for n in widths.get(k, (0, 0))]
+    return w.assign(f"F.pad({view(w, x, apart(axes), full=True)}, {w.sizes(ends)})", wire.shape, apart(axes), wire.dtype)
+
+
 def concat(w: Writer, wire: Wire) -> Array:
+    if (padded := _padded(w, wire)) is not None:
+        return padded
     xs, target = [w.read(x) for x in wire.operands], wire.batch_rank
     axes = layout(xs)
     if not any(x.uses(target) for x in xs):

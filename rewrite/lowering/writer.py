@@ -112,6 +112,8 @@ class Writer(Scopes):
             return masking or wire.op.name in ("recip", "and", "or", "not")
         if wire.op == ops.Cast("float32"):
             return wire.operands[0].dtype in ("float16", "bfloat16")
+        if is_zero_padding(wire):
+            return self.is_sole(wire) and not wire.in_loop
         scaled = multiple(wire)
         return isinstance(wire.op, ops.Contract) and (self.is_sole(wire) or (scaled is not None and scaled[0] == -1))
 
@@ -210,6 +212,10 @@ def _wanted_orders(ends: Iterable[tuple[Array, Sequence[int]]]) -> dict[Wire, li
             if onward or not summed:
                 pending += [(y, [*order[:-1], *summed, *order[-1:]], onward and not summed) for y in wire.operands]
     return found
+
+
+def is_zero_padding(wire: Wire) -> bool:
+    return isinstance(wire.op, ops.Concat) and [*map(value_of, wire.operands)] == [0, None, 0]
 
 
 def multiple(wire: Wire) -> tuple[Exact, Array] | None:

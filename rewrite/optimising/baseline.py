@@ -25,6 +25,7 @@ _TO_OVERRULE_GAIN, _TO_OVERRULE_LOSS = 0.98, 1.08
 """The measured gains from which the prediction gives way. Between them it stands, so that noise changes nothing."""
 _SLIGHT, _TO_CONFIRM = 1.15, 1.02
 """A predicted gain below the first says next to nothing, so the form has to show the second."""
+_TO_CHANGE_KERNELS = 1.04
 _ROUNDS, _SECONDS = 9, 1.5
 """Timing stops after this many rounds, or once it has taken this long."""
 
@@ -44,9 +45,12 @@ def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None
     for candidate in hopeful:
         if (form := next(optimiser.finished([candidate]), None)) is None:
             continue
+        if can_time:
+            form = _with_best_kernels(optimiser, candidate, form)
         if not can_time or _is_sure(optimiser, candidate):
             return form
-        times = _timed(optimiser, original, form)
+        optimiser.progress("timing the form against the original")
+        times = _timed(optimiser, _baseline(optimiser, original), form)
         if times is None:
             return form.noted("not timed against the original, as that fails on the example")
         before, after = map(duration, times)
@@ -55,6 +59,16 @@ def best_form(optimiser: Optimiser, candidates: Sequence[Priced]) -> Form | None
         reason = f"the original took {before}, and the best form {after}"
         break
     return next(optimiser.finished([original])).noted(f"nothing was gained: {reason}")
+
+
+def _with_best_kernels(optimiser: Optimiser, candidate: Priced, form: Form) -> Form:
+    """Whether the library or a kernel is faster at a small product differs from one processor to the next."""
+    for rival in optimiser.finished(optimiser.rivals(candidate)):
+        optimiser.progress("timing a kernel's product against the library's")
+        times = _timed(optimiser, optimiser.trial.runner(form.source), rival)
+        if times and times[0] > _TO_CHANGE_KERNELS * times[1]:
+            form = rival
+    return form
 
 
 def _gain_to_show(candidate: Priced, original: Priced) -> float:
@@ -91,14 +105,13 @@ def _can_time(optimiser: Optimiser, original: Priced) -> bool:
     return is_quick and runs_as_written and original.cost.peak_bytes < 2 << 30 and obstacle(optimiser) is None
 
 
-def _timed(optimiser: Optimiser, original: Priced, form: Form) -> tuple[float, float] | None:
-    """The time of a call to the original and to the form, in the round whose gain is the median.
+def _timed(optimiser: Optimiser, baseline: Callable[[], object], form: Form) -> tuple[float, float] | None:
+    """The time of a call to the baseline and to the form, in the round whose gain is the median.
 
     They take turns, so that noise slows both alike. The least times might come from a quiet spell that only one met.
     """
-    optimiser.progress("timing the form against the original")
     state, gpu = PythonState(optimiser.source), optimiser.costs.target.gpu
-    baseline, ours = _baseline(optimiser, original), optimiser.trial.runner(form.source)
+    ours = optimiser.trial.runner(form.source)
     rounds: list[tuple[float, float]] = []
     try:
         # The first calls warm the caches and build the kernels.
@@ -111,6 +124,7 @@ def _timed(optimiser: Optimiser, original: Priced, form: Form) -> tuple[float, f
         while len(rounds) < _ROUNDS:
             rounds.append((seconds_per_call(baseline, gpu), seconds_per_call(ours, gpu)))
             is_clear = all(before > _ERROR * after for before, after in rounds)
+            is_clear |= len(rounds) > 2 and all(after > _SLIGHT * before for before, after in rounds)
             if is_clear or (len(rounds) > 2 and time.perf_counter() - start > _SECONDS):
                 break
     finally:

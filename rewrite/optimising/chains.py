@@ -35,8 +35,8 @@ _SMALLEST = 1 << 13
 """The entries below which a C kernel saves too little to be worth building."""
 _SMALL_WEIGHT_BYTES = 1 << 19
 """A product whose smaller operand is larger than this stays with the library, which blocks it for the caches."""
-_DOUBT = 0.15
-"""The share of its time by which a kernel has to be predicted to beat the library's product."""
+_SLOW = 35
+"""The operations for each entry above which a single call of torch's may be worth a kernel."""
 _BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax", "logsumexp")
 _ONE_STEP = ops.Scan("chain", (0,), (1,), 1, 0)
 
@@ -86,6 +86,8 @@ class Chains:
     costs: CostModel
     always: bool
     deadline: Deadline
+    doubt: float = 0.15
+    """The share of its time by which a kernel has to be predicted to beat the library's product. It may be negative."""
     _known: dict[Wire, _Fused | None] = field(default_factory=dict)
 
     def fused(self, roots: Sequence[Wire]) -> tuple[Candidate | None, dict[Wire, Array]]:
@@ -164,17 +166,19 @@ class Chains:
         saved, kernels = 0.0, {}
         for chain in chains:
             gain, fused = self._priced(chain, calls)
+            if gain <= 0:
+                gain, fused = (1e-9, fused) if self.always else (0, None)
             longer = self._with_product(chain, order, roots, calls) if self.costs.native else None
             if longer and rounded.isdisjoint(longer.members):
                 more, whole = self._priced(longer, calls)
-                if whole and more - gain > _DOUBT * self.costs.seconds(whole.scan):
+                if whole and (more := more - self.doubt * self.costs.seconds(whole.scan)) > gain:
                     gain, fused = more, whole
             if fused:
                 saved, kernels[chain.root] = saved + gain, fused
         return saved, kernels
 
     def _priced(self, chain: _Chain, calls: Mapping[Wire, OwnCall]) -> tuple[float, _Fused | None]:
-        """The seconds that a chain's kernel saves, and that kernel, if it is wanted."""
+        """The seconds that a chain's kernel saves, and that kernel, if it has one."""
         costs = self.costs
         unpadded, lemmas = _with_padding_ahead(chain)
         if not self._is_worth_pricing(chain) or (fused := self._kernel(unpadded)) is None:
@@ -183,13 +187,13 @@ class Chains:
         gain = costs.total([chain.root], chain.inputs, own).seconds - costs.seconds(fused.scan)
         gain -= costs.total(unpadded.inputs, chain.inputs).seconds
         gain -= 0 if costs.native else costs.target.host_seconds
-        return (max(gain, 1e-9), fused._replace(before=lemmas)) if gain > 0 or self.always else (0, None)
+        return gain, fused._replace(before=lemmas)
 
     def _is_worth_pricing(self, chain: _Chain) -> bool:
         costs, edges = self.costs, [w for w in chain.members if not is_view(w)]
         if any(costs.count(w.shape) == 0 for w in (*edges, *chain.inputs)):
             return False
-        is_slow_alone = costs.native and any(w.op.reduces and cpu_flops(w) for w in edges)
+        is_slow_alone = costs.native and any((cpu_flops(w) or 0) > _SLOW for w in edges)
         if len(edges) < 2 and not is_slow_alone and not any(w.op.label in _BY_ROWS[:2] for w in edges):
             return False
         return self.always or not costs.native or any(is_large(w, costs) for w in edges)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.util
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -50,6 +52,8 @@ _SEARCH_SHARE, _EXTRACTION_SHARE = 0.7, 0.85
 """By which shares of the time allowed the search stops, and has its result. The rest is for checking and trying it."""
 _WORTH = 0.98
 """A form must be predicted to take at most this share of the original's time, or the original stays."""
+_BENEFIT_OF_THE_DOUBT = 0.25
+"""A kernel that takes in a product is timed if it is predicted to lose to the library by less than this share."""
 _MEMORY_WEIGHT = 0.2
 """A form that holds as much as the original does is ranked as if it were slower by this share."""
 
@@ -82,6 +86,8 @@ class Priced:
     unfused: Hypergraph
     """The graph before its chains became kernels, for torch to run. The proof passes through it."""
     for_gradients: Mapping[Wire, Array]
+    candidate: Candidate | None = None
+    """What the search found, before its chains were fused."""
 
     @property
     def is_tiled(self) -> bool:
@@ -231,33 +237,53 @@ class Optimiser:
 
     def _priced(self, result: SearchResult) -> list[Priced]:
         """The candidates that the checker accepts, each with its chains fused if there are to be kernels."""
-        certifier, found = self._certifier, []
+        found = []
+        # Fusing the chains of the model as it stands may be better than anything that the search rearranged.
+        unchanged = [Candidate(tuple(self._certifier.roots), ())] if self.costs.native and not self.kernels else []
         try:
-            # Fusing the chains of the model as it stands may be better than anything that the search rearranged.
-            unchanged = [Candidate(tuple(certifier.roots), ())] if self.costs.native and not self.kernels else []
             for candidate in {c.roots: c for c in (*result.candidates, *unchanged)}.values():
-                chains, plain = self._chains.fused(candidate.roots) if self.backend in ("c", "triton") else (None, {})
-                if not chains and candidate not in result.candidates:
-                    continue
-                proofs = certifier.proofs([candidate, chains] if chains else [candidate])
-                if not proofs:
-                    continue
-                unfused, proof = proofs[0].right, proofs[-1]
-                cost = self.costs.graph(proof.right)
-                label = label_of(unfused, certifier.read, proofs[0].steps, self.costs)
-                if unfused.results != certifier.read.results:
-                    label = label._replace(trades=trades(cost, self.original_cost))
-                elif loops := self._own_loops(unfused):
-                    is_compiled = any(map(self.costs.is_native, loops))
-                    label = label._replace(kinds=("loops compiled" if is_compiled else "loops rolled",))
-                elif self._calls and self._calls.wasted_copies().seconds:
-                    label = label._replace(kinds=("repeats read in place",))
-                if proof is not proofs[0]:
-                    label = label._replace(kinds=(*label.kinds, "chains fused"))
-                found.append(Priced(proof, cost, label, unfused, dict(result.for_gradients) | plain))
+                chains = self._chains.fused(candidate.roots) if self.backend in ("c", "triton") else (None, {})
+                is_new = chains[0] or candidate in result.candidates
+                if is_new and (priced := self._proved(candidate, *chains, dict(result.for_gradients))):
+                    found.append(priced)
         except OutOfTime:
             self.notes.append("a form was left out, as the time ran out while its proof was checked")
         return found
+
+    def rivals(self, priced: Priced) -> Iterator[Priced]:
+        """The same form with more of its small products inside kernels, or with none. Only timing can tell."""
+        if priced.candidate is None or not self.costs.native:
+            return
+        own, _ = self._chains.fused(priced.candidate.roots)
+        seen = {own and own.roots}
+        for doubt in (-_BENEFIT_OF_THE_DOUBT, math.inf):
+            chains, plain = dataclasses.replace(self._chains, doubt=doubt).fused(priced.candidate.roots)
+            if chains and chains.roots not in seen:
+                seen.add(chains.roots)
+                with contextlib.suppress(OutOfTime):
+                    yield from filter(None, [self._proved(priced.candidate, chains, plain, priced.for_gradients)])
+
+    def _proved(
+        self, candidate: Candidate, chains: Candidate | None, plain: Mapping[Wire, Array], loops: Mapping[Wire, Array]
+    ) -> Priced | None:
+        """`plain` and `loops` have what autograd goes through in the place of the chains and of the other kernels."""
+        certifier = self._certifier
+        proofs = certifier.proofs([candidate, chains] if chains else [candidate])
+        if not proofs:
+            return None
+        unfused, proof = proofs[0].right, proofs[-1]
+        cost = self.costs.graph(proof.right)
+        label = label_of(unfused, certifier.read, proofs[0].steps, self.costs)
+        if unfused.results != certifier.read.results:
+            label = label._replace(trades=trades(cost, self.original_cost))
+        elif own := self._own_loops(unfused):
+            is_compiled = any(map(self.costs.is_native, own))
+            label = label._replace(kinds=("loops compiled" if is_compiled else "loops rolled",))
+        elif self._calls and self._calls.wasted_copies().seconds:
+            label = label._replace(kinds=("repeats read in place",))
+        if proof is not proofs[0]:
+            label = label._replace(kinds=(*label.kinds, "chains fused"))
+        return Priced(proof, cost, label, unfused, {**loops, **plain}, candidate)
 
     def _own_loops(self, graph: Hypergraph) -> list[Wire]:
         """The model's Python loops, which the original runs call by call. A recurrent layer is one call."""

@@ -100,6 +100,10 @@ def _pointwise(b: Blocks, wire: Wire, name: str, point: Shape) -> Expression:
         return _power(*xs)
     if name == "exp" and _is_weight(wire):
         return _call("weight", *xs)
+    inner = resolve(wire.operands[0], b.inner)
+    if f"{name}_{inner.wire.op.label}" in b.language.functions and b.held(inner.wire) and not b.compares:
+        # The language has the two functions in one, as for mish.
+        return _call(f"{name}_{inner.wire.op.label}", b.operand(inner.wire.operands[0], inner.at(point)))
     return _applied(b, name, *xs)
 
 

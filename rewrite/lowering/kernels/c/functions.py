@@ -36,11 +36,12 @@ _ON_REALS = {
     # These call the C library for each lane.
     **{"sin": _helper("sin_reals", 400), "cos": _helper("cos_reals", 400), "pow": _helper("pow_reals", 600, 2)},
     "elu": Spelling("where_reals({0} > 0, {0}, expm1_below_zero({0}))", 14),
-    "sigmoid": Spelling("1 / (1 + exp_reals(-{0}))", 18),
-    "silu": Spelling("{0} / (1 + exp_reals(-{0}))", 19),
+    "sigmoid": Spelling("1 / logistic_divisor({0})", 14),
+    "silu": Spelling("{0} / logistic_divisor({0})", 14),
+    **{name: _helper(f"{name}_reals", cost) for name, cost in (("softplus", 26), ("tanh_softplus", 20))},
     "isnan": Spelling("{0} != {0}"),
     "where": _helper("where_reals", 1, 3),
-    "relu": Spelling("where_reals({0} < 0, all_reals(0), {0})"),
+    "relu": Spelling("at_least({0}, all_reals(0))", 0.5),
     "sign": Spelling("CONVERT(({0} < 0) - ({0} > 0), reals)", 3),
 }
 _LARGER, _SMALLER = _helper("maximum_integers", 8, 2), _helper("minimum_integers", 8, 2)
@@ -71,6 +72,8 @@ _CONVERSIONS = {
     ("flags", "reals"): "where_reals({0}, all_reals(1), all_reals(0))",
     ("flags", "integers"): "CONVERT(-{0}, integers)",
 }
+_BOUNDS = {"maximum": "at_least", "clamp_min": "at_least", "minimum": "at_most", "clamp_max": "at_most"}
+"""For an operand that is a number."""
 _NEUTRAL = {"add": 0, "mul": 1, "or": 0, "and": 1, "maximum": -math.inf, "minimum": math.inf}
 
 
@@ -113,6 +116,9 @@ def spelling(call: Call) -> Spelling:
             found = Spelling(_CONVERSIONS[kind(given.dtype), kind(call.dtype)], 3)
         is_rounded = call.dtype in HALVES or (call.dtype == "float32" and given.dtype not in HALVES)
         return _stored(found, call.dtype) if is_rounded else _narrowed(found, call.dtype)
+    for k, x in enumerate(call.operands if call.function in _BOUNDS and is_float(call.dtype) else ()):
+        if isinstance(x, Literal) and not math.isnan(x.value):
+            return Spelling(f"{_BOUNDS[call.function]}({{{1 - k}}}, {{{k}}})", 0.5)
     is_safe = call.function not in ("floordiv", "mod") or (isinstance(given, Literal) and given.value not in (0, -1))
     if call.function not in _SPELLINGS[kind(given.dtype)] or not is_safe:
         raise Obstacle(f"a C kernel has no {call.function} of {given.dtype} that fits")

@@ -11,8 +11,9 @@ from rewrite.lowering.code import grouped
 from rewrite.lowering.kernels import tiles
 from rewrite.lowering.kernels.c import functions
 from rewrite.lowering.kernels.c.functions import kind, storage
-from rewrite.lowering.kernels.c.layout import Layout, is_double, rows_of
+from rewrite.lowering.kernels.c.layout import PADDING, Layout, is_double, rows_of
 from rewrite.lowering.kernels.c.vectors import Memory, Vectors
+from rewrite.lowering.kernels.grid import entries
 from rewrite.lowering.kernels.tiles import Assign, Loop, Range, Reduction, TileProgram, Work, extent
 
 _WORTH_THREADS = 8192
@@ -182,15 +183,28 @@ class _Printer:
         """A reduction whose own axis lies along the lanes."""
         with self.block(*self.over(statement.axes, None)):
             self.add(f"{kind(reduction.dtype)} sum = {functions.neutral(reduction)};")
-            with self.block(*self.over(reduction.axes, lane)):
-                self.accumulate(reduction, lane, "sum")
+            if lane is not None and _has_four_chains(reduction, lane):
+                self.in_four_chains(reduction, lane)
+            else:
+                with self.block(*self.over(reduction.axes, lane)):
+                    self.accumulate(reduction, lane, "sum")
             if lane is not None:
                 folded = functions.combining(reduction).template.format("sum", "SWAPPED(sum, half)")
                 self.add(f"UNROLL for (int half = LANES / 2; half; half /= 2) sum = {folded};")
             self.finish(statement, None, {reduction: "sum"})
 
+    def in_four_chains(self, reduction: Reduction, lane: Symbol) -> None:
+        """One running sum would wait for each addition before the next."""
+        self.add(f"{kind(reduction.dtype)} parts[4] = {{sum, sum, sum, sum}};")
+        along = f"for (long first = 0; first < {self.text(extent(lane))}; first += 4 * LANES)"
+        others = self.over((axis for axis in reduction.axes if axis is not lane), None)
+        with self.block(*others, along, "UNROLL for (int c = 0; c < 4; c++)"):
+            self.add(f"const long {lane.name} = first + c * LANES;")
+            self.accumulate(reduction, lane, "parts[c]")
+        self.add(f"UNROLL for (int c = 0; c < 4; c++) sum = {functions.combining(reduction).template.format('sum', 'parts[c]')};")
+
     def side_by_side(self, statement: Work, reduction: Reduction, lane: Symbol) -> None:
-        """A block of sums stays in registers. Rows beyond the end repeat the last, and are not stored."""
+        """A block of sums stays in registers. Rows beyond a ragged end repeat the last, and are not stored."""
         assert isinstance(statement, Assign)
         rows, room = rows_of(statement, lane), self.memory.capacities(statement.tile)
         is_light = sum(1 for _ in reduction.nodes()) <= _WORTH_UNROLLING
@@ -206,11 +220,14 @@ class _Printer:
             outer.append(f"for (long deep = 0; deep < {whole}; deep += {_DEPTH})")
             steps.append(f"for (long {name} = deep; {name} < least(deep + {_DEPTH}, {whole}); {name}++)")
         outer.append(f"for (long first = 0; first < {self.text(extent(lane))}; first += across * LANES)")
-        outer += [] if rows is None else [f"for (long top = 0; top < {height}; top += down)"]
-        position = f"const long {lane.name} = first + c * LANES"
-        if rows is not None:
-            is_whole = f"{height} % down == 0 ? top + r : " if isinstance(extent(rows), int) else ""
-            position += f", {rows.name} = {is_whole}least(top + r, {height} - 1)"
+        position, skip = f"const long {lane.name} = first + c * LANES", []
+        if rows is not None and isinstance(extent(rows), int):
+            outer.append(f"EACH_BLOCK({height})")
+            position += f", {rows.name} = top + r"
+            skip = ["if (r >= rows) continue;"]
+        elif rows is not None:
+            outer.append(f"for (long top = 0; top < {height}; top += down)")
+            position += f", {rows.name} = least(top + r, {height} - 1)"
         with self.block():
             self.add(f"enum {{ across = {f'ACROSS({room[lane]})' if is_light else 1}, down = {down} }};")
             with self.block(*outer):
@@ -220,15 +237,16 @@ class _Printer:
                     with self.block("if (deep) EACH_SUM"):
                         vectors = Vectors(self.memory, lane)
                         so_far = vectors.value(tiles.whole(statement.tile))
-                        self.add(f"{position};", *vectors.lines, f"sum[r][c] = {so_far};")
+                        self.add(*skip, f"{position};", *vectors.lines, f"sum[r][c] = {so_far};")
                 with self.block(*steps):
                     if rows is not None:
                         self.prefetch(reduction, lane, rows)
                     with self.block("EACH_SUM"):
-                        self.add(f"{position};")
+                        self.add(*skip, f"{position};")
                         self.accumulate(reduction, lane, "sum[r][c]", in_block=rows is not None)
                 with self.block("EACH_SUM"):
-                    self.add(f"{position};", *([] if rows is None else [f"if (top + r >= {height}) continue;"]))
+                    is_ragged = rows is not None and not skip
+                    self.add(*([f"if (top + r >= {height}) continue;"] if is_ragged else skip), f"{position};")
                     self.finish(statement, lane, {reduction: "sum[r][c]"})
 
     def prefetch(self, product: Reduction, lane: Symbol, rows: Symbol) -> None:
@@ -241,6 +259,11 @@ class _Printer:
                 ahead = {steps.start: f"{self.program.name(steps.start)} + {steps.step}"}
                 ahead[rows] = f"top + ({product.axes[-1].name} & (down - 1))"
                 self.add(f"__builtin_prefetch(&{read.source.name}[{self.text(read.index[0], ahead)}]);")
+
+
+def _has_four_chains(reduction: Reduction, lane: Symbol) -> bool:
+    length, is_light = extent(lane), sum(1 for _ in reduction.nodes()) <= _WORTH_UNROLLING
+    return is_light and isinstance(length, int) and length % (4 * PADDING) == 0 and entries(reduction.axes) >= 256
 
 
 def _long_axis(statement: Assign, product: Reduction) -> Symbol | None:

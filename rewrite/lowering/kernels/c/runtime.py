@@ -72,17 +72,24 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(proxies and proxies.get_proxy_mode())  # type: ignore[attr-defined, no-untyped-call]
 
 
-def is_plain(x: torch.Tensor) -> bool:
-    """Whether a tensor is just numbers in this process's memory, of which no derivative is wanted."""
+def address_of(x: torch.Tensor) -> int | None:
+    """Where a tensor starts, if it is just numbers in this process's memory."""
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or not x.is_cpu or x.is_neg():
-        return False
-    _, tangent = torch.autograd.forward_ad.unpack_dual(x)  # type: ignore[no-untyped-call]
-    if tangent is not None or (x.requires_grad and torch.is_grad_enabled()):
-        return False
+        return None
     try:
-        return x.data_ptr() != 0 or x.numel() == 0
+        address = x.data_ptr()
     except RuntimeError:  # It is sparse, or stands for a batch under vmap.
-        return False
+        return None
+    return address if address or x.numel() == 0 else None
+
+
+def wants_derivative(arrays: Sequence[torch.Tensor]) -> bool:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in arrays):
+        return True
+    forward = torch.autograd.forward_ad
+    # Looking for tangents takes longer than a small kernel, and there are none outside `dual_level`.
+    may_have_tangents = getattr(forward, "_current_level", 0) >= 0
+    return may_have_tangents and any(forward.unpack_dual(x).tangent is not None for x in arrays)  # type: ignore[no-untyped-call]
 
 
 def run_c(
@@ -93,22 +100,30 @@ def run_c(
     `reads` has a tensor, a shape and a datatype for each array, and `writes` a shape and a datatype. The result
     may go into `spare`, which is one of those that are read.
     """
-    if is_traced() or not all(is_plain(x) and x.dtype == dtype for x, _, dtype in reads):
+    if is_traced() or wants_derivative([x for x, _, _ in reads]):
         return None
-    if (kernel := c_kernel(source, double)) is None:
-        return None
-    for x, shape, _ in reads:
+    copies: list[torch.Tensor] = []
+    addresses: list[int | None] = []
+    for x, shape, dtype in reads:
+        if (address := address_of(x)) is None or x.dtype != dtype:
+            return None
         if x.shape != shape:
             raise Refusal(f"a kernel for an array of shape {list(shape)} was given one of {list(x.shape)}")
+        if not x.is_contiguous():
+            copies.append(x.contiguous())
+            address = copies[-1].data_ptr()
+        addresses.append(address)
+    if (kernel := c_kernel(source, double)) is None:
+        return None
     if spare is not None and spare.is_contiguous() and spare.numel() == math.prod(writes[0][0]):
         results = [spare.view(writes[0][0])]
     else:
         results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in writes]
-    if not is_plain(results[0]):
+    addresses += map(address_of, results)
+    if None in addresses:
         return None
-    arrays = [x.contiguous() for x, _, _ in reads] + results
-    addresses = (ctypes.c_void_p * len(arrays))(*[x.data_ptr() for x in arrays])
-    fault = kernel(addresses, (ctypes.c_long * len(sizes))(*sizes), torch.get_num_threads())
+    pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+    fault = kernel(pointers, (ctypes.c_long * len(sizes))(*sizes) if sizes else None, torch.get_num_threads())
     if fault:
         raise IndexError("an index is out of range") if fault == 1 else MemoryError("no room for a kernel's tiles")
     return results[0] if len(results) == 1 else tuple(results)

@@ -37,6 +37,9 @@ typedef uint32_t words VECTOR(uint32_t);
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define DOWN(across, rows) LEAST(LEAST(SUMS / (across), 8), rows)
 #define EACH_SUM UNROLL for (int r = 0; r < down; r++) UNROLL for (int c = 0; c < across; c++)
+// Whole blocks of rows, then one of those that are left. Unrolling makes `rows` a constant in each.
+#define EACH_BLOCK(n) UNROLL for (int last = 0; last < 2; last++) \
+    for (long top = last ? n - n % down : 0, rows = last ? n % down : down; top < (last ? n : n - n % down); top += down)
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
 INLINE reals all_reals(real x) { return x - (reals){0}; }
@@ -206,9 +209,21 @@ INLINE integers floordiv_integers(integers a, integers b) {
     return a;
 }
 
-INLINE reals maximum_reals(reals a, reals b) { return where_reals(a > b, a, where_reals(a != a, a, b)); }
+// These two give x if either is NaN, which is one instruction on x86.
+#if defined(__AVX__) && DOUBLE
+#define BOUNDED(name, x, bound, test) __asm__("v" name "pd %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound))
+#elif defined(__AVX__)
+#define BOUNDED(name, x, bound, test) __asm__("v" name "ps %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound))
+#else
+#define BOUNDED(name, x, bound, test) x = where_reals(test, bound, x)
+#endif
+INLINE reals at_least(reals x, reals bound) { BOUNDED("max", x, bound, x < bound); return x; }
+INLINE reals at_most(reals x, reals bound) { BOUNDED("min", x, bound, x > bound); return x; }
 
-INLINE reals minimum_reals(reals a, reals b) { return where_reals(a < b, a, where_reals(a != a, a, b)); }
+// All ones is a NaN.
+INLINE reals maximum_reals(reals a, reals b) { return (reals)((flags)at_least(b, a) | (a != a)); }
+
+INLINE reals minimum_reals(reals a, reals b) { return (reals)((flags)at_most(b, a) | (a != a)); }
 
 INLINE reals abs_reals(reals x) { return (reals)((flags)x & ~(flags)all_reals(-0.0)); }
 
@@ -250,14 +265,34 @@ INLINE reals weight_reals(reals x) {
 INLINE reals exp_reals(reals x) {
     const real limit = (BIAS + MANTISSA + 2) * 0.7;
     flags n, vanishes = x < -limit;
-    reals rest = exp_remainder(where_reals(x > limit, all_reals(limit), where_reals(vanishes, (reals){0}, x)), &n);
+    reals rest = exp_remainder(where_reals(vanishes, (reals){0}, at_most(x, all_reals(limit))), &n);
     return where_reals(vanishes, (reals){0}, (rest + 1) * power_of_two(n >> 1) * power_of_two(n - (n >> 1)));
+}
+
+// 1 + exp(-x). The sum hides a small exponential, and the largest power of two stands for infinity.
+INLINE reals logistic_divisor(reals x) {
+    flags n;
+    reals rest = exp_remainder(at_most(at_least(-x, all_reals(-40)), all_reals((BIAS + 1) * 0.6931)), &n);
+    return (rest + 1) * power_of_two(n) + 1;
+}
+
+// tanh(log(1 + exp(x))) is p / (p + 2), where p = exp(x) (exp(x) + 2).
+INLINE reals tanh_softplus_reals(reals x) {
+    reals e = exp_reals(at_most(x, all_reals(20))), p = e * (e + 2);
+    return p / (p + 2);
+}
+
+// With e = exp(-|x|), log(1 + e) = 2 atanh(e / (e + 2)).
+INLINE reals softplus_reals(reals x) {
+    reals e = exp_reals(-abs_reals(x)), s = 1 / (e + 2), series = {0};
+    UNROLL for (int k = LOG_TERMS * 3 / 2; k >= 0; k--) series = series * (e * s * (e * s)) + (real)(2.0 / (2 * k + 1));
+    return at_least(x, (reals){0}) + series * s * e;
 }
 
 // exp(x) - 1 for x <= 0.
 INLINE reals expm1_below_zero(reals x) {
     flags n;
-    reals rest = exp_remainder(where_reals(x < -40, all_reals(-40), x), &n), scale = power_of_two(n);
+    reals rest = exp_remainder(at_least(x, all_reals(-40)), &n), scale = power_of_two(n);
     return rest * scale + (scale - 1);
 }
 
@@ -277,7 +312,7 @@ INLINE reals erf_reals(reals x) {
     EACH_LANE x[l] = erf(x[l]);
     return x;
 #else
-    reals a = where_reals(abs_reals(x) > 4, all_reals(4), abs_reals(x));
+    reals a = at_most(abs_reals(x), all_reals(4));
     reals p = 0.000205712507f + a * (0.00125174912f + a * (-0.0003810015f + a * 4.07080407e-05f));
     p = 1.12837921f + a * (0.636616497f + a * (0.10281441f + a * (-0.0193217134f + a * p)));
     return with_sign(expm1_below_zero(-a * p), x);
