@@ -44,7 +44,9 @@ def _padded(w: Writer, wire: Wire) -> Array | None:
     axes = layout([x], widths)
     axes = w.wanted.get(wire, axes) if w.channels_last else axes
     ends = [n for k in reversed(axes[min(map(axes.index, widths)) :]) for n in widths.get(k, (0, 0))]
-    return w.assign(f"F.pad({view(w, x, apart(axes), full=True)}, {w.sizes(ends)})", wire.shape, apart(axes), wire.dtype)
+    return w.assign(
+        f"F.pad({view(w, x, apart(axes), full=True)}, {w.sizes(ends)})", wire.shape, apart(axes), wire.dtype
+    )
 
 
 def concat(w: Writer, wire: Wire) -> Array:

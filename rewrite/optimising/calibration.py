@@ -17,9 +17,10 @@ from rewrite.lowering.kernels.c.functions import header
 from rewrite.lowering.kernels.c.launching import compiler_problem
 from rewrite.lowering.kernels.c.runtime import build_c
 from rewrite.optimising import store
+from rewrite.optimising.library import SLOW_ON_A_CPU
 
 MIB = 1 << 20
-_VERSION = 5
+_VERSION = 6
 _PASSES = 2
 _USUAL = {
     "float32": 60e9,
@@ -28,11 +29,12 @@ _USUAL = {
     "float16": 15e9,
     "kernel": 60e9,
     "vector": 30e9,
+    "functions": 30e9,
     "near": 30e9,
     "far": 15e9,
 }
-"""For each core: operations a second in the library's products, in a C kernel's and in vectors, and bytes a second
-from two caches."""
+"""For each core: operations a second in the library's products, in a C kernel's, in vectors and in torch's slow
+functions, and bytes a second from two caches."""
 _MULTIPLY_ADDS = """
 int kernel(int turns) {
     reals sum[12], x = all_reals(0.5f / turns);
@@ -96,6 +98,10 @@ def _one_pass() -> dict[str, float]:
     found["read"] = main.nbytes / _fastest(partial(torch.mv, main.view(-1, 1024), near[:1024]))
     # Pointwise functions run at about half the rate of matrix products, where memory does not hold them up.
     found["vector"] = found["float32"] / 2
+    x = torch.linspace(-3, 3, cores << 16)
+    slow = {"exp": torch.exp, "elu": torch.nn.functional.elu, "tanh": torch.tanh, "gelu": torch.nn.functional.gelu}
+    seconds = sum(_fastest(partial(function, x)) for function in slow.values())
+    found["functions"] = len(x) * sum(map(SLOW_ON_A_CPU.__getitem__, slow)) / seconds
     return found | {"kernel": found["float32"] if compiler_problem() else cores * _kernel_products()}
 
 

@@ -25,7 +25,7 @@ from rewrite.lowering.kernels.edges import is_reproducible, rounds
 from rewrite.lowering.kernels.reading import is_permutation
 from rewrite.optimising.candidates import Candidate, instances
 from rewrite.optimising.cost import CostModel, OwnCall, is_view, schedule
-from rewrite.optimising.library import cpu_flops
+from rewrite.optimising.library import cpu_flops, is_thin_product
 from rules.laws.folds import unrolled
 from rules.proof import Lemma, Step
 
@@ -35,7 +35,7 @@ _SMALLEST = 1 << 13
 """The entries below which a C kernel saves too little to be worth building."""
 _SMALL_WEIGHT_BYTES = 1 << 19
 """A product whose smaller operand is larger than this stays with the library, which blocks it for the caches."""
-_SLOW = 35
+_SLOW = 30
 """The operations for each entry above which a single call of torch's may be worth a kernel."""
 _BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax", "logsumexp")
 _ONE_STEP = ops.Scan("chain", (0,), (1,), 1, 0)
@@ -87,7 +87,7 @@ class Chains:
     always: bool
     deadline: Deadline
     doubt: float = 0.15
-    """The share of its time by which a kernel has to be predicted to beat the library's product. It may be negative."""
+    """The share of the library product's time that a kernel must be predicted to save, if it is to take that in."""
     _known: dict[Wire, _Fused | None] = field(default_factory=dict)
 
     def fused(self, roots: Sequence[Wire]) -> tuple[Candidate | None, dict[Wire, Array]]:
@@ -108,6 +108,8 @@ class Chains:
             ways = [_chains(inside, {chain.root, *stored}, chain.members) for stored in splits]
             priced = (self._best(way, order, roots, calls, rounded) for way in ways)
             kernels |= max(priced, key=lambda pair: pair[0])[1]
+        if self.costs.native:
+            kernels |= self._thin_products(order, calls, kernels, rounded)
         if not kernels:
             return None, {}
         image: dict[Wire, Wire] = {}
@@ -121,6 +123,21 @@ class Chains:
                 image[wire] = wire.with_inputs(image[w] for w in wire.inputs)
         steps = tuple(step for x in kernels.values() for step in (*x.before, *instances(x.steps, x.real)))
         return Candidate(tuple(image[w] for w in roots), steps), {x.scan: x.plain for x in kernels.values()}
+
+    def _thin_products(
+        self, order: Sequence[Wire], calls: Mapping[Wire, OwnCall], kernels: Mapping[Wire, _Fused], rounded: Set[Wire]
+    ) -> dict[Wire, _Fused]:
+        """A product of a few rows, as in decoding, is worth a kernel even with no chain after it."""
+        found = {}
+        taken = {w for root, fused in kernels.items() for w in schedule([root], set(fused.real.values()))}
+        for product in (w for w in order if is_thin_product(w, self.costs) and w not in taken | rounded):
+            # The library adds a bias on the way, and so must the kernel.
+            root = next((w for w, call in calls.items() if product in call.edges), product)
+            members = frozenset(calls[root].edges if root in calls else [product])
+            gain, fused = self._priced(_Chain(root, members), calls)
+            if fused and taken.isdisjoint(members) and gain > self.doubt * self.costs.seconds(product):
+                found[root] = fused
+        return found
 
     def _chainable(self, order: Sequence[Wire], calls: Iterable[OwnCall], rounded: Set[Wire]) -> set[Wire]:
         found = {wire for wire in order if can_chain(wire, self.costs)}
@@ -171,7 +188,8 @@ class Chains:
             longer = self._with_product(chain, order, roots, calls) if self.costs.native else None
             if longer and rounded.isdisjoint(longer.members):
                 more, whole = self._priced(longer, calls)
-                if whole and (more := more - self.doubt * self.costs.seconds(whole.scan)) > gain:
+                more -= self.doubt * max(map(self.costs.seconds, longer.members - chain.members))
+                if whole and more > gain:
                     gain, fused = more, whole
             if fused:
                 saved, kernels[chain.root] = saved + gain, fused
@@ -193,7 +211,7 @@ class Chains:
         costs, edges = self.costs, [w for w in chain.members if not is_view(w)]
         if any(costs.count(w.shape) == 0 for w in (*edges, *chain.inputs)):
             return False
-        is_slow_alone = costs.native and any((cpu_flops(w) or 0) > _SLOW for w in edges)
+        is_slow_alone = costs.native and any((cpu_flops(w) or 0) >= _SLOW or is_thin_product(w, costs) for w in edges)
         if len(edges) < 2 and not is_slow_alone and not any(w.op.label in _BY_ROWS[:2] for w in edges):
             return False
         return self.always or not costs.native or any(is_large(w, costs) for w in edges)

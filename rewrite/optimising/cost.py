@@ -20,12 +20,21 @@ from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
 from rewrite.lowering.kernels.c.launching import estimate
 from rewrite.lowering.runtime import cover
-from rewrite.optimising.library import cpu_flops, is_written_out, library_arithmetic, scratch_bytes
+from rewrite.optimising.library import (
+    cpu_flops,
+    cpu_seconds,
+    is_thin_product,
+    is_written_out,
+    library_arithmetic,
+    scratch_bytes,
+)
 from rewrite.optimising.sparsity import expected_positions
 from rewrite.optimising.targets import Target
 
 _USUAL_SIZE = 1024
-_SAMPLES = 4
+_SAMPLES = 5
+"""A prime, so that the steps that are priced do not all fall at the same place in a mask's blocks."""
+_PASSES_TO_PACK = 2.5
 _WITH_GRADIENTS = 0.01
 """Under autograd a compiled recurrence runs as a torch loop. This share of that time makes it prefer chunks."""
 _CALLS_IN_A_CONVOLUTION = 20
@@ -183,12 +192,18 @@ class CostModel:
             return None
         rounds = math.ceil(found.programs / target.units)
         seconds = found.flops / (target.kernel_flops or target.matmul_flops.get("float32", target.vector_flops))
-        seconds *= min(1, as_loop.flops / found.skippable_flops) if found.skippable_flops else 1
+        if found.skippable_flops:
+            # A kernel takes whole steps, as one on a GPU does, where a loop of calls trims them.
+            taken, *_ = CostModel(target, self.sizes, fused=True)._inside(wire)
+            seconds *= min(1, taken / found.skippable_flops)
         seconds *= rounds * target.units / max(found.programs, 1)
         arrays = [self.size(w) for w in {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}]
         written = sum(self.size(wire.sibling(k)) for k in range(wire.ports))
         transfer = target.transfer(sum(arrays) - written, written, max(*arrays, sum(arrays) / 2))
         busy = max(seconds, transfer) + 0.25 * min(seconds, transfer)
+        if found.scratch_bytes > 2 * target.fast_bytes:
+            # Tiles that leave a core's own cache are written out once, and read back about twice.
+            busy += 3 * found.programs * found.scratch_bytes / target.bandwidth(found.scratch_bytes)
         if wire.op.carries and wire.op.step == 1:
             busy += _WITH_GRADIENTS * as_loop.seconds
         held = found.scratch_bytes * min(target.units, found.programs)
@@ -279,13 +294,17 @@ class CostModel:
             calls = len(wire.operands) - 1
         moved = sum(reads) + self.size(wire) + 2 * scratch
         flops, seconds = self.arithmetic(wire)
-        if not self.target.gpu and (each := cpu_flops(wire)):
-            seconds = each * self.count(wire.operands[0].shape) / self.target.vector_flops
+        if not self.target.gpu and cpu_flops(wire):
+            seconds = cpu_seconds(wire, self)
         largest = max([self.size(wire), scratch, *reads])
         written = self.size(wire) + scratch
         transfer = self.target.transfer(moved - written, written, max(largest, moved / 2))
         # A CPU overlaps the two only in part.
         busy = max(seconds, transfer) + (0 if self.target.gpu else 0.5 * min(seconds, transfer))
+        if is_thin_product(wire, self):
+            # A datatype that the library emulates slowly in large products has a fair path for these.
+            rate = max(self.target.matmul_flops.get(wire.dtype, 0), self.target.vector_flops / 2)
+            busy = flops / rate + _PASSES_TO_PACK * transfer
         if not self.target.gpu and self.size(wire) > self.target.reused_bytes and wire.in_loop:
             busy += self.size(wire) / self.target.memory[-1][1] / 4
         is_one_call = calls < 3 or op.label in CONVOLUTIONS

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 _ALONG_ROWS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
 _ENTRY_BY_ENTRY = 30
-_SLOW_ON_A_CPU = {
+_FEW_ROWS = 32
+_BY_EXPERT = 1.3
+"""A CPU's threads wait for each other after each expert's product and each copy of its rows."""
+SLOW_ON_A_CPU = {
     **dict.fromkeys(("lt", "le", "eq", "isnan", "sqrt", "rsqrt"), 12),
     **dict.fromkeys(("exp", "sigmoid", "silu", "gelu", "softmax", "log_softmax", "layer_norm", "rms_norm"), 20),
     **dict.fromkeys(("log", "log1p", "expm1", "elu", "erf", "sin", "cos"), 32),
@@ -33,8 +36,23 @@ def cpu_flops(wire: Wire) -> float | None:
         return _short_runs(wire)
     if isinstance(wire.op, ops.Cast) and wire.operands[0].dtype == "bool":
         return _ENTRY_BY_ENTRY
-    flops = _SLOW_ON_A_CPU.get(wire.op.label) if isinstance(wire.op, ops.Map | ops.TopK | ops.Defined) else None
+    flops = SLOW_ON_A_CPU.get(wire.op.label) if isinstance(wire.op, ops.Map | ops.TopK | ops.Defined) else None
     return _ENTRY_BY_ENTRY + (flops or 0) if wire.is_pointwise and any(map(_skips_entries, wire.operands)) else flops
+
+
+def cpu_seconds(wire: Wire, costs: CostModel) -> float:
+    """The time of a call that `cpu_flops` knows. Otherwise zero."""
+    target = costs.target
+    rate = (target.function_flops if wire.op.label in SLOW_ON_A_CPU else None) or target.vector_flops
+    return (cpu_flops(wire) or 0) * costs.count(wire.operands[0].shape) / rate
+
+
+def is_thin_product(wire: Wire, costs: CostModel) -> bool:
+    """Whether a product takes a few rows through a large matrix, which a CPU's library first copies into panels."""
+    sides = None if costs.target.gpu or wire.in_loop else costs.matmul_sides(wire)
+    if sides is None or not 1 < min(sides[:2]) <= _FEW_ROWS:
+        return False
+    return max(sides[:2]) * sides[2] * BITS[wire.dtype] // 8 > costs.target.fast_bytes
 
 
 def _short_runs(wire: Wire) -> float | None:
@@ -92,7 +110,7 @@ def library_arithmetic(wire: Wire, op: ops.Defined, costs: CostModel) -> tuple[f
         rate = costs.target.matmul_flops.get(wire.dtype, costs.target.vector_flops)
         rows = costs.count(wire.shape[:-1]) / costs.value(wire.operands[2].shape[-3])
         flops = 2 * costs.count(wire.shape) * costs.value(wire.operands[0].shape[-1])
-        seconds = flops / rate * (1 + 12 / max(rows, 1))
+        seconds = flops / rate * (1 + 12 / max(rows, 1)) * (1 if costs.target.gpu else _BY_EXPERT)
     if dict(op.params).get("causal") and (length := costs.value(wire.operands[0].shape[-2])) > 512:
         return flops * (0.5 + 256 / length), seconds * (0.5 + 256 / length)
     return flops, seconds

@@ -52,7 +52,7 @@ _SEARCH_SHARE, _EXTRACTION_SHARE = 0.7, 0.85
 """By which shares of the time allowed the search stops, and has its result. The rest is for checking and trying it."""
 _WORTH = 0.98
 """A form must be predicted to take at most this share of the original's time, or the original stays."""
-_BENEFIT_OF_THE_DOUBT = 0.25
+_BENEFIT_OF_THE_DOUBT = 0.35
 """A kernel that takes in a product is timed if it is predicted to lose to the library by less than this share."""
 _MEMORY_WEIGHT = 0.2
 """A form that holds as much as the original does is ranked as if it were slower by this share."""

@@ -45,6 +45,8 @@ class Target:
     """Of the float32 products in a C kernel, if that is not the library's rate."""
     read_bandwidth: float | None = None
     """Of a CPU's main memory, for arrays that are already there."""
+    function_flops: float | None = None
+    """Of torch's exponentials and the like on a CPU, if that is not `vector_flops`."""
 
     def __post_init__(self) -> None:
         rates = [*self.matmul_flops.values(), self.vector_flops, *(x for level in self.memory for x in level)]
@@ -71,7 +73,8 @@ def _cpu() -> Target:
     matmul = {name: rate for name, rate in measured.items() if "float" in name}
     memory = ((MIB * cores, measured["near"]), (24 * MIB, measured["far"]), (math.inf, measured["main"]))
     target = Target("cpu", matmul, measured["vector"], memory, MIB, 4e-6, cores, gpu=False, host_seconds=8e-6)
-    return replace(target, kernel_flops=measured["kernel"], read_bandwidth=measured["read"])
+    kernel, read, functions = (measured[name] for name in ("kernel", "read", "functions"))
+    return replace(target, kernel_flops=kernel, read_bandwidth=read, function_flops=functions)
 
 
 def _gpu(name: str, half: float, single: float, l2: tuple[int, float], hbm: float, shared: int, units: int) -> Target:

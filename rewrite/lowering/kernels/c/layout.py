@@ -72,6 +72,20 @@ def rows_of(statement: Work, lane: Symbol | None) -> Symbol | None:
     return max(free, key=lambda axis: axis.most, default=None)
 
 
+def sides_of(statement: Work, lane: Symbol | None) -> tuple[Symbol, Symbol] | None:
+    """For a product whose summed axis lies along the lanes, an axis of each operand alone, the longer first."""
+    product = tiles.reduction_in(statement.value)
+    if not isinstance(product, tiles.Product) or lane not in product.axes:
+        return None
+    left, right = (side.symbols for side in product.operands)
+    own = ([axis for axis in statement.axes if axis in only] for only in (left - right, right - left))
+    longest = [max(axes, key=lambda axis: axis.most) for axes in own if axes]
+    if len(longest) < 2 or not all(math.isfinite(axis.most) for axis in longest):
+        return None
+    shorter, longer = sorted(longest, key=lambda axis: axis.most)
+    return longer, shorter
+
+
 @dataclass
 class Layout:
     tiles: dict[Tile, Symbol | None]
@@ -227,6 +241,8 @@ class _Planner:
         if (rows := rows_of(statement, lane)) is not None:
             # A block of sums shares its loads, and is as slow with too few rows as with enough.
             step = (1 + step / 10) * max(1, 4 / self._value(extent(rows)))
+        elif sides_of(statement, lane):
+            step = 1 + step / 5
         else:
             step += functions.combining(reduction).cost + 0.5
         each += _ACROSS_LANES if lane in reduction.axes else 0

@@ -11,7 +11,7 @@ from rewrite.lowering.code import grouped
 from rewrite.lowering.kernels import tiles
 from rewrite.lowering.kernels.c import functions
 from rewrite.lowering.kernels.c.functions import kind, storage
-from rewrite.lowering.kernels.c.layout import PADDING, Layout, is_double, rows_of
+from rewrite.lowering.kernels.c.layout import PADDING, Layout, is_double, rows_of, sides_of
 from rewrite.lowering.kernels.c.vectors import Memory, Vectors
 from rewrite.lowering.kernels.grid import entries
 from rewrite.lowering.kernels.tiles import Assign, Loop, Range, Reduction, TileProgram, Work, extent
@@ -154,6 +154,8 @@ class _Printer:
                 self.finish(statement, lane, {})
         elif lane is not None and lane in statement.axes:
             self.side_by_side(statement, reduction, lane)
+        elif lane is not None and (sides := sides_of(statement, lane)):
+            self.dot_products(statement, reduction, lane, *sides)
         else:
             self.across_lanes(statement, reduction, lane)
 
@@ -189,9 +191,38 @@ class _Printer:
                 with self.block(*self.over(reduction.axes, lane)):
                     self.accumulate(reduction, lane, "sum")
             if lane is not None:
-                folded = functions.combining(reduction).template.format("sum", "SWAPPED(sum, half)")
-                self.add(f"UNROLL for (int half = LANES / 2; half; half /= 2) sum = {folded};")
+                self.fold_lanes(reduction, "sum")
             self.finish(statement, None, {reduction: "sum"})
+
+    def fold_lanes(self, reduction: Reduction, total: str) -> None:
+        folded = functions.combining(reduction).template.format(total, f"SWAPPED({total}, half)")
+        self.add(f"UNROLL for (int half = LANES / 2; half; half /= 2) {total} = {folded};")
+
+    def dot_products(self, statement: Work, product: Reduction, lane: Symbol, rows: Symbol, columns: Symbol) -> None:
+        """A block of them shares its loads. Positions beyond an end repeat the last, and are not stored."""
+        height, width = (self.text(extent(axis)) for axis in (rows, columns))
+        most = int(columns.most) + 1
+        across = math.ceil(most / math.ceil(most / 4))
+        outer = self.over((axis for axis in statement.axes if axis not in (rows, columns)), None)
+        outer += [
+            f"for (long top = 0; top < {height}; top += down)",
+            f"for (long left = 0; left < {width}; left += across)",
+        ]
+        position = (
+            f"const long {rows.name} = least(top + r, {height} - 1), {columns.name} = least(left + c, {width} - 1);"
+        )
+        with self.block():
+            self.add(f"enum {{ across = {across}, down = LEAST(SUMS / across, 4) }};")
+            with self.block(*outer):
+                self.add(f"{kind(product.dtype)} sum[down][across];")
+                self.add(f"EACH_SUM sum[r][c] = {functions.neutral(product)};")
+                with self.block(*self.over(product.axes, lane), "EACH_SUM"):
+                    self.add(position)
+                    self.accumulate(product, lane, "sum[r][c]", in_block=True)
+                with self.block("EACH_SUM"):
+                    self.add(f"if (top + r >= {height} || left + c >= {width}) continue;", position)
+                    self.fold_lanes(product, "sum[r][c]")
+                    self.finish(statement, None, {product: "sum[r][c]"})
 
     def in_four_chains(self, reduction: Reduction, lane: Symbol) -> None:
         """One running sum would wait for each addition before the next."""
@@ -201,7 +232,9 @@ class _Printer:
         with self.block(*others, along, "UNROLL for (int c = 0; c < 4; c++)"):
             self.add(f"const long {lane.name} = first + c * LANES;")
             self.accumulate(reduction, lane, "parts[c]")
-        self.add(f"UNROLL for (int c = 0; c < 4; c++) sum = {functions.combining(reduction).template.format('sum', 'parts[c]')};")
+        self.add(
+            f"UNROLL for (int c = 0; c < 4; c++) sum = {functions.combining(reduction).template.format('sum', 'parts[c]')};"
+        )
 
     def side_by_side(self, statement: Work, reduction: Reduction, lane: Symbol) -> None:
         """A block of sums stays in registers. Rows beyond a ragged end repeat the last, and are not stored."""
