@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hypergraph import build, ops
-from hypergraph.index import positions
+from hypergraph.index import Ix, positions
 from hypergraph.passes.axes import plain_axis
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import listed, tupled
@@ -31,7 +31,7 @@ def reduce(w: Writer, wire: Wire, op: ops.Reduce) -> Array:
 
 def _padded(w: Writer, wire: Wire) -> Array | None:
     """Zeros around several axes, in one copy."""
-    x, widths = wire.array, {}
+    x, widths = wire.array, dict[int, tuple[Ix, Ix]]()
     while is_zero_padding(x.wire) and (not widths or w.is_waiting(x.wire)) and is_permutation(x):
         before, core, after = x.wire.operands
         if (k := plain_axis(x, -1)) is None or k in widths:

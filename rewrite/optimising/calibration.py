@@ -99,8 +99,8 @@ def _one_pass() -> dict[str, float]:
     # Pointwise functions run at about half the rate of matrix products, where memory does not hold them up.
     found["vector"] = found["float32"] / 2
     x = torch.linspace(-3, 3, cores << 16)
-    slow = {"exp": torch.exp, "elu": torch.nn.functional.elu, "tanh": torch.tanh, "gelu": torch.nn.functional.gelu}
-    seconds = sum(_fastest(partial(function, x)) for function in slow.values())
+    slow = ("exp", "elu", "tanh", "gelu")
+    seconds = sum(_fastest(partial(getattr(torch.ops.aten, name), x)) for name in slow)
     found["functions"] = len(x) * sum(map(SLOW_ON_A_CPU.__getitem__, slow)) / seconds
     return found | {"kernel": found["float32"] if compiler_problem() else cores * _kernel_products()}
 

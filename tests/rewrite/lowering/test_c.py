@@ -3,6 +3,7 @@ import itertools
 import math
 import os
 import platform
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,8 +42,15 @@ int main(void) {{
 """
 
 
-def sanitise(monkeypatch, folder, source, *flags):
-    """Have a generated file run each kernel in a program of its own, on arrays that AddressSanitizer watches."""
+SANITISED = "cc -O1 -march=native -fsanitize=address"
+OTHER_MACHINES = {
+    "NEON": ("aarch64-linux-gnu-gcc -O2 -static", "qemu-aarch64"),
+    "Clang": ("clang -O2 -march=native", ""),
+}
+
+
+def run_apart(monkeypatch, folder, source, compiler=SANITISED, emulator=""):
+    """Have a generated file run each kernel in a program of its own, by default under AddressSanitizer."""
     code = load(source)
 
     def run_c(kernel, reads, writes, *sizes, double=False, spare=None):
@@ -51,9 +59,12 @@ def sanitise(monkeypatch, folder, source, *flags):
         lengths, numbers = (", ".join(map(str, xs)) for xs in ([*map(len, given), *counts], [*sizes, 0]))
         main = MAIN.format(bytes=lengths, sizes=numbers, reads=len(reads), count=len(reads) + len(writes))
         text = f"#define DOUBLE {int(double)}\n{code.C_HEADER}{kernel}{main}"
-        runtime.compile_c(text, "-O1", "-fsanitize=address", *flags, "-lm", "-o", str(folder / "kernel"))
+        flags = "-fopenmp -ffp-contract=fast -fno-math-errno -fwrapv -w -x c - -lm -o".split()
+        subprocess.run([*compiler.split(), *flags, folder / "kernel"], input=text.encode(), check=True)
         env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
-        done = subprocess.run([folder / "kernel"], input=b"".join(given), capture_output=True, env=env)
+        done = subprocess.run(
+            [*emulator.split(), folder / "kernel"], input=b"".join(given), capture_output=True, env=env
+        )
         if done.returncode == 99:
             raise IndexError
         assert done.returncode == 0, done.stderr.decode()
@@ -86,9 +97,32 @@ def test_random_bodies(seed):
     ],
 )
 def test_kernels_stay_in_their_arrays_at_every_vector_width(name, narrowing, monkeypatch, tmp_path):
-    graph, flags = kernel_checks.GRAPHS[name](), narrowing.split() if platform.machine() == "x86_64" else []
-    sanitise(monkeypatch, tmp_path, lower(graph, backend="c").source, *flags)
+    graph, flags = kernel_checks.GRAPHS[name](), narrowing if platform.machine() == "x86_64" else ""
+    run_apart(monkeypatch, tmp_path, lower(graph, backend="c").source, f"{SANITISED} {flags}")
     assert "= run_c(" in cases.agrees(graph, SIZES, "c", TOLERANCES.get(name, 1e-4), [False])
+
+
+@pytest.mark.parametrize("name", kernel_checks.GRAPHS)
+@pytest.mark.parametrize("machine", OTHER_MACHINES)
+def test_the_same_source_runs_on_arm_and_under_clang(machine, name, monkeypatch, tmp_path):
+    compiler, emulator = OTHER_MACHINES[machine]
+    if missing := [tool for tool in (compiler.split()[0], *emulator.split()) if not shutil.which(tool)]:
+        pytest.skip(f"{missing[0]} is not installed")
+    graph = kernel_checks.GRAPHS[name]()
+    run_apart(monkeypatch, tmp_path, lower(graph, backend="c").source, compiler, emulator)
+    assert "= run_c(" in cases.agrees(graph, SIZES, "c", TOLERANCES.get(name, 1e-4), [False])
+
+
+@pytest.mark.parametrize(("rows", "ins", "outs"), [(2, 512, 701), (5, 1001, 403), (11, 2048, 1000)])
+def test_a_few_rows_through_a_large_matrix_are_a_kernel(rows, ins, outs, monkeypatch, tmp_path):
+    layer, x = nn.Linear(ins, outs), torch.randn(rows, ins)
+    form = rewrite.forms(layer, (x,), backend="c", limit=1)[0]
+    rewrite.check(form.proof, layer, form.graph, (x,))
+    assert "= run_c(" in form.source
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).square().sum(), layer.bias) for f in (form.module, layer)))
+    run_apart(monkeypatch, tmp_path, form.source)
+    with torch.no_grad():
+        torch.testing.assert_close(form.module(x), layer(x))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
@@ -112,7 +146,7 @@ def test_an_index_out_of_range_raises_and_reads_nothing(monkeypatch, tmp_path):
     for label in (-1, 1 << 40):
         with pytest.raises(IndexError, match="out of range"):
             load(source).forward(weights, x, torch.tensor([0] * 18 + [label]))
-    sanitise(monkeypatch, tmp_path, source)
+    run_apart(monkeypatch, tmp_path, source)
     with pytest.raises(IndexError):
         load(source).forward(weights, x, torch.tensor([0] * 18 + [40]))
 
@@ -193,6 +227,8 @@ CHAINS = {
     ),
     "group norm": lambda: (Then(lambda x, n: F.avg_pool2d(F.silu(n(x)), 2), nn.GroupNorm(2, 6)), (2, 6, 4, 38)),
     "epilogue": lambda: (Then(lambda x, f: f(x).sigmoid().clamp(0.2, 0.8).amax(-1), nn.Linear(5, 200)), (300, 5)),
+    "mish": lambda: (Then(lambda x: F.hardtanh(F.mish(30 * x), -0.2, 50).maximum(x.flip(0))), (40, 9)),
+    "padding": lambda: (Then(lambda x: F.pad(x.tanh().exp(), (1, 2, 3, 4)).cumsum(-1)), (2, 3, 9, 11)),
     "rounding": lambda: (Then(lambda x: ((x * 7).round() / 7).ceil().abs() + 1), (40, 9)),
 }
 

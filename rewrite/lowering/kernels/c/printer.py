@@ -232,9 +232,8 @@ class _Printer:
         with self.block(*others, along, "UNROLL for (int c = 0; c < 4; c++)"):
             self.add(f"const long {lane.name} = first + c * LANES;")
             self.accumulate(reduction, lane, "parts[c]")
-        self.add(
-            f"UNROLL for (int c = 0; c < 4; c++) sum = {functions.combining(reduction).template.format('sum', 'parts[c]')};"
-        )
+        joined = functions.combining(reduction).template.format("sum", "parts[c]")
+        self.add(f"UNROLL for (int c = 0; c < 4; c++) sum = {joined};")
 
     def side_by_side(self, statement: Work, reduction: Reduction, lane: Symbol) -> None:
         """A block of sums stays in registers. Rows beyond a ragged end repeat the last, and are not stored."""
