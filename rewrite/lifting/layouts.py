@@ -140,10 +140,22 @@ class View:
         position, strides = list(position), [self.buffer.strides[group[-1]] for group in self.groups]
         for k in reversed(range(1, len(position))):
             n = self.shape[k]
-            stands_alone = any(datum.ix == position[k] for datum in t.data_in(position[k]))
-            if not t.is_static(position[k]) and not stands_alone and strides[k - 1] == n * strides[k]:
-                position[k - 1], position[k] = position[k - 1] + position[k] // n, position[k] % n
+            if t.is_static(position[k]) or _stays_in_axis(position[k], n):
+                continue
+            if strides[k - 1] != n * strides[k]:
+                raise Unreadable(
+                    f"an index that it works out from loaded ones may reach the gaps in {self.buffer.name}"
+                )
+            position[k - 1], position[k] = position[k - 1] + position[k] // n, position[k] % n
         return position
+
+
+def _stays_in_axis(x: Ix, length: int) -> bool:
+    """Whether an index is known to, or is as it was loaded, which is taken to."""
+    value, (low, high) = t.bare(t.integer(x)), ix.bounds(x)
+    if value.op == "where":
+        return all(_stays_in_axis(choice.ix, length) for choice in value.args[1:])
+    return value.op in ("read", "gather") or (low >= 0 and high < length)
 
 
 @dataclass(frozen=True, eq=False)

@@ -180,7 +180,10 @@ def test_the_invariant_is_used_only_where_it_holds(first, rate, status):
 def bins_kernel(ids, src, dst, SHIFT: tl.constexpr):
     row = tl.program_id(0)
     at = row * 4 + tl.arange(0, 4)
-    tl.atomic_add(dst + row * 7 + tl.load(ids + at) + SHIFT, tl.load(src + at))
+    column = tl.load(ids + at)
+    if SHIFT:
+        column = tl.maximum(column + 1, 0) if SHIFT == "clamped" else column + 1
+    tl.atomic_add(dst + row * 7 + column, tl.load(src + at))
 
 
 def bins(shift):
@@ -195,10 +198,13 @@ def bins(shift):
 def test_a_loaded_index_that_runs_past_its_row_lands_in_the_next():
     """The second launch also has the names of the first, in an address that is divided."""
     args = torch.arange(12).view(3, 4) % 5, torch.randn(3, 4)
-    assert rewrite.prove(lambda ids, x: x.new_zeros(3, 7).scatter_add(1, ids, x), bins(0), args)
-    for _ in range(2):
-        dropped = rewrite.prove(lambda ids, x: x.new_zeros(3, 8).scatter_add(1, ids + 1, x)[:, :7], bins(1), args)
-        assert dropped.status == "different"
+    assert rewrite.prove(lambda ids, x: x.new_zeros(3, 7).scatter_add(1, ids, x), bins(""), args)
+
+    def dropping(ids, x):
+        return x.new_zeros(3, 8).scatter_add(1, (ids + 1).clamp(min=0), x)[:, :7]
+
+    for shift in ("plain", "plain", "clamped"):
+        assert rewrite.prove(dropping, bins(shift), args).status == "different"
 
 
 @triton.jit
