@@ -201,9 +201,6 @@ class CostModel:
         written = sum(self.size(wire.sibling(k)) for k in range(wire.ports))
         transfer = target.transfer(sum(arrays) - written, written, max(*arrays, sum(arrays) / 2))
         busy = max(seconds, transfer) + 0.25 * min(seconds, transfer)
-        if found.scratch_bytes > 2 * target.fast_bytes:
-            # Tiles that leave a core's own cache are written out once, and read back about twice.
-            busy += 3 * found.programs * found.scratch_bytes / target.bandwidth(found.scratch_bytes)
         if wire.op.carries and wire.op.step == 1:
             busy += _WITH_GRADIENTS * as_loop.seconds
         held = found.scratch_bytes * min(target.units, found.programs)

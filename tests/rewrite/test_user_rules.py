@@ -70,9 +70,8 @@ def test_a_proved_rule_is_a_step_and_no_axiom():
         return 2 * torch.sigmoid(2 * x) - 1, x.tanh()
 
     args = torch.randn(512, 512), torch.randn(512, 1)
-    forms = rewrite.forms(
-        lambda x, g: (2 * torch.sigmoid(2 * x) - 1) * g, args, rules=[rewrite.Rule(half_angle, ARGS[0])]
-    )
+    rules = [rewrite.Rule(half_angle, ARGS[0])]
+    forms = rewrite.forms(lambda x, g: (2 * torch.sigmoid(2 * x) - 1) * g, args, rules=rules, backend="torch")
     assert "tanh" in forms[0].source and "half angle" in str(forms[0].proof) and not forms[0].proof.axioms
 
 

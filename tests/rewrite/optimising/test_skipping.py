@@ -53,7 +53,7 @@ def form_of(model, args):
 def test_empty_tiles_are_skipped_and_the_result_is_exact_for_any_data(name):
     torch.manual_seed(0)
     model, qkv = MASKED[name], torch.randn(3, 1, 2, N, 4, dtype=torch.float64)
-    form = form_of(model, (*qkv, torch.arange(N) // 70))
+    form = form_of(model, (*qkv, torch.arange(N) // 70 + 1))
     assert any(isinstance(w.op, ops.Scan) and unguarded(w) for w in form.graph.wires)
     assert "needed_steps(" in form.source
     # Document 0 sees nothing in two of the masks, and at the larger scale the scores swamp a fill of −1e4.
