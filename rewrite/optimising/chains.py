@@ -88,6 +88,8 @@ class Chains:
     deadline: Deadline
     doubt: float = 0.15
     """The share of the library product's time that a kernel must be predicted to save, if it is to take that in."""
+    apart: bool = False
+    """Whether a chain is cut before a pool, which would make a convolution in its kernel read with a stride."""
     _known: dict[Wire, _Fused | None] = field(default_factory=dict)
 
     def fused(self, roots: Sequence[Wire]) -> tuple[Candidate | None, dict[Wire, Array]]:
@@ -106,6 +108,8 @@ class Chains:
             if len({w.operands[0].index for w in reductions}) > 1:
                 splits[frozenset(reductions)] = None
             ways = [_chains(inside, {chain.root, *stored}, chain.members) for stored in splits]
+            if self.apart and len(ways) > 1 and _has_one_convolution(order):
+                ways = ways[1:]
             priced = (self._best(way, order, roots, calls, rounded) for way in ways)
             kernels |= max(priced, key=lambda pair: pair[0])[1]
         if self.costs.native:
@@ -166,8 +170,7 @@ class Chains:
             return None
         (product,) = products
         # Between other convolutions, the library keeps the channels last and reorders nothing.
-        is_alone = sum(w.op.label == "convolution" for w in order) == 1
-        is_product = (product.op.label == "convolution" and is_alone) or costs.matmul_sides(product)
+        is_product = (product.op.label == "convolution" and _has_one_convolution(order)) or costs.matmul_sides(product)
         is_small = is_product and min(map(costs.read, product.operands)) <= _SMALL_WEIGHT_BYTES
         return _Chain(chain.root, members) if is_small else None
 
@@ -243,6 +246,10 @@ class Chains:
         cuts = frozenset(walk([root])) & frozenset(walk([same]))
         steps = (*unrolling.steps, Lemma("symmetry: axis order", root, same, cuts))
         return None if refusal_of(steps, [(root, kernel)]) else _Fused(kernel, scan.wire, plain, steps, {})
+
+
+def _has_one_convolution(order: Sequence[Wire]) -> bool:
+    return sum(w.op.label == "convolution" for w in order) == 1
 
 
 def _with_padding_ahead(chain: _Chain) -> tuple[_Chain, tuple[Step, ...]]:

@@ -256,8 +256,9 @@ class Optimiser:
             return
         own, _ = self._chains.fused(priced.candidate.roots)
         seen = {own and own.roots}
-        for doubt in (-_BENEFIT_OF_THE_DOUBT, math.inf):
-            chains, plain = dataclasses.replace(self._chains, doubt=doubt).fused(priced.candidate.roots)
+        bold = dataclasses.replace(self._chains, doubt=-_BENEFIT_OF_THE_DOUBT)
+        for way in (bold, dataclasses.replace(bold, apart=True), dataclasses.replace(bold, doubt=math.inf)):
+            chains, plain = way.fused(priced.candidate.roots)
             if chains and chains.roots not in seen:
                 seen.add(chains.roots)
                 with contextlib.suppress(OutOfTime):
