@@ -8,6 +8,7 @@ import rewrite
 from hypergraph import build as b
 from rewrite.egraph.saturation import refusal_of
 from rules.laws import folds
+from rules.normal.terms import work_limit
 
 
 def example(length=24):
@@ -37,7 +38,9 @@ def test_a_decay_that_starts_one_step_late_is_different():
     assert rewrite.prove(loop_pairs.decaying, late, example()).status == "different"
 
 
-def test_logarithms_need_positive_gates():
+def test_logarithms_need_positive_gates(monkeypatch):
+    # The differences are refused as too much work, and the usual limit would take half a minute to say so.
+    monkeypatch.setattr("rewrite.egraph.saturation.work_limit", lambda ticks: work_limit(ticks // 10))
     scan = fold_of(loop_pairs.attention_loop(lambda g: g[0]))
     refusals = {
         decays: refusal_of(folds.closed(scan, decays).steps, [])
