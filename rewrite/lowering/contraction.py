@@ -16,8 +16,7 @@ from hypergraph.exact import reciprocal
 from hypergraph.index import positions, product
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.code import Line, float_text, grouped, names_in, tupled
-from rewrite.lowering.elementwise import arithmetic, cheapest_first, elementwise, masked, multiply, spare
-from rewrite.lowering.positional import literal
+from rewrite.lowering.elementwise import arithmetic, elementwise, multiply, spare
 from rewrite.lowering.scopes import apart, nominal, used, volume
 from rewrite.lowering.views import is_plain, view
 from rewrite.lowering.writer import Writer, multiple
@@ -35,16 +34,14 @@ class _Extras:
 
 def add(w: Writer, wire: Wire) -> Array:
     """Negations become subtractions, and one matrix product takes another term as its bias."""
-    plus, minus, masks = [], [], []
+    plus, minus = [], []
     for x in wire.operands:
         scaled = multiple(x.wire) if w.is_waiting(x.wire) else None
         if scaled is not None and scaled[0] == -1:
             minus.append(x.over(scaled[1]))
-        elif w.depth and w.is_waiting(x.wire) and x.wire.op == ops.Map("where"):
-            masks.append(x)
         else:
             plus.append(x)
-    fused = next((x for x in plus if _is_fusable(w, x, wire) and _has_sum(w, x.wire)), None)
+    fused = next((x for x in plus if _is_fusable(w, x) and _has_sum(w, x.wire)), None)
     if fused is not None:
         plus.remove(fused)
     terms = [(x, "+") for x in sorted(map(w.read, plus), key=volume)] if fused else [(w.read(x), "+") for x in plus]
@@ -56,47 +53,34 @@ def add(w: Writer, wire: Wire) -> Array:
     elif fused is not None:
         terms.append((w.read(fused), "+"))
     terms += [(w.read(x), "-") for x in minus]
-    terms = terms or [(w.read(masks.pop()), "+")]
     if len(terms) > 2:
-        terms.sort(key=lambda term: cheapest_first(w, term[0]))
+        terms.sort(key=lambda term: volume(term[0]))
     first = next((term for term in terms if term[1] == "+"), terms[0])
     terms.remove(first)
     result = first[0] if first[1] == "+" else elementwise(w, "-{0}", [first[0]])
     for x, sign in terms:
         result = arithmetic(w, result, sign, x)
-    for x in masks:
-        result = _add_mask(w, result, x) or arithmetic(w, result, "+", w.read(x))
     return result
 
 
-def _add_mask(w: Writer, x: Array, mask: Array) -> Array | None:
-    """`x + where(condition, 0, c)`, skipped on the tiles where it adds nothing."""
-    condition, a, b = (mask.over(y) for y in mask.wire.operands)
-    for zero, fill, flipped in ((a, b, False), (b, a, True)):
-        value = value_of(fill)
-        if value_of(zero) == 0 and value is not None:
-            return masked(w, condition, flipped, x, literal(value, x.dtype), add=True)
-    return None
-
-
-def _is_fusable(w: Writer, x: Array, reader: Wire) -> bool:
-    """Whether `x` is a whole contraction, with its axes in any order, that only `reader` needs."""
+def _is_fusable(w: Writer, x: Array) -> bool:
+    """Whether `x` is a whole contraction, with its axes in any order, that has one reader."""
     if not (w.is_waiting(x.wire) and isinstance(x.wire.op, ops.Contract) and w.is_sole(x.wire)):
         return False
     moving = [p for p in positions(x.shape) if p != 0]
     same = len(moving) == len(x.index) and set(moving) == set(x.index) and product(x.shape) == product(x.wire.shape)
-    return same and is_float(x.dtype) and w.home(x.wire) is w.home(reader)
+    return same and is_float(x.dtype)
 
 
 def _has_sum(w: Writer, wire: Wire) -> bool:
     scaled = multiple(wire)
-    inner = scaled[1].wire if scaled is not None and _is_fusable(w, scaled[1], wire) else wire
+    inner = scaled[1].wire if scaled is not None and _is_fusable(w, scaled[1]) else wire
     return inner.operands[0].rank > inner.batch_rank
 
 
 def contract(w: Writer, wire: Wire, addend: Array | None = None) -> Array:
     scaled = multiple(wire)
-    if scaled is not None and _is_fusable(w, scaled[1], wire) and _has_sum(w, wire):
+    if scaled is not None and _is_fusable(w, scaled[1]) and _has_sum(w, wire):
         value, x = scaled
         if addend is None or x.is_whole:
             scale = value if isinstance(value, Fraction) else float(value)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from hypergraph import ops
-from hypergraph.build import constant, value_of
+from hypergraph.build import value_of
 from hypergraph.wire import Array, Wire
 from rewrite.capturing.operators.elementwise import clamp_shares_ties
-from rewrite.lowering.code import Line, grouped, listed, names_in, tupled
-from rewrite.lowering.positional import Predicate, axis_symbols, literal
+from rewrite.lowering.code import Line, names_in
+from rewrite.lowering.positional import literal
 from rewrite.lowering.scopes import apart, layout, nominal, used, variable, volume
 from rewrite.lowering.views import is_plain, view
 from rewrite.lowering.writer import Writer
@@ -72,13 +72,8 @@ def arithmetic(w: Writer, a: Array, sign: str, b: Array) -> Array:
     return elementwise(w, f"{{0}} {sign} {{1}}", [a, b], numbers=(0, 1), in_place=_ARITHMETIC[sign])
 
 
-def cheapest_first(w: Writer, x: Array) -> tuple[int, int]:
-    """A key that puts first the operands that can be combined outside a loop, then the small ones."""
-    return w.level(" ".join([variable(x) or "", *map(w.spell, x.index if variable(x) is None else ())])), volume(x)
-
-
 def multiply(w: Writer, factors: Sequence[Array], divisors: Sequence[Array] = ()) -> Array:
-    first, *rest = sorted(factors, key=lambda x: cheapest_first(w, x)) if len(factors) > 2 else factors
+    first, *rest = sorted(factors, key=volume) if len(factors) > 2 else factors
     for x in rest:
         if value_of(first) == -1:
             first = elementwise(w, "-{0}", [x], in_place={0: "{0}.neg_()"})
@@ -135,36 +130,8 @@ def _is_large_float32(x: Array) -> bool:
 
 def _where(w: Writer, condition: Array, a: Array, b: Array) -> Array:
     a, b = w.read(a), w.read(b)
-    for kept, fill, flipped in ((a, b, False), (b, a, True)):
-        value = value_of(fill)
-        if value is not None and (result := masked(w, condition, flipped, kept, literal(value, fill.dtype))):
-            return result
     while w.is_waiting(condition.wire) and condition.wire.op == ops.Map("not"):
         condition, a, b = condition.over(condition.wire.operands[0]), b, a
     numbers = (2,) if value_of(b) is not None else (1,)
     in_place = {2: "{2}.masked_fill_({0}, {1})"} if numbers == (1,) and value_of(a) is not None else None
     return elementwise(w, "torch.where({0}, {1}, {2})", [w.read(condition), a, b], numbers=numbers, in_place=in_place)
-
-
-def masked(w: Writer, condition: Array, flipped: bool, x: Array, fill: str, add: bool = False) -> Array | None:
-    """Put or add `fill` where a positional condition fails, and do nothing on a tile where it holds throughout."""
-    keep, source = Predicate.of(condition), variable(x)
-    if keep is None or source is None or w.compiled or not any(s.kind == "loop" for s in keep.symbols):
-        return None
-    keep, axes = ~keep if flipped else keep, used(x)
-    symbols = axis_symbols(x, axes)
-    everywhere = keep.throughout()
-    inside = everywhere and grouped(everywhere.text(lambda test: f"{w.spell(test)} >= 0", ("and", "or")))
-    if inside is None or any(s.kind == "axis" and s not in symbols for s in keep.symbols):
-        return None
-    text, outside = view(w, x, apart(axes)), (~keep).tensor(w, symbols)
-    method, operands = "masked_fill", f"{outside}, {fill}"
-    if add:
-        method, operands = "add", f"torch.where({outside}, {fill}, {view(w, constant(0, x.dtype), [])})"
-    fresh, in_place = (f"{text} if {inside} else {text}.{method}{mark}({operands})" for mark in ("", "_"))
-    edges = keep.edges(symbols)
-    if not add and axes and edges and all(slopes[-1] for _, slopes in edges):
-        in_place = f"hide({text}, {fill}, {listed(tupled([w.spell(at), tupled(slopes)]) for at, slopes in edges)})"
-    name = spare(w, x, axes)
-    line = Line((), fresh, shares=(source,), overwrites=((name, in_place),) if name else ())
-    return w.assign(line, x.shape, apart(axes), x.dtype, owned=name is not None)

@@ -12,18 +12,18 @@ from hypergraph import ops
 from hypergraph.dtypes import is_float
 from hypergraph.errors import RewriteError
 from hypergraph.wire import Array, Wire
-from rewrite.lowering import contraction, elementwise, indexing, library, loops, replaying
+from rewrite.lowering import contraction, elementwise, indexing, library, replaying, scans
 from rewrite.lowering.code import Line, float_text, listed, quoted, tupled
 from rewrite.lowering.scopes import apart, variable, whole
 from rewrite.lowering.views import tensor
 from rewrite.lowering.writer import Writer
 
 
-def emit(w: Writer, wire: Wire, launcher: loops.Launcher | None = None) -> Array:
+def emit(w: Writer, wire: Wire, launcher: scans.Launcher | None = None) -> Array:
     if wire in w.matches:
         return replaying.replay(w, wire, w.matches[wire])
     if isinstance(wire.op, ops.Scan):
-        return loops.scan(w, wire, launcher)
+        return scans.scan(w, wire, launcher)
     if wire.op.kind not in _EMITTERS:
         raise RewriteError(f"cannot lower {wire!r}: it is neither an input of the graph nor inside its scan")
     return _EMITTERS[wire.op.kind](w, wire, wire.op)
@@ -79,8 +79,8 @@ def _opaque(w: Writer, wire: Wire, op: ops.Opaque) -> Array:
     shares = tuple(name for x in operands if (name := variable(x)))
     w.stack[level].lines.append(Line(tuple(names), text, w.comment, shares=shares, effect=op.serial is not None))
     for port, name in zip(ports, names, strict=True):
-        w.home(wire).values[port] = whole(name, port.type)
-    return w.home(wire).values[wire]
+        w.stack[-1].values[port] = whole(name, port.type)
+    return w.stack[-1].values[wire]
 
 
 _EMITTERS: dict[str, Callable[[Writer, Wire, Any], Array]] = {

@@ -18,9 +18,9 @@ from rewrite.lowering.blocks import finished
 from rewrite.lowering.code import Line, Names, listed, needed, quoted, render, tupled
 from rewrite.lowering.emitting import checked, emit
 from rewrite.lowering.file import RESERVED, assembled
-from rewrite.lowering.loops import Launcher
 from rewrite.lowering.outputs import before_update, returning, stored_and_returned
 from rewrite.lowering.replaying import autocast_context, replay_all
+from rewrite.lowering.scans import Launcher
 from rewrite.lowering.scopes import whole
 from rewrite.lowering.writer import Writer
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -57,12 +57,15 @@ class Scopes:
     def symbols(self) -> dict[Symbol, str]:
         return {s: name for scope in self.stack for s, name in scope.symbols.items()}
 
-    def home(self, wire: Wire) -> Scope:
-        """The innermost loop that the wire depends on."""
-        return next((s for s in self.stack[:0:-1] if not wire.free.isdisjoint(s.symbols)), self.stack[0])
+    def value(self, wire: Wire) -> Array | None:
+        """What holds a wire, if that is done. A loop hides those outside it that have the same counter."""
+        for scope in reversed(self.stack):
+            if wire in scope.values or not wire.free.isdisjoint(scope.symbols):
+                return scope.values.get(wire)
+        return None
 
-    def spell(self, x: Ix) -> str:
-        return str(x) if isinstance(x, int) else spell(x, self.symbols)
+    def spell(self, x: Ix, more: Mapping[Symbol, str] | None = None) -> str:
+        return str(x) if isinstance(x, int) else spell(x, {**self.symbols, **(more or {})})
 
     def sizes(self, shape: Iterable[Ix]) -> str:
         return tupled(map(self.spell, shape))
@@ -95,11 +98,13 @@ class Scopes:
             scope.lines.append(Line((scope.bound[text],), text, shares=tuple(shares), is_view=bool(shares)))
         return scope.bound[text]
 
-    def assign(self, line: Line | str, shape: Shape, dims: Dims, dtype: str, owned: bool = True) -> Array:
+    def assign(
+        self, line: Line | str, shape: Shape, dims: Dims, dtype: str, owned: bool = True, hint: str = ""
+    ) -> Array:
         """Give a line a new variable as its target. The result is the array of `shape` that the variable holds."""
         line = Line((), line) if isinstance(line, str) else line
         level = self.level(line.text)
-        name = self.declare(self.hint, level, extents(shape, dims), line.shares)
+        name = self.declare(hint or self.hint, level, extents(shape, dims), line.shares)
         line.targets, line.comment, self.comment = (name,), self.comment, ""
         self.stack[level].lines.append(line)
         if owned:

@@ -35,7 +35,6 @@ class Writer(Scopes):
         self.appendix: dict[str, str] = {}
         """Long string literals, such as C source, by the names that the end of the file gives them."""
         self.notes: list[str] = []
-        self.checkpointed = False
         self.for_gradients: Mapping[Wire, Array] = {}
         self.channels_last = False
         """Whether convolutions of images run with their channels last in memory."""
@@ -47,6 +46,7 @@ class Writer(Scopes):
         self._drawn_by: dict[Wire, Wire] = {}
         """For a draw that one of those calls makes, the call's result."""
         self._named: dict[str, str] = {}
+        self._adopted: set[Wire] = set()
         self._readers: Counter[Wire] = Counter(x.wire for x in graph.results)
         self._heights: dict[Wire, int] = {}
         self._put_off: dict[Wire, int] = {}
@@ -81,8 +81,11 @@ class Writer(Scopes):
                 self._heights[wire] = 1 + max((self._heights[w] for w in wire.inputs), default=0)
                 self._readers.update(wire.inputs)
 
+    def _is_leaf(self, wire: Wire) -> bool:
+        return isinstance(wire.op, ops.Constant | ops.Position) or wire in self._adopted
+
     def _is_done(self, wire: Wire) -> bool:
-        return isinstance(wire.op, ops.Constant | ops.Position) or wire in self.home(wire).values
+        return self._is_leaf(wire) or self.value(wire) is not None
 
     def _needs(self, wire: Wire) -> Sequence[Wire]:
         if self._is_done(wire):
@@ -117,14 +120,15 @@ class Writer(Scopes):
         scaled = multiple(wire)
         return isinstance(wire.op, ops.Contract) and (self.is_sole(wire) or (scaled is not None and scaled[0] == -1))
 
-    def _write(self, wire: Wire) -> None:
+    def _write(self, wire: Wire) -> Array:
         outer = self.hint, self.comment
         origin = self.graph.origins.get(wire)
         product = isinstance(wire.op, ops.Contract) and wire.operands[0].rank == wire.batch_rank
         self.hint = self.name_for(origin) if origin else "product" if product else wire.op.label
         self.comment = comment_on(origin) if origin else ""
-        self.home(wire).values[wire] = self._emit(self, wire)
+        value = self.stack[-1].values[wire] = self._emit(self, wire)
         self.hint, self.comment = outer
+        return value
 
     def name_for(self, origin: Origin) -> str:
         """What the model calls a result: the variable that it assigns it to, or else its operator."""
@@ -133,19 +137,27 @@ class Writer(Scopes):
 
     def read(self, x: Array) -> Array:
         """`x` as a reindexing of a variable, a constant or positions."""
-        if isinstance(x.wire.op, ops.Constant | ops.Position):
+        if self._is_leaf(x.wire):
             return x
-        if not self._is_done(x.wire):
-            self._write(x.wire)
-        return x.over(self.home(x.wire).values[x.wire])
+        return x.over(self.value(x.wire) or self._write(x.wire))
+
+    def schedule(self, *arrays: Array) -> None:
+        """As `compute`, for arrays whose wires need not be in the graph."""
+        roots = [x.wire for x in arrays]
+        self._count(walk(roots, self._heights.__contains__))
+        if self.in_backward:
+            self._cover(roots)
+        self.compute(roots)
 
     def expand(self, x: Array) -> Array:
-        """As `read`, for an array whose wires need not be in the graph."""
-        self._count(walk([x.wire], self._heights.__contains__))
-        if self.in_backward:
-            self._cover([x.wire])
-        self.compute([x.wire])
+        """As `read`, for such an array."""
+        self.schedule(x)
         return self.read(x)
+
+    def adopt(self, x: Array) -> Array:
+        """Let further edges be built on an array that a variable holds."""
+        self._adopted.add(x.wire)
+        return x
 
     def is_waiting(self, wire: Wire) -> bool:
         return wire in self._put_off and not self._is_done(wire)

@@ -1,1 +1,1 @@
-"""A nest of scans as one Triton kernel. This only writes text, so it does not import Triton."""
+"""A nest of scans as a tile program, and its printers: `eager` for torch, `c`, and `gpu` for Triton."""

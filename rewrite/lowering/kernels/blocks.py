@@ -20,19 +20,11 @@ from rewrite.lowering.positional import Predicate
 _DATATYPES = ("float64", "float32", *HALVES, "bool", "int64", "int32", "int16", "int8", "uint8")
 
 
-def working(dtype: str) -> str:
-    """The datatype that arithmetic is done in."""
-    if dtype not in _DATATYPES:
-        raise Obstacle(f"it works in {dtype}")
-    return "float32" if dtype in HALVES else dtype
-
-
 def stem(hint: str) -> str:
     return "_".join(re.findall("[a-z]+", hint.lower()))[-24:].lstrip("_") or "tile"
 
 
 def cast(x: Expression, dtype: str) -> Expression:
-    working(dtype)
     return x if x.dtype == dtype else tiles.Call(dtype, "cast", operands=(x,))
 
 
@@ -44,6 +36,11 @@ class Language:
     """The pointwise functions that it can spell. Others are made from these."""
     addresses: Callable[[Wire], Shape]
     """Where each entry of a wire lies in its buffer, in terms of the wire's positions."""
+    has_tensors: bool = False
+    """Whether a tile is a library's tensor, and not registers.
+
+    Then it keeps its datatype, can be read at any index and can be passed to the library, and there is no grid.
+    """
 
 
 @dataclass(frozen=True)
@@ -83,6 +80,18 @@ class Blocks:
     def inner(self) -> set[Symbol]:
         """The counters and lengths of the open loops."""
         return {s for block in self.stack for s in block.symbols}
+
+    def working(self, dtype: str) -> str:
+        """The datatype that arithmetic is done in."""
+        if self.language.has_tensors:
+            return dtype
+        if dtype not in _DATATYPES:
+            raise Obstacle(f"it works in {dtype}")
+        return "float32" if dtype in HALVES else dtype
+
+    def resolve(self, x: Array, spelling: Callable[[Wire], None] = lambda _: None) -> Array:
+        """`x` as something that the language can read."""
+        return x if self.language.has_tensors else resolve(x, self.inner, spelling)
 
     def name(self, hint: str) -> str:
         """An identifier from any text. It ends in a number, so it is no keyword or library name of any language."""
@@ -141,11 +150,12 @@ class Blocks:
         if level is not None:
             self._levels[value.source] = level
         held = Held(value.source, tuple(map(point.index, value.index)))
-        self.stack[self._levels[value.source]].values[key] = held
+        self.stack[self.level(key.free, [value.source])].values[key] = held
         return held
 
     def held(self, key: Wire | Array) -> Held | None:
-        return next((block.values[key] for block in self.stack if key in block.values), None)
+        """A loop hides what those outside it hold for the same counter."""
+        return next((block.values[key] for block in self.stack[self.level(key.free) :] if key in block.values), None)
 
     def is_ready(self, x: Array) -> bool:
         """Whether nothing remains to be computed for a resolved array."""
@@ -153,17 +163,17 @@ class Blocks:
 
     def read(self, x: Array, point: Shape) -> Expression:
         """The entry of an array that is ready. It may have 16 bits where the array was widened from those."""
-        x = resolve(x, self.inner)
+        x = self.resolve(x)
         if (held := self.held(x.wire)) is not None:
-            return held.at(x.at(point))
+            return held.at(tuple(map(self.simplified, x.at(point))))
         return self._immediate(x, point) if is_immediate(x) else self._loaded(x, point)
 
     def operand(self, x: Array, point: Shape) -> Expression:
-        return cast(self.read(x, point), working(x.dtype))
+        return cast(self.read(x, point), self.working(x.dtype))
 
     def _immediate(self, x: Array, point: Shape) -> Expression:
         if (value := value_of(x)) is not None:
-            return tiles.Literal(working(x.dtype), value)
+            return tiles.Literal(self.working(x.dtype), value)
         here = {axis(k, n): p for k, (n, p) in enumerate(zip(x.shape, point, strict=True))}
         if x.wire is POSITION:
             return tiles.Position("int64", self.simplified(substitute(x.index[0], here)))
@@ -186,8 +196,8 @@ class Blocks:
 
     def memory(self, x: Array, point: Shape) -> Read:
         """The entry of an array in its buffer."""
-        working(x.dtype)
-        if not x.in_bounds():
+        self.working(x.dtype)
+        if not (self.language.has_tensors or x.in_bounds()):
             raise Obstacle("it cannot be shown to stay inside its arrays")
         address = Array(x.wire, self.language.addresses(x.wire), x.wire.shape).at(x.at(point))
         if x.wire not in self.buffers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from hypergraph import ops
@@ -15,9 +15,9 @@ from hypergraph.index import Shape, interval, positions, product, symbol, symbol
 from hypergraph.ops.formula import OPERANDS
 from hypergraph.wire import Array, Wire, walk
 from rewrite.lowering.kernels import tiles
-from rewrite.lowering.kernels.blocks import Blocks, cast, working
-from rewrite.lowering.kernels.reading import resolve
+from rewrite.lowering.kernels.blocks import Blocks, cast
 from rewrite.lowering.kernels.tiles import HALVES, Axes, Call, Expression, Literal, Obstacle, Reduction
+from rewrite.lowering.positional import Predicate
 from rewrite.lowering.writer import multiple
 
 _REDUCERS = {"max": "maximum", "min": "minimum", "prod": "mul"}
@@ -30,7 +30,7 @@ def compute(b: Blocks, wire: Wire, point: Shape) -> Expression:
     op = wire.op
     _check_rounding(b, wire)
     if isinstance(op, ops.Cast):
-        return _cast(b.read(wire.operands[0], point), op.dtype)
+        return _cast(b, b.read(wire.operands[0], point), op.dtype)
     if isinstance(op, ops.Gather):
         return _gather(b, wire, point[: wire.batch_rank])
     reduced = b.axes_of(point[wire.batch_rank :])
@@ -48,6 +48,20 @@ def compute(b: Blocks, wire: Wire, point: Shape) -> Expression:
     return cast(value, wire.dtype) if b.compares else value
 
 
+def is_for_library(wire: Wire) -> bool:
+    """Whether a tensor library has a better way than the expressions here, or the only one."""
+    is_einsum = isinstance(wire.op, ops.Contract) and bool(wire.targets) and len(wire.operands) > 2
+    return is_einsum or not isinstance(wire.op, ops.Map | ops.Cast | ops.Contract | ops.Reduce)
+
+
+def library_call(b: Blocks, wire: Wire, point: Shape) -> Expression:
+    """The entry of a wire at a point of its own shape."""
+    points = tuple(b.point(x.shape) for x in wire.operands)
+    operands = tuple(map(b.read, wire.operands, points))
+    op = wire.op.resized(b.known)
+    return tiles.Library(wire.dtype, op, wire.batch_rank, wire.port, points, point, operands=operands)
+
+
 def rounds(wire: Wire) -> bool:
     """Whether an edge makes whole numbers of floats."""
     to_whole = wire.op.label in _ROUNDINGS or (isinstance(wire.op, ops.Cast) and is_integer(wire.dtype))
@@ -63,7 +77,7 @@ def is_reproducible(wire: Wire) -> bool:
 
 def _check_rounding(b: Blocks, wire: Wire) -> None:
     """A last bit that differs from torch's would move the result of a rounding by a whole step."""
-    if not rounds(wire):
+    if not rounds(wire) or b.language.has_tensors:
         return
     inner = b.inner
     for w in walk(wire.inputs, lambda w: inner.isdisjoint(w.free)):
@@ -79,15 +93,25 @@ def _fold(function: str, operands: Sequence[Expression]) -> Expression:
     return functools.reduce(functools.partial(_call, function), operands)
 
 
+def _fold_cheapest_first(b: Blocks, function: str, operands: Sequence[Expression]) -> Expression:
+    """What can be combined outside a loop is, and then the operands with the fewest axes."""
+    if len(operands) <= 2:
+        return _fold(function, operands)
+    first, *middle, last = sorted(operands, key=lambda x: (b.level_of(x), len(b.axes(x.symbols))))
+    for x in middle:
+        first = b.assign(_call(function, first, x), function)
+    return _call(function, first, last)
+
+
 def _reduce(function: str, x: Expression, axes: Axes) -> Expression:
     if function not in ("add", "mul"):  # A maximum of equal values is that value.
         axes = tuple(a for a in axes if a in x.symbols or interval(tiles.extent(a))[0] < 1)
     return Reduction(x.dtype, function, axes, operands=(x,)) if axes else x
 
 
-def _cast(x: Expression, dtype: str) -> Expression:
-    """Only float32 converts directly to and from the 16-bit floats."""
-    return cast(cast(x, "float32") if dtype in HALVES or x.dtype in HALVES else x, dtype)
+def _cast(b: Blocks, x: Expression, dtype: str) -> Expression:
+    """A 16-bit float converts directly only to and from the datatype that it is worked on in."""
+    return cast(cast(cast(x, b.working(x.dtype)), b.working(dtype)), dtype)
 
 
 def _pointwise(b: Blocks, wire: Wire, name: str, point: Shape) -> Expression:
@@ -96,11 +120,13 @@ def _pointwise(b: Blocks, wire: Wire, name: str, point: Shape) -> Expression:
         return xs[1] if xs[0].value else xs[2]
     if name == "where" and (masked := _masked(b, *xs)) is not None:
         return masked
-    if name == "pow":
+    if name == "add":
+        return _sum(b, wire.operands, xs, point)
+    if name == "pow" and not b.language.has_tensors:
         return _power(*xs)
     if name == "exp" and _is_weight(wire):
         return _call("weight", *xs)
-    inner = resolve(wire.operands[0], b.inner)
+    inner = b.resolve(wire.operands[0])
     if f"{name}_{inner.wire.op.label}" in b.language.functions and b.held(inner.wire) and not b.compares:
         # The language has the two functions in one, as for mish.
         return _call(f"{name}_{inner.wire.op.label}", b.operand(inner.wire.operands[0], inner.at(point)))
@@ -148,14 +174,48 @@ def _masked(b: Blocks, condition: Expression, first: Expression, second: Express
         keep, x, fill = condition.predicate, first, second
     else:
         keep, x, fill = ~condition.predicate, second, first  # type: ignore[assignment]
+    return _on_edge_tiles(b, keep, x, lambda y: _call("where", tiles.Mask("bool", keep), y, fill))
+
+
+def _sum(b: Blocks, terms: Sequence[Array], values: Sequence[Expression], point: Shape) -> Expression:
+    """A term that is zero wherever a positional mask holds is added last, and only to the tiles where it fails."""
+    for k, term in enumerate(terms):
+        if (found := _added_mask(b, term, point)) is not None:
+            keep, bias = found
+            rest = _fold_cheapest_first(b, "add", [*values[:k], *values[k + 1 :]])
+            return _on_edge_tiles(b, keep, rest, functools.partial(_plus, bias)) or _plus(values[k], rest)
+    return _fold_cheapest_first(b, "add", values)
+
+
+def _plus(term: Expression, x: Expression) -> Expression:
+    return _call("add", x, term)
+
+
+def _added_mask(b: Blocks, term: Array, point: Shape) -> tuple[Predicate, Expression] | None:
+    """If a term is `where(mask, 0, number)`, the positions where it is zero, and the term."""
+    term = b.resolve(term)
+    if term.wire.op != ops.Map("where") or b.held(term.wire) is None:
+        return None
+    condition, first, second = (b.operand(x, term.at(point)) for x in term.wire.operands)
+    if not (isinstance(condition, tiles.Mask) and isinstance(first, Literal) and isinstance(second, Literal)):
+        return None
+    for keep, zero, fill in ((condition.predicate, first, second), (~condition.predicate, second, first)):
+        if zero.value == 0:
+            return keep, _call("where", tiles.Mask("bool", keep), zero, fill)
+    return None
+
+
+def _on_edge_tiles(
+    b: Blocks, keep: Predicate, x: Expression, change: Callable[[Expression], Expression]
+) -> Expression | None:
+    """`change(x)`, if there is a test for the tiles where `keep` holds throughout, on which that is `x`."""
     everywhere, level = keep.throughout(), b.level(keep.symbols)
     if everywhere is None or level == 0 or not set(b.axes(keep.symbols)) <= x.symbols:
         return None
     level = max(level, b.level_of(x))
     copy = b.assign(x, "masked", level=level)
     assert isinstance(copy.source, tiles.Tile)
-    filled = _call("where", tiles.Mask("bool", keep), copy, fill)
-    b.stack[level].statements.append(tiles.Assign(copy.source, filled, unless=everywhere))
+    b.stack[level].statements.append(tiles.Assign(copy.source, change(copy), unless=everywhere))
     return copy
 
 
@@ -175,7 +235,7 @@ def _argmax(b: Blocks, x: Expression, axes: Axes) -> Expression:
 
 
 def _contract(b: Blocks, wire: Wire, point: Shape, reduced: Axes) -> Expression:
-    dtype = working(wire.dtype)
+    dtype = b.working(wire.dtype)
     factors = [(x, b.read(x, point)) for x in wire.operands]
     summed = tuple(a for a in reduced if any(a in value.symbols for _, value in factors))
     inside = [(x, value) for x, value in factors if not value.symbols.isdisjoint(summed)]
@@ -196,7 +256,7 @@ def _contract(b: Blocks, wire: Wire, point: Shape, reduced: Axes) -> Expression:
             below.append(divisor)
         else:
             above.append(b.operand(x, point))
-    value = _fold("mul", above) if above else Literal(dtype, Fraction(1))
+    value = _fold_cheapest_first(b, "mul", above) if above else Literal(dtype, Fraction(1))
     value = _fold("div", [value, *below])
     return _call("neg", value) if negative else value
 
@@ -205,8 +265,8 @@ def _divisor(b: Blocks, x: Array, point: Shape) -> Expression | None:
     """`y`, if the factor `x` is `1 / y`. The graph has no quotients, but a quotient rounds only once."""
     if isinstance(x.wire.op, ops.Divisor):
         divisor = reciprocal(x.wire.op.value)
-        return None if divisor is None else Literal(working(x.dtype), divisor)
-    x = resolve(x, b.inner)
+        return None if divisor is None else Literal(b.working(x.dtype), divisor)
+    x = b.resolve(x)
     if x.wire.op == ops.Map("recip") and b.held(x.wire) is not None:
         return b.operand(x.wire.operands[0], x.at(point))
     return None
@@ -219,7 +279,7 @@ def _product(b: Blocks, wire: Wire, factors: Sequence[tuple[Array, Expression]],
     columns = [a for a in kept if not all(a in x.symbols for x in values)]
     if not columns:
         return None
-    dtype, sides = working(wire.dtype), []
+    dtype, sides = b.working(wire.dtype), []
     for is_right in (False, True):
         side = [x for x in values if (columns[-1] in x.symbols) == is_right]
         sides.append(side[0] if len(side) == 1 else _fold("mul", [cast(x, dtype) for x in side]))
@@ -233,7 +293,7 @@ def _product(b: Blocks, wire: Wire, factors: Sequence[tuple[Array, Expression]],
 def _precision(b: Blocks, wire: Wire, factors: Sequence[tuple[Array, Expression]]) -> str:
     """16 bits, if the factors were that narrow before a cast or are weights between zero and one."""
     narrow = {value.dtype for _, value in factors} & set(HALVES)
-    bounded = all(value.dtype in HALVES or _is_weight(resolve(x, b.inner).wire) for x, value in factors)
+    bounded = all(value.dtype in HALVES or _is_weight(b.resolve(x).wire) for x, value in factors)
     return narrow.pop() if len(narrow) == 1 and len(factors) == 2 and bounded else wire.dtype
 
 
@@ -278,7 +338,7 @@ def require_in_range(b: Blocks, wire: Wire, point: Shape) -> list[Expression]:
 
 
 def _gather(b: Blocks, wire: Wire, point: Shape) -> Expression:
-    source = resolve(wire.operands[0], b.inner)
+    source = b.resolve(wire.operands[0])
     lengths = map(b.simplified, source.shape[wire.batch_rank :])
     slots = tuple(symbol(b.name("slot"), "local", (0,), (length - 1,)) for length in lengths)
     if any(s.kind == "loop" for slot in slots for s in symbols_of(slot.highs[0])):

@@ -8,7 +8,7 @@ from hypergraph.wire import Wire
 from rewrite.lowering.kernels.c import launching as c
 from rewrite.lowering.kernels.gpu import launching as gpu
 from rewrite.lowering.kernels.tiles import Obstacle
-from rewrite.lowering.loops import Kernel, Launcher
+from rewrite.lowering.scans import Kernel, Launcher
 from rewrite.lowering.scopes import Dims
 from rewrite.lowering.writer import Writer
 

@@ -12,8 +12,8 @@ from hypergraph.index import Ix, exact_quotient, product, substitute, symbol, sy
 from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire, free_in, ordered, walk
 from rewrite.lowering.kernels import edges, passes, tiles
-from rewrite.lowering.kernels.blocks import Block, Blocks, Language, working
-from rewrite.lowering.kernels.reading import inverse, is_permutation, resolve
+from rewrite.lowering.kernels.blocks import Block, Blocks, Language
+from rewrite.lowering.kernels.reading import inverse, is_permutation
 from rewrite.lowering.kernels.tiles import Obstacle, Range, Tile, TileProgram
 
 Stores: TypeAlias = Sequence[tuple[Array, Array]]
@@ -21,7 +21,9 @@ Stores: TypeAlias = Sequence[tuple[Array, Array]]
 
 
 def program_of(scan: Wire, language: Language) -> TileProgram:
-    """The program for an outermost scan. Raises `Obstacle` if there is none."""
+    """Raises `Obstacle` if the language has no program for the scan. One with tensors always has."""
+    if language.has_tensors:
+        return _Nest(language).program(scan.sibling(0))
     if scan.in_loop:
         raise Obstacle("it is inside another scan")
     program = _Nest(language).program(scan.sibling(0))
@@ -38,6 +40,7 @@ def _scan(wire: Wire) -> ops.Scan:
 class _Nest(Blocks):
     def program(self, wire: Wire) -> TileProgram:
         self.checked: set[Wire] = set()
+        self.joined: set[Wire] = set()
         inside = list(walk([wire], lambda w: w is not wire and not w.in_loop))
         self.names = {s: self.name(s.name) for s in sorted({s for w in inside for s in w.free if s.kind == "size"})}
         sizes = list(self.names)
@@ -48,7 +51,7 @@ class _Nest(Blocks):
         scans = [w.op for w in inside if isinstance(w.op, ops.Scan)]
         lengthening = {s for op in scans for s in free_in(op.highs) - free_in(op.lows)}
         grid = []
-        while (op := self._parallel(stores)) is not None:
+        while not self.language.has_tensors and (op := self._parallel(stores)) is not None:
             dimension = self._enter(op, self.stack[0])
             if dimension.count == 1 and dimension.length is None:
                 self.known[op.start] = dimension.lows[0]
@@ -56,7 +59,7 @@ class _Nest(Blocks):
                 grid.append(replace(dimension, descending=op.start in lengthening))
             stores = [_step(x, place) for x, place in stores]
         self._store(stores)
-        reads = [buffer for source, buffer in self.buffers.items() if source not in results]
+        reads = [buffer for source, buffer in self.buffers.items() if source not in {*results, *self.joined}]
         writes = [self.buffers[result] for result in results]
         return TileProgram(reads, writes, sizes, self.names, grid, self.stack[0].statements)
 
@@ -65,6 +68,8 @@ class _Nest(Blocks):
         op, inner = x.wire.op, self.inner
         if not isinstance(op, ops.Scan) or x.wire.port < op.carries or (inner and inner.isdisjoint(x.wire.free)):
             return False
+        if self.language.has_tensors and inner:
+            return False  # Each loop joins its own steps, so that a step can be recomputed without side effects.
         return is_permutation(x) and product(x.shape) == product(x.wire.shape)
 
     def _parallel(self, stores: Stores) -> ops.Scan | None:
@@ -75,11 +80,12 @@ class _Nest(Blocks):
         fixed = all(s.kind == "size" for end in (*op.lows, *op.highs) for s in symbols_of(end))
         return op if fixed and not op.carries else None
 
-    def _enter(self, op: ops.Scan, block: Block) -> Range:
-        if op.start in self.inner:
+    def _enter(self, op: ops.Scan, block: Block, is_regular: bool = True) -> Range:
+        """`is_regular` says that each step starts where the last one ended."""
+        if op.start in self.inner and not self.language.has_tensors:
             raise Obstacle(f"two of its scans are called {op.name}")
         ends = [high - low for high in op.highs for low in op.lows] + [low - op.lows[0] for low in op.lows]
-        is_even = all(exact_quotient(substitute(end, self.turns), op.step) is not None for end in ends)
+        is_even = is_regular and all(exact_quotient(substitute(end, self.turns), op.step) is not None for end in ends)
         length = next(iter(symbols_of(op.length)), None)
         block.symbols |= {op.start, *symbols_of(op.length)}
         self.names.setdefault(op.start, self.name(op.name))
@@ -91,7 +97,7 @@ class _Nest(Blocks):
             self.turns.pop(length, None)
             self.names.setdefault(length, self.name(f"{op.name} length"))
         self.turns.pop(op.start, None)
-        if len(op.lows) == 1:
+        if is_regular and len(op.lows) == 1:
             turn = symbol(self.name("turn"), "local", (0,), ()).ix
             self.turns[op.start] = substitute(op.lows[0], self.turns) + op.step * turn
         lows, highs = (tuple(map(self.simplified, ends)) for ends in (op.lows, op.highs))
@@ -119,10 +125,12 @@ class _Nest(Blocks):
         firsts, followings = wire.operands[: op.carries], every_step.operands[op.carries : 2 * op.carries]
         points = [self.point(x.shape) for x in firsts]
         carries = [self._copy(x, point, "carry") for x, point in zip(firsts, points, strict=True)]
-        body = Block()
-        loop = tiles.Loop(self._enter(op, body), body.statements)
+        # Asking for a tensor's value is slow, so a loop over tensors finds all its steps before it starts.
+        only = self._copy(needed, self.point(needed.shape), "needed") if needed and self.language.has_tensors else None
+        body, outside = Block(), (dict(self.known), dict(self.turns))
+        loop = tiles.Loop(self._enter(op, body, is_regular=only is None), body.statements, only=only)
         self.stack.append(body)
-        if needed is not None:
+        if needed is not None and only is None:
             is_wanted = build.reduce("max", needed.narrow(0, op.start.ix, op.length), [0])
             self._prepare(is_wanted)
             body.statements.append(tiles.Skip(self.read(is_wanted, ())))
@@ -132,6 +140,7 @@ class _Nest(Blocks):
         for x, carry, point in zip(followings, carries, points, strict=True):
             loop.carries[carry] = self._copy(x, point, "next")
         self.stack.pop()
+        self.known, self.turns = outside
         self.stack[level].statements.append(loop)
         for port, (carry, point) in enumerate(zip(carries, points, strict=True)):
             self.hold(wire.sibling(port), tiles.whole(carry), point, level)
@@ -144,7 +153,7 @@ class _Nest(Blocks):
         return tile
 
     def _missing(self, arrays: Sequence[Array]) -> list[Wire]:
-        resolved = (resolve(x, self.inner, self._check_indices) for x in arrays)
+        resolved = (self.resolve(x, self._check_indices) for x in arrays)
         return [x.wire for x in resolved if not self.is_ready(x)]
 
     def _check_indices(self, gather: Wire) -> None:
@@ -168,21 +177,30 @@ class _Nest(Blocks):
                 continue
             if not wire.operands:
                 raise Obstacle(f"a kernel has no {wire.op.label}")
-            working(wire.dtype)
-            point = self.point(wire.operands[0].shape)
-            value = edges.compute(self, wire, point)
-            if not isinstance(value, tiles.Read) or not isinstance(value.source, Tile):
+            self.working(wire.dtype)
+            if self.language.has_tensors and edges.is_for_library(wire):
+                point = self.point(wire.shape)
+                value = edges.library_call(self, wire, point)
+            else:
+                point = self.point(wire.operands[0].shape)
+                value = edges.compute(self, wire, point)
+            if not isinstance(value, tiles.Read) or not _is_whole_tile(value, point):
                 value = self.assign(value, wire.op.label)
             self.hold(wire, value, point)
 
     def _inner_scan(self, wire: Wire) -> None:
         """It runs in the innermost block that it depends on."""
-        if wire.port >= _scan(wire).carries:
+        if wire.port >= _scan(wire).carries and not self.language.has_tensors:
             raise Obstacle("it works on the joined steps of an inner scan")
         level = self.level(wire.free)
         deeper = self.stack[level + 1 :]
         del self.stack[level + 1 :]
-        self._loop(wire, ())
+        outputs = [wire.sibling(port) for port in range(_scan(wire).carries, wire.ports) if self.language.has_tensors]
+        self._loop(wire, [(x.array, x.array) for x in outputs])
+        for x in outputs:
+            point = self.point(x.shape)
+            self.hold(x, self.assign(self.memory(x.array, point), "joined", level=level), point)
+        self.joined.update(outputs)
         self.stack += deeper
 
 
@@ -191,6 +209,14 @@ def _step(x: Array, place: Array) -> tuple[Array, Array]:
     op = _scan(x.wire)
     part = inverse(x, place).narrow(0, op.start.ix - op.lows[0], op.length)
     return x.wire.operands[op.carries + x.wire.port], part
+
+
+def _is_whole_tile(read: tiles.Read, point: tuple[Ix, ...]) -> bool:
+    """Whether it is all of a tile, along axes of the point."""
+    if not isinstance(read.source, Tile) or not set(read.index) <= set(point) - {0}:
+        return False
+    is_diagonal = len(set(read.index)) < len(read.index)
+    return not is_diagonal and tiles.shape_at(read.index) == tuple(map(tiles.extent, read.source.axes))
 
 
 def _compares_floats(wire: Wire) -> bool:

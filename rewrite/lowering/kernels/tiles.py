@@ -1,4 +1,4 @@
-"""The tile program: what one kernel computes, in a form that any printer can spell.
+"""The tile program: what one nest of scans computes, in a form that any printer can spell.
 
 A statement does the same thing at every point of its axes. An axis is a symbol that knows its extent, so a ragged
 tile is one whose extent mentions a loop's length. Nothing here is padded, and nothing is laid out.
@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from hypergraph.exact import Exact
 from hypergraph.index import Ix, Shape, Symbol, product, substitute, symbol, symbols_of
+from hypergraph.ops import Op
 from hypergraph.wire import Wire
 from rewrite.lowering.positional import Predicate
 
@@ -33,7 +34,7 @@ def extent(axis: Symbol) -> Ix:
 
 @dataclass(eq=False)
 class Tile:
-    """A variable of the kernel, which never reaches main memory."""
+    """A variable of the program. In a kernel it never reaches main memory."""
 
     name: str
     dtype: str
@@ -118,7 +119,7 @@ class Mask(Expression):
 
 @dataclass(frozen=True)
 class Read(Expression):
-    """An entry of a buffer, or of a tile, which is indexed only by whole axes."""
+    """An entry of a buffer, or of a tile. A tile in registers is indexed only by whole axes."""
 
     source: Tile | Buffer
     index: Shape
@@ -165,6 +166,25 @@ class Product(Reduction):
     """The sum of the product of two operands. Each has all the summed axes, and may be rounded to `precision`."""
 
     precision: str
+
+
+@dataclass(frozen=True)
+class Library(Expression):
+    """The entry at `index` of an edge that the language's library computes. Each operand has a point of its own."""
+
+    op: Op
+    batch_rank: int
+    port: int
+    points: tuple[Shape, ...]
+    index: Shape
+
+    def indices(self) -> Iterable[Ix]:
+        return self.index
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        bound = [axis for point in self.points for axis in axes_at(point)]
+        return super().symbols.difference(bound).union(*(symbols_of(extent(axis)) for axis in bound))
 
 
 @dataclass(eq=False)
@@ -234,7 +254,9 @@ class Loop:
     range: Range
     body: list[Statement]
     carries: dict[Tile, Tile] = field(default_factory=dict)
-    """Each accumulator with its next value, until `passes.update_in_place` has made those assignments."""
+    """Each accumulator with its next value, unless `passes.update_in_place` has made those assignments."""
+    only: Tile | None = None
+    """A mask along the range. If there is one, steps start and end anywhere, so as to cover just where it holds."""
 
 
 Work: TypeAlias = Assign | Store | Require | Skip
@@ -287,9 +309,18 @@ def whole(tile: Tile) -> Read:
     return Read(tile.dtype, tile, tuple(axis.ix for axis in tile.axes))
 
 
+def axes_at(point: Shape) -> Axes:
+    """The axes of a point, which has a whole axis or zero in each place."""
+    return tuple(axis for part in point for axis in symbols_of(part))
+
+
+def shape_at(point: Shape) -> Shape:
+    return tuple(product(map(extent, symbols_of(part))) for part in point)
+
+
 def axes_in(read: Read) -> Axes:
-    """The axes by which a tile is read."""
-    return tuple(axis for part in read.index for axis in symbols_of(part))
+    """The axes by which a tile of a kernel is read."""
+    return axes_at(read.index)
 
 
 def is_load(value: Expression) -> bool:

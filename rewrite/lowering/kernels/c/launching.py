@@ -20,7 +20,7 @@ from rewrite.lowering.kernels.naming import renamer
 from rewrite.lowering.kernels.nests import program_of
 from rewrite.lowering.kernels.reading import is_immediate
 from rewrite.lowering.kernels.tiles import Obstacle, TileProgram
-from rewrite.lowering.loops import Kernel
+from rewrite.lowering.scans import Kernel
 from rewrite.lowering.scopes import Dims, extents, held, variable, whole
 from rewrite.lowering.views import tensor
 from rewrite.lowering.writer import Writer

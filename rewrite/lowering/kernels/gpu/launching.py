@@ -15,7 +15,7 @@ from rewrite.lowering.kernels.gpu.registers import FUNCTIONS, Usage, strides
 from rewrite.lowering.kernels.naming import renamer
 from rewrite.lowering.kernels.nests import program_of
 from rewrite.lowering.kernels.tiles import HALVES, Obstacle
-from rewrite.lowering.loops import Kernel
+from rewrite.lowering.scans import Kernel
 from rewrite.lowering.scopes import Dims, extents, held, variable
 from rewrite.lowering.views import tensor
 from rewrite.lowering.writer import Writer

@@ -1,0 +1,1 @@
+"""The tile program as Python loops over torch's tensors."""
