@@ -1,5 +1,6 @@
 """Tiled graphs of the shape that the optimiser makes, and a comparison of lowered code with the evaluator."""
 
+import dataclasses
 import math
 import random
 
@@ -189,3 +190,47 @@ def random_nest(seed):
         return b.add(total, peak.insert(1), first[0])
 
     return graph_of([x, y, z], over("i", n, 16, tile))
+
+
+def tangled_nest(seed):
+    """Loops in loops that may share a name, whose steps use what only torch has and read their tiles in any way."""
+    rng = random.Random(seed)
+    x = b.argument(0, (rng.choice([1, 6, 7]), 4), "float64")
+
+    def step(u, v, counter):
+        rows, columns = positions(u.shape)
+        edge = b.holds(u.shape, counter + rows - columns - rng.randint(0, 3))
+        return rng.choice(
+            [
+                lambda: b.pointwise("tanh", b.add(u, v, b.mul(u, v, 0.5))),
+                lambda: b.mul(b.add(u, b.where(edge, b.constant(-2, u.dtype), 0), v), 0.5),
+                lambda: b.where(edge, u, rng.choice([v, 0.25])),
+                lambda: b.divide(b.sub(u, b.reduce("sum", v, [rng.randrange(2)], keep=True)), 3),
+                lambda: u.reindex(u.shape, (rows, rng.choice([3 - columns, (columns + counter) % 4, columns // 2]))),
+                lambda: b.concat([u.narrow(1, 1, 3), v.narrow(1, 0, 1)], 1),
+                lambda: b.take_along(v, b.top_positions(u, 4, 1, stable=True), 1),
+                lambda: b.scatter(u, b.top_positions(u, 2, 1, stable=True), v.narrow(1, 0, 2), 1, add=True),
+                lambda: along(rng.choice(["softmax", "cumsum"]), u, rng.randrange(2)),
+                lambda: b.einsum([(u, "ij"), (b.pointwise("sin", v), "kj"), (b.pointwise("sin", u), "kl")], "il"),
+                lambda: b.add(u, b.reduce("prod", b.pointwise("cos", v), [1], keep=True)),
+            ]
+        )()
+
+    def nest(y, depth):
+        loop = ops.Scan(rng.choice("ijk"), (0,), y.shape[:1], rng.choice([1, 2, 3, 8]), rng.randrange(2))
+        if not loop.symbols.isdisjoint(y.free):  # It would hide a counter that `y` depends on.
+            y = x
+            loop = dataclasses.replace(loop, highs=x.shape[:1])
+        first = b.reduce("max", y, [0])
+        pool = [y.narrow(0, loop.start.ix, loop.length)]
+        pool += [b.add(pool[0], b.carry(loop, 0, first))] * loop.carries
+        for _ in range(rng.randint(1, 3)):
+            pool.append(step(pool[-1], rng.choice(pool), loop.start.ix))
+            if depth and rng.random() < 0.5:
+                inner = nest(rng.choice([pool[-1], x]), depth - 1)
+                pool.append(b.add(pool[-1], b.reduce("min", inner, [0])))
+        following = [b.pointwise("sin", b.reduce("sum", pool[-1], [0]))] * loop.carries
+        *last, joined = b.scan(loop, [first] * loop.carries, following, [pool[-1]])
+        return b.add(joined, *last)
+
+    return graph_of([x], nest(x, 2))

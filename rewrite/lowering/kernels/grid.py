@@ -94,7 +94,9 @@ def _coalesced(program: TileProgram, outer: Family, inner: Family) -> bool:
             if len(rows) != len(columns) or len(rows) > 1 or (rows and pairs.setdefault(*rows, *columns) != columns[0]):
                 return False
         nodes = [*statement.value.nodes(), *([statement.place] if isinstance(statement, Store) else [])]
-        in_tiles = (read for _, read in tiles.tile_reads(statement.value))
+        in_tiles = [read for _, read in tiles.tile_reads(statement.value)]
+        if any((row in read.symbols) != (column in read.symbols) for read in in_tiles for row, column in pairs.items()):
+            return False  # As in a product, where a row that is kept meets a column that is summed.
         indices += [x for node in set(nodes).difference(in_tiles) for x in node.indices()]
         if isinstance(statement, tiles.Assign) and statement.unless and not outer.isdisjoint(statement.axes):
             return False

@@ -18,6 +18,8 @@ from torch import nn
 
 import rewrite
 from hypergraph import build as b
+from hypergraph import ops
+from hypergraph.index import positions
 from rewrite.lowering import lower
 from rewrite.lowering.kernels.c import functions, launching, runtime
 from rewrite.lowering.module import load
@@ -288,3 +290,24 @@ def test_a_float32_literal_is_not_widened_in_a_kernel_with_doubles():
     (form,) = rewrite.forms(model, (x, y), backend="c", limit=1)
     assert "double=True" in form.source
     torch.testing.assert_close(form.module(x, y), model(x, y))
+
+
+def test_rows_and_columns_that_meet_crosswise_in_a_product_stay_apart():
+    x = b.argument(0, (6, 4))
+
+    def tile(i, length):
+        y = b.pointwise("sin", x.narrow(0, i, length))
+        return b.einsum([(y, "ij"), (y, "kj"), (y, "kl")], "il")
+
+    assert "run_c(" in cases.agrees(cases.graph_of([x], cases.over("i", 6, 3, tile)), backend="c")
+
+
+def test_an_added_mask_is_left_off_the_tiles_where_it_is_zero():
+    x = b.argument(0, (8, 24))
+    loop = ops.Scan("j", (0,), (24,), 8, 1)
+    first, tile = b.constant(0, "float32", (8,)), x.narrow(1, loop.start.ix, loop.length)
+    row, column = positions(tile.shape)
+    bias = b.where(b.holds(tile.shape, row + 10 - loop.start.ix - column), b.constant(0, "float32"), -3)
+    total = b.add(b.carry(loop, 0, first), b.reduce("sum", b.pointwise("exp", b.add(bias, tile)), [1]))
+    source = cases.agrees(cases.graph_of([x], *b.scan(loop, [first], [total], [])), backend="c")
+    assert "if (!(" in source[source.index("int kernel(") : source.index("C_HEADER =")]

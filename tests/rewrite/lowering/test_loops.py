@@ -7,6 +7,7 @@ from lowering_cases import agrees, graph_of, over
 from hypergraph import build as b
 from hypergraph import ops
 from hypergraph.index import positions, size
+from hypergraph.passes.unroll import Unrolled
 from rewrite.lowering import lower
 from rewrite.lowering.module import load
 
@@ -31,6 +32,26 @@ def test_values(name):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_bodies(seed):
     agrees(cases.random_nest(seed))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_tangled_nests(seed):
+    agrees(cases.tangled_nest(seed))
+
+
+@pytest.mark.parametrize("seed", range(4, 12))
+def test_a_nest_has_the_gradient_of_its_unrolled_steps(seed):
+    graph = cases.tangled_nest(seed)
+    flat = graph_of([graph.inputs[0].array], Unrolled().read(graph.outputs[0]))
+    x = cases.sample(graph.inputs[0]).requires_grad_()
+    ours, theirs = (torch.autograd.grad(lower(g).module(x).sin().sum(), x) for g in (graph, flat))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_mean_in_sixteen_bits_does_not_overflow():
+    x = b.argument(0, (4, 300), "float16")
+    means = over("i", 4, 2, lambda i, length: b.divide(b.reduce("sum", x.narrow(0, i, length), [1]), 300))
+    agrees(graph_of([x], means), args=[torch.full((4, 300), 1000.0, dtype=torch.float16)])
 
 
 @pytest.mark.parametrize("length", [1, 16, 23])
