@@ -95,7 +95,9 @@ def _instead(w: Writer, x: Array, wanted: Sequence[int] | None) -> Variable:
     w.in_backward = True
     value = w.expand(x)
     w.in_backward = False
-    dims = apart(wanted if wanted and w.channels_last else layout([value], range(x.rank)))
+    order = wanted if wanted and w.channels_last else layout([value], range(x.rank))
+    # With no dimension for its single step, a chain's result needs no reshaping.
+    dims = apart(k for k in order if k or x.shape[0] != 1)
     return Variable(view(w, value, dims, full=True), dims)
 
 

@@ -10,7 +10,7 @@ from hypergraph.index import product
 from hypergraph.passes.axes import axes_of, inlined, used
 from hypergraph.wire import Array
 from rules.declare import Derived, Match, Rule
-from rules.laws import RULES, algebra, associativity, bifunctoriality, library, sliding
+from rules.laws import RULES, algebra, associativity, bifunctoriality, library, sliding, upsampling
 from rules.laws.associativity import Grouping
 
 _LONG = 128
@@ -107,6 +107,11 @@ def _picks_few(m: Match) -> bool:
 def _picks_more_rows_than_there_are(m: Match) -> bool:
     source, *indices = inlined(m.read)
     return m.context.count(source.shape[k] for k in used(*indices)) > m.context.value(source.shape[-1])
+
+
+@_only_if(upsampling.split_channels)
+def _has_an_upsampled_part(m: Match) -> bool:
+    return any(upsampling.repeats(part, part.rank - 1) > 1 for part in upsampling.channel_parts(m))
 
 
 @_only_if(library.spell_out)

@@ -116,7 +116,7 @@ def run_c(
     if (kernel := c_kernel(source, double)) is None:
         return None
     if spare is not None and spare.is_contiguous() and spare.numel() == math.prod(writes[0][0]):
-        results = [spare.view(writes[0][0])]
+        results = [spare if spare.shape == writes[0][0] else spare.view(writes[0][0])]
     else:
         results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in writes]
     addresses += map(address_of, results)
