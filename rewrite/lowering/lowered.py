@@ -55,6 +55,7 @@ def lower(
     as_kernel: Callable[[Wire], bool] = lambda _: True,
     own_calls: Literal["none", "unchanged", "all"] = "none",
     account: Sequence[str] = (),
+    channels_last: bool = False,
 ) -> Lowered:
     """Write a graph as code. `original` is the model that it came from, whose weights the module shares.
 
@@ -62,7 +63,8 @@ def lower(
     arrays for autograd to go through in their place. `own_calls` says which of the calls that a captured model made
     are made again: those whose edges are "unchanged", or "all" of them, for a graph that is just as it was captured.
     `account` has the lines of a comment at the head of the file.
-    `as_kernel` says which scans are worth a C kernel.
+    `as_kernel` says which scans are worth a C kernel. With `channels_last`, the images between kernels have their
+    channels last in memory even if the graph alone does not show that this pays.
     """
     if backend not in BACKENDS:
         raise RewriteError(f"there is no backend called {backend!r}: choose from {', '.join(BACKENDS)}")
@@ -71,5 +73,10 @@ def lower(
     transcript = None if own_calls == "none" else graph.transcript
     whole = dataclasses.replace(graph, outputs=(*graph.outputs, *kept), transcript=transcript)
     verbatim = own_calls == "all" and not keep and can_replay(graph)
-    options = {"compiled": backend == "inductor", "freeze": freeze, "verbatim": verbatim}
+    options = {
+        "compiled": backend == "inductor",
+        "freeze": freeze,
+        "verbatim": verbatim,
+        "channels_last": channels_last,
+    }
     return Lowered(graph, write(whole, launcher, for_gradients or {}, account, **options), original, keep)

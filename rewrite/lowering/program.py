@@ -48,14 +48,16 @@ def write(
     compiled: bool,
     freeze: bool,
     verbatim: bool,
+    channels_last: bool,
 ) -> Program:
     """With `verbatim`, the code is the graph's transcript. Otherwise that, if there is one, gives what it can."""
     floats = {wire.dtype for wire in (*graph.inputs, *graph.weights.values()) if is_float(wire.dtype)}
     floating = floats.pop() if len(floats) == 1 and floats <= _TINY.keys() else None
     w = Writer(graph, Names(RESERVED), floating, functools.partial(emit, launcher=launcher))
     w.compiled, w.for_gradients = compiled, for_gradients
-    if launcher is not None and channels.pays(graph):
-        w.put_channels_last(channels.images(graph), channels.ORDER)
+    has_chains = launcher is not None and any(wire.op.label == "chain" for wire in graph.wires)
+    if has_chains and (channels_last or channels.pays(graph)):
+        w.put_channels_last()
     weights = {wire: f"weights[{quoted(name)}]" for name, wire in graph.weights.items()}
     inputs = _take_inputs(w, weights)
     places: list[str] = []

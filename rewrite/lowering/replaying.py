@@ -63,7 +63,7 @@ def replay(w: Writer, wire: Wire, match: Match) -> Array:
     operands = {value: w.expand(x) for value, x in match.operands.items()}
     texts = {value: tensor(w, x) for value, x in operands.items()}
     first = next(iter(match.pattern.calls[0].operands), None)
-    is_last = w.channels_last and first in operands and channels.is_last(operands[first])
+    is_last = w.channels_last and first in operands and operands[first].rank == 4 and channels.is_last(operands[first])
     if w.channels_last and first in operands and match.pattern.calls[0].origin.label in ("conv2d", "conv_transpose2d"):
         is_last = operands[first].rank == 4
         texts[first] = channels.moved_last(texts[first]) if is_last else texts[first]

@@ -15,6 +15,7 @@ from hypergraph.exact import Exact
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import positions, symbols_of
 from hypergraph.wire import Array, Wire, ordered, walk
+from rewrite.lowering.channels import Frames, frames, images
 from rewrite.lowering.code import Line, Names, listed, render
 from rewrite.lowering.matching import Match, Matcher
 from rewrite.lowering.schedule import prerequisites
@@ -36,8 +37,8 @@ class Writer(Scopes):
         """Long string literals, such as C source, by the names that the end of the file gives them."""
         self.notes: list[str] = []
         self.for_gradients: Mapping[Wire, Array] = {}
-        self.channels_last = False
-        """Whether convolutions of images run with their channels last in memory."""
+        self.frames: Frames = frozenset()
+        """Those of the images that have their channels last in memory."""
         self.in_backward = False
         """Whether the code is what autograd goes through in the place of a kernel."""
         self.matches: dict[Wire, Match] = {}
@@ -55,9 +56,13 @@ class Writer(Scopes):
         self.wanted = _wanted_orders(zip(graph.outputs, output_orders(graph), strict=True))
         """The order in which some wires' axes should lie in memory, so that the outputs need no copy."""
 
-    def put_channels_last(self, images: Iterable[Array], order: Sequence[int]) -> None:
-        self.channels_last = True
-        self.wanted = _wanted_orders((x, order) for x in images) | self.wanted
+    @property
+    def channels_last(self) -> bool:
+        return bool(self.frames)
+
+    def put_channels_last(self) -> None:
+        self.frames = frames(self.graph)
+        self.wanted = _wanted_orders(images(self.graph, self.frames)) | self.wanted
 
     def use_own_calls(self) -> None:
         """From now on, write as the model's own calls all that stands as capture made it."""

@@ -21,6 +21,7 @@ from hypergraph.passes.transform import substituted
 from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.egraph.saturation import refusal_of
 from rewrite.lowering import kernel_obstacle
+from rewrite.lowering.channels import Frames, is_image
 from rewrite.lowering.kernels.edges import is_reproducible, rounds
 from rewrite.lowering.kernels.reading import is_permutation
 from rewrite.optimising.candidates import Candidate, instances
@@ -107,8 +108,11 @@ class Chains:
             reductions = [w for w in inside if w.targets and not isinstance(w.op, ops.Concat)]
             if len({w.operands[0].index for w in reductions}) > 1:
                 splits[frozenset(reductions)] = None
+            # What is joined to something else may be the end of a product's kernel.
+            joins = [w for w in inside if isinstance(w.op, ops.Concat) and all(x.varies for x in w.inputs)]
+            splits[frozenset(x for w in joins for x in w.inputs if x in inside)] = None
             ways = [_chains(inside, {chain.root, *stored}, chain.members) for stored in splits]
-            if self.apart and len(ways) > 1 and _has_one_convolution(order):
+            if self.apart and len(ways) > 1 and has_one_convolution(order):
                 ways = ways[1:]
             priced = (self._best(way, order, roots, calls, rounded) for way in ways)
             kernels |= max(priced, key=lambda pair: pair[0])[1]
@@ -158,10 +162,10 @@ class Chains:
         return rounded
 
     def _with_product(
-        self, chain: _Chain, order: Sequence[Wire], roots: Sequence[Wire], calls: Mapping[Wire, OwnCall]
+        self, chain: _Chain, source: Wire, order: Sequence[Wire], roots: Sequence[Wire], calls: Mapping[Wire, OwnCall]
     ) -> _Chain | None:
         """The chain as the epilogue of a small product or convolution that nothing else reads."""
-        costs, source = self.costs, max(chain.inputs, key=self.costs.size)
+        costs = self.costs
         edges = set(schedule([source], set(calls[source].inputs))) if source in calls else {source}
         members = chain.members | edges
         is_shared = any(not edges.isdisjoint(children(w)) for w in order if w not in members)
@@ -169,9 +173,19 @@ class Chains:
         if is_shared or not edges.isdisjoint(roots) or len(products) != 1 or costs.has_thin_read(members):
             return None
         (product,) = products
-        # Between other convolutions, the library keeps the channels last and reorders nothing.
-        is_product = (product.op.label == "convolution" and _has_one_convolution(order)) or costs.matmul_sides(product)
-        is_small = is_product and min(map(costs.read, product.operands)) <= _SMALL_WEIGHT_BYTES
+        # Among several convolutions, a kernel is a match for the library only if the channels are last.
+        is_convolution = product.op.label == "convolution" and (costs.frames or has_one_convolution(order))
+        is_product = is_convolution or costs.matmul_sides(product)
+        # Then it also takes the weights a panel at a time.
+        panels = (
+            max(1, costs.value(product.shape[-3]) // 32)
+            if is_convolution and is_image(product.shape, costs.frames)
+            else 1
+        )
+        is_small = (
+            is_product
+            and min(costs.read(product.operands[0]), costs.read(product.operands[1]) / panels) <= _SMALL_WEIGHT_BYTES
+        )
         return _Chain(chain.root, members) if is_small else None
 
     def _best(
@@ -188,8 +202,11 @@ class Chains:
             gain, fused = self._priced(chain, calls)
             if gain <= 0:
                 gain, fused = (1e-9, fused) if self.always else (0, None)
-            longer = self._with_product(chain, order, roots, calls) if self.costs.native else None
-            if longer and rounded.isdisjoint(longer.members):
+            largest = max(map(self.costs.size, chain.inputs)) if self.costs.native else None
+            for source in (w for w in chain.inputs if self.costs.size(w) == largest):
+                longer = self._with_product(chain, source, order, roots, calls)
+                if longer is None or not rounded.isdisjoint(longer.members):
+                    continue
                 more, whole = self._priced(longer, calls)
                 more -= self.doubt * max(map(self.costs.seconds, longer.members - chain.members))
                 if whole and more > gain:
@@ -201,7 +218,7 @@ class Chains:
     def _priced(self, chain: _Chain, calls: Mapping[Wire, OwnCall]) -> tuple[float, _Fused | None]:
         """The seconds that a chain's kernel saves, and that kernel, if it has one."""
         costs = self.costs
-        unpadded, lemmas = _with_padding_ahead(chain)
+        unpadded, lemmas = _with_padding_ahead(chain, costs.frames)
         if not self._is_worth_pricing(chain) or (fused := self._kernel(unpadded)) is None:
             return 0, None
         own = {wire: call for wire, call in calls.items() if chain.members.issuperset(call.edges)}
@@ -248,16 +265,19 @@ class Chains:
         return None if refusal_of(steps, [(root, kernel)]) else _Fused(kernel, scan.wire, plain, steps, {})
 
 
-def _has_one_convolution(order: Sequence[Wire]) -> bool:
-    return sum(w.op.label == "convolution" for w in order) == 1
+def has_one_convolution(wires: Iterable[Wire]) -> bool:
+    return sum(w.op.label == "convolution" for w in wires) == 1
 
 
-def _with_padding_ahead(chain: _Chain) -> tuple[_Chain, tuple[Step, ...]]:
-    """A convolution reads each entry many times, and so is far quicker on a padded copy than with a test at each."""
+def _with_padding_ahead(chain: _Chain, frames: Frames) -> tuple[_Chain, tuple[Step, ...]]:
+    """A convolution reads each entry many times, and so is far quicker on a padded copy than with a test at each.
+
+    With the channels last, one test serves for them all.
+    """
     for wire in (w for w in chain.members if w.op.label == "convolution"):
         assert isinstance(wire.op, ops.Defined)
         (x, kernel), options = wire.operands, dict(wire.op.params)
-        if any(padding := options["padding"]):
+        if any(padding := options["padding"]) and not is_image(x.shape, frames):
             for k, width in enumerate(padding, wire.batch_rank + 1):
                 x = b.pad(x, k, width, width)
             options["padding"] = (0,) * len(padding)

@@ -18,6 +18,7 @@ from hypergraph.passes.axes import axes_of, used
 from hypergraph.passes.guards import unguarded
 from hypergraph.passes.loop import Loop
 from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
+from rewrite.lowering.channels import Frames
 from rewrite.lowering.kernels.c.launching import estimate
 from rewrite.lowering.runtime import cover
 from rewrite.optimising.library import (
@@ -38,6 +39,8 @@ _PASSES_TO_PACK = 2.5
 _WITH_GRADIENTS = 0.01
 """Under autograd a compiled recurrence runs as a torch loop. This share of that time makes it prefer chunks."""
 _CALLS_IN_A_CONVOLUTION = 20
+_TRANSPOSING = 4
+"""How many times longer it takes to transpose an array than to copy it."""
 _FINDING_STEPS = 8
 """About how many calls it takes a Python loop to find the steps that it needs."""
 
@@ -119,6 +122,8 @@ class CostModel:
     """Finds the calls of the model that stand under some roots."""
     native: bool = False
     """Whether an outermost scan runs as a C kernel, where it can and that is faster."""
+    frames: Frames = frozenset()
+    """Those of the images that will have their channels last."""
     _costs: dict[Wire, Cost] = field(default_factory=dict)
     _native: set[Wire] = field(default_factory=set)
     _fixed: dict[Wire, bool] = field(default_factory=dict)
@@ -187,7 +192,7 @@ class CostModel:
     def _in_c(self, wire: Wire, as_loop: Cost) -> Cost | None:
         if not self.native or not isinstance(wire.op, ops.Scan) or wire.in_loop:
             return None
-        target, found = self.target, estimate(wire, self.sizes)
+        target, found = self.target, estimate(wire, self.sizes, self.frames)
         if isinstance(found, str):
             return None
         rounds = math.ceil(found.programs / target.units)
@@ -279,8 +284,10 @@ class CostModel:
             calls = 3 * min(self.value(wire.operands[2].shape[-3]), self.count(wire.shape[:-1])) + 6
             reads += [reads[0], self.size(wire)] * 2
         elif op.label in CONVOLUTIONS and not self.target.gpu:
-            # The library sets itself up, and copies the input and the result to and from a layout of its own.
-            calls, scratch = _CALLS_IN_A_CONVOLUTION, reads[0] + self.size(wire)
+            # The library sets itself up, and copies the weights into a layout of its own. So it does the images,
+            # unless their channels are last, and then the weights are copied twice.
+            weights, images = self.read(wire.operands[1]), reads[0] + self.size(wire)
+            calls, scratch = _CALLS_IN_A_CONVOLUTION, 2 * _TRANSPOSING * weights if self.frames else images + weights
         elif isinstance(op, ops.Contract) and self.matmul_sides(wire) is None:
             # Without a matrix product to call, each multiplication writes its whole result.
             calls = len(wire.operands) if wire.targets else max(1, len(wire.operands) - 1)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _ALONG_ROWS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
 _ENTRY_BY_ENTRY = 30
 _FEW_ROWS = 32
+_BY_PHASE = 1.5
+"""A transposed convolution with a stride has short inner loops on a CPU."""
 _BY_EXPERT = 1.3
 """A CPU's threads wait for each other after each expert's product and each copy of its rows."""
 SLOW_ON_A_CPU = {
@@ -98,7 +100,7 @@ def library_arithmetic(wire: Wire, op: ops.Defined, costs: CostModel) -> tuple[f
         # The library skips the zeros between the entries of the input.
         flops, seconds = costs.arithmetic(unfold(wire).wire)
         spacing = math.prod(dict(op.params)["stride"])
-        return flops / spacing, seconds / spacing
+        return flops / spacing, seconds / spacing * (1 if costs.target.gpu or spacing == 1 else _BY_PHASE)
     inner = [w for w in walk([unfold(wire).wire], wire.inputs.__contains__) if w not in wire.inputs]
     parts = [costs.arithmetic(w) for w in inner if not isinstance(w.op, ops.Gather | ops.Concat)]
     flops, seconds = sum(part[0] for part in parts), sum(part[1] for part in parts)

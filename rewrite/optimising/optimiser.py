@@ -24,7 +24,7 @@ from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Array, Wire
 from rewrite.capturing import Signature, capture, require_drop_in, state_of
 from rewrite.egraph.budget import Budget
-from rewrite.lowering import BACKENDS, Lowered, lower
+from rewrite.lowering import BACKENDS, Lowered, channels, lower
 from rewrite.lowering.guarding import for_finite_inputs
 from rewrite.lowering.kernels.c.launching import compiler_problem
 from rewrite.optimising import cache as disk
@@ -34,7 +34,7 @@ from rewrite.optimising.cache import SearchResult
 from rewrite.optimising.calls import OwnCalls
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.certifying import Certifier, kept_names
-from rewrite.optimising.chains import Chains
+from rewrite.optimising.chains import Chains, has_one_convolution
 from rewrite.optimising.cost import Cost, CostModel, is_loop, schedule
 from rewrite.optimising.exploring import Explorer
 from rewrite.optimising.form import Form
@@ -124,6 +124,8 @@ class Optimiser:
         sizes = sizes_in((wire.shape, x.shape) for wire, x in zip(graph.inputs, self.inputs or (), strict=False))
         fused, compiled = self.backend == "triton", self.backend == "inductor"
         self.costs = CostModel(target, sizes, fused, options.freeze, self.keep, compiled, native=self.backend == "c")
+        if self.costs.native and not has_one_convolution(graph.wires) and channels.pays(graph):
+            self.costs.frames = channels.frames(graph)
         self.kernels = options.backend == self.backend and self.backend in ("c", "triton")
         """Whether the user asked for generated kernels, even where a library call is predicted to be faster."""
         self.trial = Trial(graph, self.costs, self.inputs, state_of(source), self.deadline)
@@ -311,6 +313,7 @@ class Optimiser:
             options = {"original": source, "freeze": costs.freeze, "target": costs.target, "keep": keep}
             chosen = graph if backend == written else candidate.unfused
             options["as_kernel"] = lambda scan: self.kernels or costs.is_native(scan)
+            options["channels_last"] = bool(costs.frames)
             calls: Any = "all" if chosen is self.graph and self._is_verbatim else "unchanged"
             options |= {"for_gradients": candidate.for_gradients, "account": _account(candidate, costs.target)}
             fast = lower(chosen, backend=backend, own_calls=calls, **options)

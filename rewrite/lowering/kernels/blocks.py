@@ -9,11 +9,24 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from hypergraph.build import POSITION, value_of
-from hypergraph.index import Atom, Floor, Ix, Shape, Symbol, axis, interval, product, substitute, symbols_of, terms_of
+from hypergraph.index import (
+    Atom,
+    Floor,
+    Ix,
+    Shape,
+    Symbol,
+    axis,
+    interval,
+    nonnegative,
+    product,
+    substitute,
+    symbols_of,
+    terms_of,
+)
 from hypergraph.passes.axes import axes_of, keep
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.kernels import tiles
-from rewrite.lowering.kernels.reading import is_immediate, is_in_memory, resolve
+from rewrite.lowering.kernels.reading import is_immediate, is_in_memory, resolve, without_padding
 from rewrite.lowering.kernels.tiles import HALVES, Axes, Buffer, Expression, Obstacle, Read, Tile
 from rewrite.lowering.positional import Predicate
 
@@ -159,7 +172,9 @@ class Blocks:
 
     def is_ready(self, x: Array) -> bool:
         """Whether nothing remains to be computed for a resolved array."""
-        return self.held(x.wire) is not None or is_immediate(x) or is_in_memory(x, self.inner)
+        if self.held(x.wire) is not None or is_immediate(x) or is_in_memory(x, self.inner):
+            return True
+        return not self.language.has_tensors and without_padding(x, self.inner) is not None
 
     def read(self, x: Array, point: Shape) -> Expression:
         """The entry of an array that is ready. It may have 16 bits where the array was widened from those."""
@@ -199,7 +214,11 @@ class Blocks:
         self.working(x.dtype)
         if not (self.language.has_tensors or x.in_bounds()):
             raise Obstacle("it cannot be shown to stay inside its arrays")
+        x, margins = without_padding(x, self.inner) or (x, ())
         address = Array(x.wire, self.language.addresses(x.wire), x.wire.shape).at(x.at(point))
         if x.wire not in self.buffers:
             self.buffers[x.wire] = Buffer(self.name("array"), x.dtype, x.wire, len(address))
-        return Read(x.dtype, self.buffers[x.wire], tuple(map(self.simplified, address)))
+        buffer, index = self.buffers[x.wire], tuple(map(self.simplified, address))
+        margins = tuple(map(self.simplified, Array(x.wire, margins, x.shape).at(point)))
+        margins = tuple(margin for margin in margins if not nonnegative(margin))
+        return tiles.Padded(x.dtype, buffer, index, margins) if margins else Read(x.dtype, buffer, index)

@@ -22,6 +22,7 @@ _ENOUGH_PROGRAMS = 32
 _LEAST_WORK = 1 << 10
 """The entries of a program, below which it is not split just to have more programs."""
 _SMALL_OPERAND = 1 << 17
+_SMALL_PANEL, _PRODUCT_COLUMNS = 1 << 13, 32
 _PRODUCT_ROWS = 64
 """A matrix product keeps this many rows together, to share the loads of its other operand."""
 
@@ -200,6 +201,10 @@ def _step(program: TileProgram, family: Family, room: int, least_run: int) -> in
                 # A small operand that is the same for every program is laid out once, if it is not split.
                 is_shared = all(s.kind != "loop" for s in _sources(program, product, family))
                 is_smaller = entries(own) < entries(other) * typical(program.programs)
+                # A convolution with its channels last takes a panel of weights through all of the image.
+                is_panel = len(product.axes) > 1 and _stride(program, family) == 1 and entries(own) > _SMALL_PANEL
+                if is_shared and is_panel and length > _PRODUCT_COLUMNS:
+                    return _PRODUCT_COLUMNS
                 if is_shared and is_smaller and entries(own) <= _SMALL_OPERAND:
                     step = max(step, length)
     if _stride(program, family) == 1:

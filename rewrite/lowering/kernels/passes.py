@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hypergraph.index import symbols_of
 from rewrite.lowering.kernels import tiles
+from rewrite.lowering.kernels.grid import entries
 from rewrite.lowering.kernels.tiles import Assign, Expression, Loop, Read, Statement, Tile, TileProgram, Work
 
 _MOST_NODES = 96
 """In one statement. A value that is used twice is spelt twice, so there has to be a limit."""
+_WORTH_KEEPING = 1 << 12
+"""The entries of an operand from which the order of the grid is changed, so as to load it less often."""
 _AFTER_A_REDUCTION = ("add", "mul", "neg", "cast", "maximum", "minimum")
 """A reduction's code is unrolled, so only what is this cheap joins it."""
 
@@ -43,7 +46,12 @@ def readers_of(program: TileProgram) -> dict[Tile, dict[Work, None]]:
 
 def blocks_of(program: TileProgram) -> list[list[Statement]]:
     """Inner blocks come before outer ones."""
-    return [*reversed([loop.body for loop in tiles.loops_in(program.body)]), program.body, program.setup]
+    return [
+        *reversed([loop.body for loop in tiles.loops_in(program.body)]),
+        program.body,
+        program.renewal,
+        program.setup,
+    ]
 
 
 def fuse(program: TileProgram) -> None:
@@ -139,13 +147,42 @@ def _renaming(old: Tile, new: Tile, order: list[int]) -> Callable[[Expression], 
 
 def hoist(program: TileProgram) -> None:
     """Move to the setup what every program of the grid would compute alike."""
-    fixed, moved = fixed_tiles(program), set[Tile]()
-    counters = {s for dimension in program.grid for s in dimension.symbols}
-    for statement in list(program.body):
+    program.setup = _taken_out(program, _invariants(program, program.grid))
+
+
+def hoist_from_runs(program: TileProgram) -> None:
+    """Put together the programs that lay out the same operand of a product, such as one block of its weights."""
+    if len(program.grid) < 2 or any(tiles.loops_in(program.body)):
+        return
+    shared = {first: _invariants(program, [x for x in program.grid if x != first]) for first in program.grid}
+    operands = {tile for s in program.work() for tile, _ in _multiplied(s)}
+    sizes = {first: sum(entries(s.axes) for s in found if s.tile in operands) for first, found in shared.items()}
+    first = max(sizes, key=sizes.__getitem__)
+    if sizes[first] >= _WORTH_KEEPING:
+        program.grid.sort(key=lambda dimension: dimension != first)
+        program.renewal = _taken_out(program, shared[first])
+
+
+def _multiplied(statement: Work) -> list[tuple[Tile, Read]]:
+    product = tiles.reduction_in(statement.value)
+    return tiles.tile_reads(product) if isinstance(product, tiles.Product) else []
+
+
+def _invariants(program: TileProgram, dimensions: Sequence[tiles.Range]) -> list[Assign]:
+    """The statements of the body that do not depend on some dimensions of the grid."""
+    fixed, counters = fixed_tiles(program), {s for dimension in dimensions for s in dimension.symbols}
+    ready = {statement.tile for statement in program.setup if isinstance(statement, Assign)}
+    found = []
+    for statement in program.body:
         if not isinstance(statement, Assign) or statement.tile not in fixed:
             continue
         symbols = statement.value.symbols.union(*(symbols_of(tiles.extent(axis)) for axis in statement.axes))
-        if counters.isdisjoint(symbols) and all(tile in moved for tile, _ in tiles.tile_reads(statement.value)):
-            moved.add(statement.tile)
-            program.body.remove(statement)
-            program.setup.append(statement)
+        if counters.isdisjoint(symbols) and all(tile in ready for tile, _ in tiles.tile_reads(statement.value)):
+            ready.add(statement.tile)
+            found.append(statement)
+    return found
+
+
+def _taken_out(program: TileProgram, statements: Sequence[Assign]) -> list[Statement]:
+    program.body = [statement for statement in program.body if statement not in statements]
+    return list(statements)

@@ -10,10 +10,11 @@ from collections.abc import Callable, Set
 
 from hypergraph import build, ops
 from hypergraph.definitions import unfold
-from hypergraph.index import Ix, Symbol, positions, product
+from hypergraph.index import Ix, Shape, Symbol, positions, product
 from hypergraph.wire import Array, Wire
 from rewrite.lowering.kernels.tiles import HALVES, Obstacle
 from rewrite.lowering.positional import Predicate
+from rewrite.lowering.writer import is_zero_padding
 
 
 def is_permutation(x: Array) -> bool:
@@ -36,7 +37,7 @@ def is_immediate(x: Array) -> bool:
 
 
 def resolve(x: Array, inner: Set[Symbol], spelling: Callable[[Wire], None] = lambda _: None) -> Array:
-    """`x` as an immediate, a read of a wire outside the loops `inner`, or a permutation of a wire inside.
+    """`x` as an immediate, a wire outside the loops `inner` with any padding, or a permutation of a wire inside.
 
     A widening cast is looked through, so the result may be narrower than `x`. `spelling` is told of each edge
     that is replaced by simpler ones.
@@ -46,7 +47,7 @@ def resolve(x: Array, inner: Set[Symbol], spelling: Callable[[Wire], None] = lam
         widens = op == ops.Cast("float32") and wire.operands[0].dtype in HALVES
         if widens or op in (ops.Map("copy"), ops.Map("detach")):
             x = x.over(wire.operands[0])
-        elif inner.isdisjoint(wire.free):
+        elif inner.isdisjoint(wire.free) or without_padding(x, inner):
             break
         elif (spelt := _spelt_out(wire, inner)) is not None:
             spelling(wire)
@@ -93,6 +94,19 @@ def _spelt_out(wire: Wire, inner: Set[Symbol]) -> Array | None:
 
 def is_in_memory(x: Array, inner: Set[Symbol]) -> bool:
     return inner.isdisjoint(x.wire.free) and not is_immediate(x)
+
+
+def without_padding(x: Array, inner: Set[Symbol]) -> tuple[Array, Shape] | None:
+    """If `x` is an array in memory with zeros around it: that array, read beyond its ends, and the margins to them."""
+    margins: list[Ix] = []
+    while is_zero_padding(x.wire) and not inner.isdisjoint(x.wire.free):
+        before, core, _ = x.wire.operands
+        if not core.in_bounds() or product(core.shape) == 0:
+            return None
+        along = x.index[-1] - before.shape[-1]
+        margins += [along, core.shape[-1] - 1 - along]
+        x = Array(core.wire, core.at((*x.index[:-1], along)), x.shape)
+    return (x, tuple(margins)) if margins and is_in_memory(x, inner) else None
 
 
 def _selection(wire: Wire) -> Array:

@@ -139,6 +139,19 @@ class Gather(Read):
 
 
 @dataclass(frozen=True)
+class Padded(Read):
+    """A read of a buffer that has zeros around it. It is in the buffer only where none of `margins` is negative."""
+
+    margins: Shape
+
+    def indices(self) -> Iterable[Ix]:
+        return (*self.index, *self.margins)
+
+    def with_indices(self, change: Callable[[Ix], Ix]) -> Expression:
+        return replace(self, index=tuple(map(change, self.index)), margins=tuple(map(change, self.margins)))
+
+
+@dataclass(frozen=True)
 class Call(Expression):
     """A pointwise function of the graph, or "cast", "neg", "mul", "div" or "weight".
 
@@ -275,13 +288,15 @@ class TileProgram:
     grid: list[Range]
     body: list[Statement]
     setup: list[Statement] = field(default_factory=list)
+    renewal: list[Statement] = field(default_factory=list)
+    """Comes before `body`, and depends only on the grid's first dimension. It need run only when that has moved."""
 
     @property
     def programs(self) -> Ix:
         return product(dimension.count for dimension in self.grid)
 
     def work(self) -> list[Work]:
-        return list(work_in([*self.setup, *self.body]))
+        return list(work_in([*self.setup, *self.renewal, *self.body]))
 
     def tiles(self) -> list[Tile]:
         return list(dict.fromkeys(s.tile for s in self.work() if isinstance(s, Assign)))
@@ -324,7 +339,7 @@ def axes_in(read: Read) -> Axes:
 
 
 def is_load(value: Expression) -> bool:
-    return type(value) is Read and isinstance(value.source, Buffer)
+    return isinstance(value, Read) and not isinstance(value, Gather) and isinstance(value.source, Buffer)
 
 
 def tile_reads(value: Expression) -> list[tuple[Tile, Read]]:

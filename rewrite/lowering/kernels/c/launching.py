@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from hypergraph import ops
 from hypergraph.index import Ix, Shape, Symbol
 from hypergraph.wire import Array, Wire, children, replace
+from rewrite.lowering import channels
 from rewrite.lowering.code import Line, listed, tupled
 from rewrite.lowering.kernels import grid, passes, tiles
 from rewrite.lowering.kernels.blocks import Language
@@ -21,8 +22,8 @@ from rewrite.lowering.kernels.nests import program_of
 from rewrite.lowering.kernels.reading import is_immediate
 from rewrite.lowering.kernels.tiles import Obstacle, TileProgram
 from rewrite.lowering.scans import Kernel
-from rewrite.lowering.scopes import Dims, extents, held, variable, whole
-from rewrite.lowering.views import tensor
+from rewrite.lowering.scopes import Dims, apart, extents, held, variable, whole
+from rewrite.lowering.views import tensor, view
 from rewrite.lowering.writer import Writer
 
 _ROOM = 4096
@@ -74,18 +75,21 @@ def _planned(scan: Wire, place: Callable[[Wire], Array], sizes: Mapping[Symbol, 
     return program, layout
 
 
-def estimate(scan: Wire, sizes: Mapping[Symbol, int]) -> Estimate | str:
-    """What an outermost scan would cost as a kernel on contiguous arrays, or why it cannot be one."""
+def estimate(scan: Wire, sizes: Mapping[Symbol, int], frames: channels.Frames = frozenset()) -> Estimate | str:
+    """What an outermost scan would cost as a kernel on dense arrays, or why it cannot be one.
+
+    Images in `frames` have their channels last.
+    """
     # The layers of a model differ only in what they read.
     arrays = [wire for wire in children(scan) if not is_immediate(wire.array) and wire.op != ops.Cast("float32")]
     blanks = {wire: Wire(ops.Input(wire.type, f"_{k}")) for k, wire in enumerate(arrays)}
-    return _estimate(replace([scan], blanks)[scan].sibling(0), tuple(sorted(sizes.items())))
+    return _estimate(replace([scan], blanks)[scan].sibling(0), tuple(sorted(sizes.items())), frames)
 
 
 @lru_cache(1 << 10)
-def _estimate(scan: Wire, sizes: tuple[tuple[Symbol, int], ...]) -> Estimate | str:
+def _estimate(scan: Wire, sizes: tuple[tuple[Symbol, int], ...], frames: channels.Frames) -> Estimate | str:
     try:
-        program, layout = _planned(scan, lambda wire: wire.array, dict(sizes))
+        program, layout = _planned(scan, partial(channels.likely_place, frames), dict(sizes))
     except Obstacle as obstacle:
         return str(obstacle)
     skips = any(isinstance(statement, tiles.Skip) for statement in program.work())
@@ -97,13 +101,16 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:
     """Raises `Obstacle` if the scan cannot be a kernel."""
     results = [scan.sibling(port) for port in range(scan.ports)]
     places = {x: held("result", x.shape, order, x.dtype) for x, order in zip(results, dims, strict=True)}
-
-    owned = set(w.owned)
+    owned, is_convolved = set(w.owned), channels.is_convolved(scan)
 
     def place(wire: Wire) -> Array:
         """The kernel reads a variable as it lies in memory, and makes any view of it by itself."""
         if wire not in places:
             x = w.expand(wire.array)
+            if is_convolved and channels.is_image(wire.shape, w.frames) and not channels.is_last(x):
+                # It was priced with the channels last. The call copies an array that is not contiguous.
+                order = apart(channels.order(x.rank))
+                x = held(w.bind(view(w, x, order, full=True), "image"), x.shape, order, x.dtype)
             places[wire] = x if variable(x) else whole(w.bind(tensor(w, x), "array"), wire.type)
         return places[wire]
 

@@ -19,7 +19,12 @@ from rewrite.lowering.kernels.tiles import Assign, Expression, Loop, Read, Tile,
 PADDING = 16
 """A tile's lane axis is padded to a multiple of this, which is whole vectors on every machine."""
 _LANE_BY_LANE = 24
+_AT_THE_EDGES = 10
+"""What a padded row's first and last vectors, which are loaded lane by lane, add to each of its vectors."""
 _DIVISION = 10
+_WORTH_WALKING = 8
+_HIDDEN_LOADS = 1
+"""What a product saves on its loads by walking along rows."""
 _SMALL_INDEX = 1 << 28
 _ACROSS_LANES = 16
 """The cost of reducing the lanes of a vector to one."""
@@ -58,6 +63,10 @@ def fits_a_lane(x: Ix) -> bool:
     return is_small and all(isinstance(a.bottom, int) and fits_a_lane(a.top + a.bottom) for a in floors)
 
 
+def is_linear(x: Ix, lane: Symbol | None) -> bool:
+    return (line := slope(x, lane)) is not None and not line.floors
+
+
 def gather_slope(read: tiles.Gather, lane: Symbol | None) -> Slope | None:
     return None if any(lane in x.symbols for x in read.operands) else slope(read.index[0], lane)
 
@@ -70,6 +79,23 @@ def rows_of(statement: Work, lane: Symbol | None) -> Symbol | None:
     vectors = [side.symbols for side in product.operands if lane in side.symbols]
     free = [axis for axis in statement.axes if not any(axis in symbols for symbols in vectors)]
     return max(free, key=lambda axis: axis.most, default=None)
+
+
+def walked_axis(statement: Work, lane: Symbol | None) -> tuple[Symbol, Read] | None:
+    """Of a product's several summed axes, a long one along which its broadcast operand is contiguous, and that operand.
+
+    It is the innermost loop, so that the rest of each row's address, and its padding, are worked out only outside.
+    """
+    product = tiles.reduction_in(statement.value)
+    if product is None or len(product.axes) < 2 or rows_of(statement, lane) is None:
+        return None
+    for read in (x for x in product.operands if isinstance(x, Read) and tiles.is_load(x) and lane not in x.symbols):
+        for axis in product.axes:
+            is_long = isinstance(length := extent(axis), int) and length >= _WORTH_WALKING
+            is_unpadded = all(axis not in symbols_of(x) for x in tuple(read.indices())[1:])
+            if is_long and is_unpadded and slope(read.index[0], axis) == Slope(1, ()):
+                return axis, read
+    return None
 
 
 def sides_of(statement: Work, lane: Symbol | None) -> tuple[Symbol, Symbol] | None:
@@ -91,6 +117,8 @@ class Layout:
     tiles: dict[Tile, Symbol | None]
     """The axis of each tile that is contiguous."""
     lanes: dict[Work, Symbol | None]
+    walked: set[Symbol]
+    """The axes of tiles that a product's innermost loop runs along. Such an axis is the next after the contiguous."""
     cost: float
     multiply_adds: float
     """In the program's products, if no step is skipped."""
@@ -102,10 +130,19 @@ def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
     seeds = ({t: _seed(t, family) for t in program.tiles()} for family in grid.families(program) or [frozenset()])
     chosen = min(map(planner.improved, seeds), key=planner.total)
     planner.drop_copies(chosen)
+    passes.hoist_from_runs(program)
+    planner.count_runs()
     chosen = planner.improved({tile: chosen[tile] for tile in program.tiles()})
     planner.bypass_copies(chosen)
     lanes = {statement: planner.best(statement, chosen)[1] for statement in program.work()}
-    return Layout(chosen, lanes, planner.total(chosen), planner.multiply_adds())
+    walked = {axis for statement, lane in lanes.items() for axis in _walked_in_tiles(statement, lane)}
+    return Layout(chosen, lanes, walked, planner.total(chosen), planner.multiply_adds())
+
+
+def _walked_in_tiles(statement: Work, lane: Symbol | None) -> Iterator[Symbol]:
+    if (walked := walked_axis(statement, lane)) is not None:
+        for tile, read in tiles.tile_reads(statement.value):
+            yield from (own for own, axis in zip(tile.axes, tiles.axes_in(read), strict=True) if axis is walked[0])
 
 
 def _seed(tile: Tile, family: grid.Family) -> Symbol | None:
@@ -122,8 +159,14 @@ class _Planner:
         known = {size: sizes.get(size, grid.typical(size.ix)) for size in program.sizes}
         self.points = [dict(known) for _ in range(_POINTS)]
         self.values = self.points[_POINTS // 2]
+        self.count_runs()
+
+    def count_runs(self) -> None:
+        program = self.program
         programs = math.prod(self._enter(dimension) for dimension in program.grid)
         self.runs = dict(self._runs(program.setup, 1)) | dict(self._runs(program.body, programs))
+        if program.renewal:
+            self.runs |= self._runs(program.renewal, self._value(program.grid[0].count))
         self._forget()
 
     def _forget(self) -> None:
@@ -240,7 +283,8 @@ class _Planner:
         step = sum(map(of, reduction.operands))
         if (rows := rows_of(statement, lane)) is not None:
             # A block of sums shares its loads, and is as slow with too few rows as with enough.
-            step = (1 + step / 10) * max(1, 4 / self._value(extent(rows)))
+            loads = max(0, step - _HIDDEN_LOADS if walked_axis(statement, lane) else step) / 10
+            step = (1 + loads) * max(1, 4 / self._value(extent(rows)))
         elif sides_of(statement, lane):
             step = 1 + step / 5
         else:
@@ -263,7 +307,7 @@ def _node_cost(x: Expression, lane: Symbol | None, chosen: Mapping[Tile, Symbol 
 
 
 def _index_cost(x: Ix, lane: Symbol | None) -> float:
-    if (line := slope(x, lane)) is not None and not line.floors:
+    if is_linear(x, lane):
         return 2
     divisions = sum(isinstance(a, Floor) and lane in a.symbols for a in atoms_of(x))
     return 2 + _DIVISION * divisions if fits_a_lane(x) else 2 * _LANE_BY_LANE
@@ -276,6 +320,9 @@ def _access_cost(read: Read, lane: Symbol | None, chosen: Mapping[Tile, Symbol |
     line = gather_slope(read, lane) if isinstance(read, tiles.Gather) else slope(read.index[0], lane)
     if line is None or any(grid.typical(floor.bottom) < PADDING for floor in line.floors):
         return 2 * _LANE_BY_LANE
+    if isinstance(read, tiles.Padded) and any(lane in symbols_of(margin) for margin in read.margins):
+        plain = _access_cost(Read(read.dtype, read.source, read.index), lane, chosen)
+        return plain + (_AT_THE_EDGES if all(is_linear(x, lane) for x in read.margins) else 2 * _LANE_BY_LANE)
     conversion = 0 if read.dtype in ("float32", "float64") else 3
     divisions = sum(isinstance(atom, Floor) for atom in atoms_of(read.index[0])) / 2 + 3 * len(line.floors)
     return (

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from hypergraph.index import Ix, Symbol, product
+from hypergraph.index import Ix, Symbol, product, substitute
 from rewrite.lowering.code import grouped
 from rewrite.lowering.kernels import tiles
 from rewrite.lowering.kernels.c import functions
 from rewrite.lowering.kernels.c.functions import kind, storage
-from rewrite.lowering.kernels.c.layout import PADDING, Layout, is_double, rows_of, sides_of
+from rewrite.lowering.kernels.c.layout import PADDING, Layout, is_double, rows_of, sides_of, walked_axis
 from rewrite.lowering.kernels.c.vectors import Memory, Vectors
 from rewrite.lowering.kernels.grid import entries
 from rewrite.lowering.kernels.tiles import Assign, Loop, Range, Reduction, TileProgram, Work, extent
@@ -95,6 +95,8 @@ class _Printer:
             with self.block("if (room)"):
                 self.statements(program.setup)
         is_uneven = any(dimension.descending for dimension in program.grid) or any(tiles.loops_in(program.body))
+        if program.renewal:
+            self.add("long renewed = -1;")
         self.add(f"#pragma omp for schedule({'dynamic' if is_uneven else 'static'}) nowait")
         with self.block("for (long program = 0; program < programs; program++)"):
             self.add("if (!room) continue;")
@@ -107,6 +109,11 @@ class _Printer:
                 first = first if dimension.lows == (0,) else f"{self.text(dimension.lows[0])} + {first}"
                 self.add(f"const long {program.name(dimension.start)} = {first};")
                 self.length(dimension)
+            if program.renewal:
+                turn = f"program / {grouped(self.text(product(later.count for later in program.grid[1:])))}"
+                with self.block(f"if (renewed != {turn})"):
+                    self.add(f"renewed = {turn};")
+                    self.statements(program.renewal)
             self.statements(program.body)
         self.add("free(room);")
 
@@ -171,8 +178,15 @@ class _Printer:
             vectors.store(tiles.whole(statement.tile) if isinstance(statement, Assign) else statement.place, value)
         self.add(*vectors.lines)
 
-    def accumulate(self, reduction: Reduction, lane: Symbol | None, total: str, in_block: bool = False) -> None:
-        vectors = Vectors(self.memory, lane)
+    def accumulate(
+        self,
+        reduction: Reduction,
+        lane: Symbol | None,
+        total: str,
+        in_block: bool = False,
+        known: Mapping[tiles.Expression, str] | None = None,
+    ) -> None:
+        vectors = Vectors(self.memory, lane, dict(known or {}))
         factors = list(map(vectors.value, reduction.operands))
         is_shared = in_block and kind(reduction.dtype) == "reals"
         term = " * ".join(f"IN_REGISTER({x})" if is_shared else x for x in factors)
@@ -243,9 +257,11 @@ class _Printer:
         height = "1" if rows is None else self.text(extent(rows))
         down = "1" if rows is None else f"DOWN(across, {room[rows]})"
         outer = self.over((axis for axis in statement.axes if axis not in (lane, rows)), None)
-        depth = _long_axis(statement, reduction) if rows is not None else None
-        steps = self.over((axis for axis in reduction.axes if axis is not depth), None)
-        if len(steps) > 1 and depth is None and extent(reduction.axes[-1]) in range(_SHORT):
+        walked = walked_axis(statement, lane)
+        depth = _long_axis(statement, reduction) if rows is not None and not walked else None
+        innermost = walked[0] if walked else depth
+        steps = self.over((axis for axis in reduction.axes if axis is not innermost), None)
+        if len(steps) > 1 and innermost is None and extent(reduction.axes[-1]) in range(_SHORT):
             steps[-1] = f"UNROLL {steps[-1]}"
         if depth is not None:
             whole, name = self.text(extent(depth)), depth.name
@@ -273,13 +289,31 @@ class _Printer:
                 with self.block(*steps):
                     if rows is not None:
                         self.prefetch(reduction, lane, rows)
-                    with self.block("EACH_SUM"):
+                    if rows is not None and len(steps) > 1 and innermost is None:
+                        self.add("LOAD_AFRESH;")
+                    inner, known = self.find_rows(*walked, [*skip, f"{position};"]) if walked else ([], {})
+                    with self.block(*inner, "EACH_SUM"):
                         self.add(*skip, f"{position};")
-                        self.accumulate(reduction, lane, "sum[r][c]", in_block=rows is not None)
+                        self.accumulate(reduction, lane, "sum[r][c]", rows is not None, known)
                 with self.block("EACH_SUM"):
                     is_ragged = rows is not None and not skip
                     self.add(*([f"if (top + r >= {height}) continue;"] if is_ragged else skip), f"{position};")
                     self.finish(statement, lane, {reduction: "sum[r][c]"})
+
+    def find_rows(
+        self, axis: Symbol, read: tiles.Read, opening: Sequence[str]
+    ) -> tuple[list[str], dict[tiles.Expression, str]]:
+        """Point at each row of a block. Returns the loop that walks along them, and how to spell the read in it."""
+        array, name, offset = self.memory.place(read)
+        start = f"&{array}[{self.text(substitute(offset, {axis: 0}))}]"
+        if isinstance(read, tiles.Padded):
+            self.add(f"static const {name}_t zeros[{extent(axis)}];")
+            start = f"{self.memory.inside(read.margins)} ? {start} : zeros"
+        self.add(f"const {name}_t *row[down];")
+        with self.block("EACH_SUM"):
+            self.add(*opening, f"row[r] = {start};")
+        (loop,) = self.over([axis], None)
+        return [f'_Pragma("GCC unroll 2") {loop}'], {read: f"load_{name}(&row[r][{axis.name}], 0, 1)"}
 
     def prefetch(self, product: Reduction, lane: Symbol, rows: Symbol) -> None:
         """Fetch what the loop's next step will multiply by, for one row of the block at each turn."""

@@ -37,9 +37,11 @@ typedef uint32_t words VECTOR(uint32_t);
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define DOWN(across, rows) LEAST(LEAST(SUMS / (across), 8), rows)
 #define EACH_SUM UNROLL for (int r = 0; r < down; r++) UNROLL for (int c = 0; c < across; c++)
-// Whole blocks of rows, then one of those that are left. Unrolling makes `rows` a constant in each.
-#define EACH_BLOCK(n) UNROLL for (int last = 0; last < 2; last++) \
-    for (long top = last ? n - n % down : 0, rows = last ? n % down : down; top < (last ? n : n - n % down); top += down)
+// Blocks of rows in two sizes that differ by one, so that none is short. Unrolling makes `rows` a constant in each.
+#define BLOCKS(n) ((n + down - 1) / down)
+#define IN_TALLER(n) (n % BLOCKS(n) * (n / BLOCKS(n) + 1))
+#define EACH_BLOCK(n) UNROLL for (int taller = 1; taller >= 0; taller--) \
+    for (long top = taller ? 0 : IN_TALLER(n), rows = n / BLOCKS(n) + taller; top < (taller ? IN_TALLER(n) : n); top += rows)
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
 INLINE reals all_reals(real x) { return x - (reals){0}; }
@@ -58,6 +60,9 @@ INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a &
 #else
 #define IN_REGISTER(x) x
 #endif
+
+// Windows overlap, and the compiler would keep what they share in registers that the sums need.
+#define LOAD_AFRESH __asm__ volatile("" ::: "memory")
 
 // Each lane beside the one whose number differs in some bits.
 #define SWAPPED(x, bits) ({ __typeof__(x) swapped = x; UNROLL EACH_LANE swapped[l] = x[l ^ bits]; swapped; })

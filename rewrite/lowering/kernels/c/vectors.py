@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from rewrite.lowering.code import grouped, spell
 from rewrite.lowering.kernels import tiles
 from rewrite.lowering.kernels.c import functions
 from rewrite.lowering.kernels.c.functions import kind, storage
-from rewrite.lowering.kernels.c.layout import PADDING, Layout, Slope, fits_a_lane, gather_slope, slope
+from rewrite.lowering.kernels.c.layout import PADDING, Layout, Slope, fits_a_lane, gather_slope, is_linear, slope
 from rewrite.lowering.kernels.tiles import Expression, Obstacle, Read, Tile, TileProgram
 
 _SMALL_STEP = 1 << 20
@@ -34,6 +34,9 @@ class Memory:
         known = {s: self.program.name(s) for s in symbols_of(x)}
         return spell(x, known | dict(names or {}), truncating=True).replace(" // ", " / ")
 
+    def inside(self, margins: Iterable[Ix]) -> str:
+        return " && ".join(f"{self.text(margin)} >= 0" for margin in margins)
+
     def held_as(self, tile: Tile) -> str:
         return storage({"reals": self.real, "flags": "bool", "integers": "int64"}[kind(tile.dtype)])
 
@@ -42,7 +45,7 @@ class Memory:
         if not all(math.isfinite(axis.most) for axis in tile.axes):
             raise Obstacle(f"it holds a whole axis of size {max((a.most, str(tiles.extent(a))) for a in tile.axes)[1]}")
         lane = self.layout.tiles[tile]
-        room = {axis: max(1, int(axis.most) + 1) for axis in tile.axes}
+        room = {axis: max(1, int(axis.most) + 1) for axis in sorted(tile.axes, key=self.layout.walked.__contains__)}
         if lane is not None:
             room[lane] = math.ceil(room.pop(lane) / PADDING) * PADDING
         return room
@@ -156,14 +159,24 @@ class Vectors:
 
     def _load(self, read: Read, line: Slope | None, names: Mapping[Symbol, str]) -> str:
         array, name, offset = self.memory.place(read)
-        if line is not None:
-            step = self.memory.text(line.step, names)
-            quick = f"load_{name}(&{array}[{self.memory.text(offset, names)}], {step}, {self._count(read, line.step)})"
-            if not line.floors:
-                return quick
-        each = f"for (int l = 0; l < {self.live}; l++) x[l] = {array}[{self._at(offset, 'l', names)}];"
-        slow = f"({{ raw_{name} x = {{0}}; {each} from_{name}(x); }})"
-        return slow if line is None else f"{self._one_piece(line, names)} ? {quick} : {slow}"
+        margins = read.margins if isinstance(read, tiles.Padded) else ()
+        entry = f"{array}[{self._at(offset, 'l', names)}]"
+        entry = f"{self._inside(margins, 'l')} ? {entry} : 0" if margins else entry
+        slow = f"({{ raw_{name} x = {{0}}; for (int l = 0; l < {self.live}; l++) x[l] = {entry}; from_{name}(x); }})"
+        if line is None or not all(is_linear(margin, self.lane) for margin in margins):
+            return slow
+        step = self.memory.text(line.step, names)
+        quick = f"load_{name}(&{array}[{self.memory.text(offset, names)}], {step}, {self._count(read, line.step)})"
+        tests = [self._one_piece(line, names)] if line.floors else []
+        if crossed := [margin for margin in margins if self.lane in symbols_of(margin)]:
+            tests += [self._inside(crossed, "0"), self._inside(crossed, f"{self.live} - 1")]
+        text = f"{' && '.join(tests)} ? {quick} : {slow}" if tests else quick
+        if others := [margin for margin in margins if margin not in crossed]:
+            return f"{self.memory.inside(others)} ? ({text}) : {functions.number(0, read.dtype)}"
+        return text
+
+    def _inside(self, margins: Iterable[Ix], lane: str) -> str:
+        return " && ".join(f"{self._at(margin, lane)} >= 0" for margin in margins)
 
     def _one_piece(self, line: Slope, names: Mapping[Symbol, str]) -> str:
         """A quotient is monotone, so it is the same in all lanes if it is in the first and the last."""

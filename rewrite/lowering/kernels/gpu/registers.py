@@ -197,7 +197,11 @@ class Registers:
         for slot, index in zip(x.slots, x.operands, strict=True) if isinstance(x, tiles.Gather) else ():
             names[slot] = self.bind(self.spread(self.value(index, axes), axes, full=True))
             tests += [f"({names[slot]} >= 0)", f"({names[slot]} < {self.spell(extent(slot))})"]
+        for margin in x.margins if isinstance(x, tiles.Padded) else ():
+            tests.append(f"({self.spell(margin, axes)} >= 0)")
         address = self.address(x, axes, names)
+        if isinstance(x, tiles.Padded) and (unused := set(axes).difference(*map(symbols_of, x.index))):
+            address += "".join(f" + 0 * {self.spell(axis.ix, axes)}" for axis in sorted(unused))  # The mask has it.
         if names and not any(symbols_of(index) & names.keys() for index in x.index):
             address += f" + 0 * {next(iter(names.values()))}"  # The source is the same at every index.
         text = f"tl.load({address}, mask={' & '.join(tests)}, other=0)" if tests else f"tl.load({address})"
