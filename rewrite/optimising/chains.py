@@ -108,9 +108,9 @@ class Chains:
             reductions = [w for w in inside if w.targets and not isinstance(w.op, ops.Concat)]
             if len({w.operands[0].index for w in reductions}) > 1:
                 splits[frozenset(reductions)] = None
-            # What is joined to something else may be the end of a product's kernel.
-            joins = [w for w in inside if isinstance(w.op, ops.Concat) and all(x.varies for x in w.inputs)]
-            splits[frozenset(x for w in joins for x in w.inputs if x in inside)] = None
+            # A product's kernel is best ended before its result is padded, or joined to something else.
+            joined = [x for w in inside if isinstance(w.op, ops.Concat) for x in w.inputs if x in inside]
+            splits[frozenset(joined[:1])] = None
             ways = [_chains(inside, {chain.root, *stored}, chain.members) for stored in splits]
             if self.apart and len(ways) > 1 and has_one_convolution(order):
                 ways = ways[1:]
