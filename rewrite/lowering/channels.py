@@ -15,7 +15,8 @@ from hypergraph.graph import Hypergraph
 from hypergraph.index import Ix, Shape, product
 from hypergraph.wire import Array, Wire, walk
 from rewrite.lowering.code import Line, grouped
-from rewrite.lowering.scopes import Scopes, apart, held, nominal, used
+from rewrite.lowering.scopes import Dims, Scopes, apart, held, nominal, used
+from rewrite.lowering.views import view
 
 Frames: TypeAlias = frozenset[Shape]
 """The batch, height and width of each size of image. An image's last axes are its channels, height and width."""
@@ -87,14 +88,22 @@ def is_last(x: Array) -> bool:
     return x.rank >= 3 and used(x)[-1:] == [x.rank - 3] and len(used(x)) > 1
 
 
+def image_text(w: Scopes, x: Array, dims: Dims) -> str:
+    """An image as a tensor with these four dimensions. torch takes its layout from the stride of even a batch of one."""
+    batch, channel, row, column = dims
+    if product(x.shape[k] for k in batch) == 1 and used(x)[-1:] == list(channel):
+        return f"{grouped(view(w, x, [batch, row, column, channel], full=True))}.permute(0, 3, 1, 2)"
+    return view(w, x, dims, full=True)
+
+
 def moved_last(text: str) -> str:
     return f"{grouped(text)}.contiguous(memory_format=torch.channels_last)"
 
 
 def as_last(w: Scopes, name: str, kind: ops.Type) -> Array:
     """The array in a variable whose channels are last in memory."""
-    view = w.declare(name, 0, kind.shape, (name,))
-    w.stack[0].lines.append(Line((view,), f"{name}.permute{order(4)}", shares=(name,)))
+    moved = w.declare(name, 0, kind.shape, (name,))
+    w.stack[0].lines.append(Line((moved,), f"{name}.permute{order(4)}", shares=(name,)))
     if name in w.owned:
-        w.owned.add(view)
-    return held(view, kind.shape, apart(order(4)), kind.dtype)
+        w.owned.add(moved)
+    return held(moved, kind.shape, apart(order(4)), kind.dtype)

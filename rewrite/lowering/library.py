@@ -105,7 +105,8 @@ def _convolution(w: Writer, wire: Wire, xs: Sequence[Array], **params: Any) -> A
         ins, outs = kernel.shape[1], kernel.shape[0] // params["groups"]
         shape = (ins * params["groups"], outs, *kernel.shape[2:])
         name, kernel = "conv_transpose", kernel.reindex(shape, lambda i, o, *t: (i // ins * outs + o, i % ins, *t))
-    operands = [view(w, x, dims, full=True), view(w, kernel, apart(range(kernel.rank)), full=True)]
+    image = channels.image_text(w, x, dims) if len(space) == 2 else view(w, x, dims, full=True)
+    operands = [image, view(w, kernel, apart(range(kernel.rank)), full=True)]
     is_moved = w.channels_last and not w.depth and len(space) == 2
     operands[0] = channels.moved_last(operands[0]) if is_moved else operands[0]
     text = f"F.{name}{len(space)}d({listed(operands)}, {listed(f'{key}={value}' for key, value in params.items())})"

@@ -15,7 +15,7 @@ from rewrite.capturing.transcript import Autocast, TorchCall, Transcript, Value,
 from rewrite.lowering import channels
 from rewrite.lowering.code import Line, grouped, listed, names_in, quoted
 from rewrite.lowering.matching import Match
-from rewrite.lowering.scopes import whole
+from rewrite.lowering.scopes import apart, whole
 from rewrite.lowering.spelling import spelled
 from rewrite.lowering.views import inverse, tensor
 from rewrite.lowering.writer import Writer, comment_on
@@ -64,6 +64,8 @@ def replay(w: Writer, wire: Wire, match: Match) -> Array:
     texts = {value: tensor(w, x) for value, x in operands.items()}
     first = next(iter(match.pattern.calls[0].operands), None)
     is_last = w.channels_last and first in operands and operands[first].rank == 4 and channels.is_last(operands[first])
+    if is_last and first in operands:
+        texts[first] = channels.image_text(w, operands[first], apart(range(4)))
     if w.channels_last and first in operands and match.pattern.calls[0].origin.label in ("conv2d", "conv_transpose2d"):
         is_last = operands[first].rank == 4
         texts[first] = channels.moved_last(texts[first]) if is_last else texts[first]

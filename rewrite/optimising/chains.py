@@ -23,6 +23,7 @@ from rewrite.egraph.saturation import refusal_of
 from rewrite.lowering import kernel_obstacle
 from rewrite.lowering.channels import Frames, is_image
 from rewrite.lowering.kernels.edges import is_reproducible, rounds
+from rewrite.lowering.kernels.grid import PANEL_COLUMNS
 from rewrite.lowering.kernels.reading import is_permutation
 from rewrite.optimising.candidates import Candidate, instances
 from rewrite.optimising.cost import CostModel, OwnCall, is_view, schedule
@@ -36,6 +37,8 @@ _SMALLEST = 1 << 13
 """The entries below which a C kernel saves too little to be worth building."""
 _SMALL_WEIGHT_BYTES = 1 << 19
 """A product whose smaller operand is larger than this stays with the library, which blocks it for the caches."""
+_TRUST_IN_PANELS = 0.2
+"""Kernels for convolutions with their channels last keep up with the library, so less is asked of their prices."""
 _SLOW = 30
 """The operations for each entry above which a single call of torch's may be worth a kernel."""
 _BY_ROWS = ("rms_norm", "layer_norm", "softmax", "log_softmax", "logsumexp")
@@ -176,16 +179,10 @@ class Chains:
         # Among several convolutions, a kernel is a match for the library only if the channels are last.
         is_convolution = product.op.label == "convolution" and (costs.frames or has_one_convolution(order))
         is_product = is_convolution or costs.matmul_sides(product)
-        # Then it also takes the weights a panel at a time.
-        panels = (
-            max(1, costs.value(product.shape[-3]) // 32)
-            if is_convolution and is_image(product.shape, costs.frames)
-            else 1
-        )
-        is_small = (
-            is_product
-            and min(costs.read(product.operands[0]), costs.read(product.operands[1]) / panels) <= _SMALL_WEIGHT_BYTES
-        )
+        sizes = [costs.read(x) for x in product.operands]
+        if _has_panels(product, costs):
+            sizes.append(costs.read(product.operands[1]) * PANEL_COLUMNS // costs.value(product.shape[-3]))
+        is_small = is_product and min(sizes) <= _SMALL_WEIGHT_BYTES
         return _Chain(chain.root, members) if is_small else None
 
     def _best(
@@ -208,7 +205,9 @@ class Chains:
                 if longer is None or not rounded.isdisjoint(longer.members):
                     continue
                 more, whole = self._priced(longer, calls)
-                more -= self.doubt * max(map(self.costs.seconds, longer.members - chain.members))
+                product = max(longer.members - chain.members, key=self.costs.seconds)
+                doubt = self.doubt - _TRUST_IN_PANELS if _has_panels(product, self.costs) else self.doubt
+                more -= doubt * self.costs.seconds(product)
                 if whole and more > gain:
                     gain, fused = more, whole
             if fused:
@@ -263,6 +262,11 @@ class Chains:
         cuts = frozenset(walk([root])) & frozenset(walk([same]))
         steps = (*unrolling.steps, Lemma("symmetry: axis order", root, same, cuts))
         return None if refusal_of(steps, [(root, kernel)]) else _Fused(kernel, scan.wire, plain, steps, {})
+
+
+def _has_panels(wire: Wire, costs: CostModel) -> bool:
+    """Whether a kernel would take a convolution's weights a few output channels at a time."""
+    return wire.op.label == "convolution" and is_image(wire.shape, costs.frames)
 
 
 def has_one_convolution(wires: Iterable[Wire]) -> bool:

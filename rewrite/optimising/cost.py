@@ -39,8 +39,6 @@ _PASSES_TO_PACK = 2.5
 _WITH_GRADIENTS = 0.01
 """Under autograd a compiled recurrence runs as a torch loop. This share of that time makes it prefer chunks."""
 _CALLS_IN_A_CONVOLUTION = 20
-_TRANSPOSING = 4
-"""How many times longer it takes to transpose an array than to copy it."""
 _FINDING_STEPS = 8
 """About how many calls it takes a Python loop to find the steps that it needs."""
 
@@ -284,10 +282,8 @@ class CostModel:
             calls = 3 * min(self.value(wire.operands[2].shape[-3]), self.count(wire.shape[:-1])) + 6
             reads += [reads[0], self.size(wire)] * 2
         elif op.label in CONVOLUTIONS and not self.target.gpu:
-            # The library sets itself up, and copies the weights into a layout of its own. So it does the images,
-            # unless their channels are last, and then the weights are copied twice.
-            weights, images = self.read(wire.operands[1]), reads[0] + self.size(wire)
-            calls, scratch = _CALLS_IN_A_CONVOLUTION, 2 * _TRANSPOSING * weights if self.frames else images + weights
+            # The library sets itself up, and copies images to and from its own layout unless their channels are last.
+            calls, scratch = _CALLS_IN_A_CONVOLUTION, 0 if self.frames else reads[0] + self.size(wire)
         elif isinstance(op, ops.Contract) and self.matmul_sides(wire) is None:
             # Without a matrix product to call, each multiplication writes its whole result.
             calls = len(wire.operands) if wire.targets else max(1, len(wire.operands) - 1)

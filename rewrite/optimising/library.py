@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _ALONG_ROWS = ("softmax", "log_softmax", "layer_norm", "rms_norm")
 _ENTRY_BY_ENTRY = 30
 _FEW_ROWS = 32
+_REORDERING = 60
 _BY_PHASE = 1.5
 """A transposed convolution with a stride has short inner loops on a CPU."""
 _BY_EXPERT = 1.3
@@ -107,7 +108,7 @@ def library_arithmetic(wire: Wire, op: ops.Defined, costs: CostModel) -> tuple[f
     if op.name == "convolution":
         # The library works through every position, even where the input repeats.
         more = 2 * costs.count(wire.shape) * costs.count(wire.operands[1].shape[wire.batch_rank + 1 :]) / max(flops, 1)
-        flops, seconds = flops * more, seconds * more
+        flops, seconds = flops * more, seconds * more + _reordering_seconds(wire, costs)
     if op.name == "dispatch":
         rate = costs.target.matmul_flops.get(wire.dtype, costs.target.vector_flops)
         rows = costs.count(wire.shape[:-1]) / costs.value(wire.operands[2].shape[-3])
@@ -116,6 +117,14 @@ def library_arithmetic(wire: Wire, op: ops.Defined, costs: CostModel) -> tuple[f
     if dict(op.params).get("causal") and (length := costs.value(wire.operands[0].shape[-2])) > 512:
         return flops * (0.5 + 256 / length), seconds * (0.5 + 256 / length)
     return flops, seconds
+
+
+def _reordering_seconds(convolution: Wire, costs: CostModel) -> float:
+    """At every call a CPU's library copies the weights into its own layout, by way of the images' one."""
+    if costs.target.gpu:
+        return 0
+    weights = costs.count(convolution.operands[1].shape[convolution.batch_rank :])
+    return (2 if costs.frames else 1) * _REORDERING * weights / costs.target.vector_flops
 
 
 def scratch_bytes(wire: Wire, costs: CostModel) -> int:

@@ -22,7 +22,8 @@ _ENOUGH_PROGRAMS = 32
 _LEAST_WORK = 1 << 10
 """The entries of a program, below which it is not split just to have more programs."""
 _SMALL_OPERAND = 1 << 17
-_SMALL_PANEL, _PRODUCT_COLUMNS = 1 << 13, 32
+PANEL_COLUMNS, _DEEP, _SMALL_PANEL = 16, 2048, 1 << 13
+"""A panel has twice as many columns unless it is deep. Weights with few entries are one panel."""
 _PRODUCT_ROWS = 64
 """A matrix product keeps this many rows together, to share the loads of its other operand."""
 
@@ -133,10 +134,10 @@ def _parallel(program: TileProgram) -> list[Family]:
     return sorted(filter(is_parallel, families(program)), key=lambda family: -_stride(program, family))
 
 
-def _stride(program: TileProgram, family: Family) -> int:
-    """About the least that a step along an axis moves in the largest arrays that the program reads or writes."""
+def _stride(program: TileProgram, family: Family, loads: bool = True) -> int:
+    """About the least that a step along an axis moves in the largest arrays that the program writes or `loads`."""
     accesses = [statement.place for statement in program.work() if isinstance(statement, Store)]
-    nodes = (node for statement in program.work() for node in statement.value.nodes())
+    nodes = (node for statement in program.work() if loads for node in statement.value.nodes())
     accesses += [node for node in nodes if isinstance(node, Read) and not isinstance(node.source, Tile)]
     sizes = {x: entries(s for s in x.symbols if s.kind == "axis") for x in accesses if not family.isdisjoint(x.symbols)}
     strides = []
@@ -201,10 +202,11 @@ def _step(program: TileProgram, family: Family, room: int, least_run: int) -> in
                 # A small operand that is the same for every program is laid out once, if it is not split.
                 is_shared = all(s.kind != "loop" for s in _sources(program, product, family))
                 is_smaller = entries(own) < entries(other) * typical(program.programs)
-                # A convolution with its channels last takes a panel of weights through all of the image.
-                is_panel = len(product.axes) > 1 and _stride(program, family) == 1 and entries(own) > _SMALL_PANEL
-                if is_shared and is_panel and length > _PRODUCT_COLUMNS:
-                    return _PRODUCT_COLUMNS
+                # A convolution with its channels last takes a panel of its weights through the whole image.
+                is_last = len(product.axes) > 1 and _stride(program, family, loads=False) == 1
+                columns = PANEL_COLUMNS if entries(product.axes) > _DEEP else 2 * PANEL_COLUMNS
+                if is_shared and is_last and entries(own) > _SMALL_PANEL and length > columns:
+                    return columns
                 if is_shared and is_smaller and entries(own) <= _SMALL_OPERAND:
                     step = max(step, length)
     if _stride(program, family) == 1:

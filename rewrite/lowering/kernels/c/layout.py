@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+from hypergraph.dtypes import is_float
 from hypergraph.index import Floor, Ix, Symbol, atoms_of, compute, from_terms, linear_in, symbols_of, terms_of
 from rewrite.lowering.kernels import grid, passes, tiles
 from rewrite.lowering.kernels.c import functions
@@ -21,6 +22,7 @@ PADDING = 16
 _LANE_BY_LANE = 24
 _AT_THE_EDGES = 10
 """What a padded row's first and last vectors, which are loaded lane by lane, add to each of its vectors."""
+_TRANSPOSING = 10
 _DIVISION = 10
 _WORTH_WALKING = 8
 _HIDDEN_LOADS = 1
@@ -96,6 +98,21 @@ def walked_axis(statement: Work, lane: Symbol | None) -> tuple[Symbol, Read] | N
             if is_long and is_unpadded and slope(read.index[0], axis) == Slope(1, ()):
                 return axis, read
     return None
+
+
+def transposed_run(statement: Work, lane: Symbol | None) -> tiles.Axes:
+    """If a statement only transposes floats into a tile, its axes that are one run in the buffer, slowest first."""
+    read = statement.value
+    if not isinstance(statement, Assign) or not isinstance(read, Read) or not isinstance(read.source, tiles.Buffer):
+        return ()
+    line = slope(read.index[0], lane)
+    if type(read) is not Read or not is_float(read.dtype) or line is None or line.floors or line.step in (0, 1):
+        return ()
+    steps = {slope(read.index[0], axis): axis for axis in statement.axes if axis is not lane}
+    run: tiles.Axes = ()
+    while (axis := steps.pop(Slope(grid.entries(run), ()), None)) is not None and isinstance(extent(axis), int):
+        run = (axis, *run)
+    return run if grid.entries(run) >= PADDING else ()
 
 
 def sides_of(statement: Work, lane: Symbol | None) -> tuple[Symbol, Symbol] | None:
@@ -275,6 +292,8 @@ class _Planner:
                 own = _node_cost(self._cheaper_read(x, lane, chosen), lane, chosen)
             return own + sum(map(of, set(x.operands)))
 
+        if transposed_run(statement, lane):
+            return vectors(statement.axes) * _TRANSPOSING
         written = _access_cost(statement.place, lane, chosen) if isinstance(statement, tiles.Store) else 1
         each = of(statement.value) + written
         reduction = tiles.reduction_in(statement.value)

@@ -11,7 +11,7 @@ from rewrite.lowering.code import grouped
 from rewrite.lowering.kernels import tiles
 from rewrite.lowering.kernels.c import functions
 from rewrite.lowering.kernels.c.functions import kind, storage
-from rewrite.lowering.kernels.c.layout import PADDING, Layout, is_double, rows_of, sides_of, walked_axis
+from rewrite.lowering.kernels.c.layout import PADDING, Layout, is_double, rows_of, sides_of, transposed_run, walked_axis
 from rewrite.lowering.kernels.c.vectors import Memory, Vectors
 from rewrite.lowering.kernels.grid import entries
 from rewrite.lowering.kernels.tiles import Assign, Loop, Range, Reduction, TileProgram, Work, extent
@@ -156,7 +156,9 @@ class _Printer:
 
     def work(self, statement: Work) -> None:
         lane, reduction = self.memory.layout.lanes[statement], tiles.reduction_in(statement.value)
-        if reduction is None:
+        if lane is not None and (run := transposed_run(statement, lane)):
+            self.transpose(statement, lane, run)
+        elif reduction is None:
             with self.block(*self.over(statement.axes, lane)):
                 self.finish(statement, lane, {})
         elif lane is not None and lane in statement.axes:
@@ -165,6 +167,26 @@ class _Printer:
             self.dot_products(statement, reduction, lane, *sides)
         else:
             self.across_lanes(statement, reduction, lane)
+
+    def transpose(self, statement: Work, lane: Symbol, run: tiles.Axes) -> None:
+        """A square at a time. The last overlaps the one before it, and rows beyond the end repeat the last."""
+        assert isinstance(statement, Assign) and isinstance(statement.value, tiles.Read)
+        array, name, offset = self.memory.place(statement.value)
+        length, height = entries(run), self.text(extent(lane))
+        loops = self.over((axis for axis in statement.axes if axis not in (lane, *run)), None)
+        loops.append(f"for (long first = 0; first < {height}; first += LANES)")
+        with self.block(*loops, f"for (long along = 0; along < {length}; along += LANES)"):
+            self.add(f"const long corner = least(along, {length} - LANES);", "reals square[LANES];")
+            with self.block("UNROLL EACH_LANE"):
+                row = self.text(substitute(offset, dict.fromkeys(run, 0)))
+                self.add(f"const long {lane.name} = least(first + l, {height} - 1);")
+                self.add(f"square[l] = load_{name}(&{array}[{row} + corner], 1, LANES);")
+            self.add("transpose(square);")
+            with self.block("UNROLL EACH_LANE"):
+                self.add(f"const long {lane.name} = first, {_unflattened('(uint32_t)(corner + l)', run)};")
+                vectors = Vectors(self.memory, lane)
+                vectors.store(tiles.whole(statement.tile), "square[l]")
+                self.add(*vectors.lines)
 
     def finish(self, statement: Work, lane: Symbol | None, known: dict[tiles.Expression, str]) -> None:
         """Compute one vector of a statement, and put it in its place."""
@@ -254,9 +276,10 @@ class _Printer:
         assert isinstance(statement, Assign)
         rows, room = rows_of(statement, lane), self.memory.capacities(statement.tile)
         is_light = sum(1 for _ in reduction.nodes()) <= _WORTH_UNROLLING
-        height = "1" if rows is None else self.text(extent(rows))
-        down = "1" if rows is None else f"DOWN(across, {room[rows]})"
-        outer = self.over((axis for axis in statement.axes if axis not in (lane, rows)), None)
+        stacked = () if rows is None else _stacked_rows(statement, lane, rows)
+        height = self.text(product(map(extent, stacked)))
+        down = "1" if rows is None else f"DOWN(across, {math.prod(room[axis] for axis in stacked)})"
+        outer = self.over((axis for axis in statement.axes if axis not in (lane, *stacked)), None)
         walked = walked_axis(statement, lane)
         depth = _long_axis(statement, reduction) if rows is not None and not walked else None
         innermost = walked[0] if walked else depth
@@ -271,7 +294,7 @@ class _Printer:
         position, skip = f"const long {lane.name} = first + c * LANES", []
         if rows is not None and isinstance(extent(rows), int):
             outer.append(f"EACH_BLOCK({height})")
-            position += f", {rows.name} = top + r"
+            position += f", {_unflattened('(uint32_t)(top + r)' if stacked[1:] else 'top + r', stacked)}"
             skip = ["if (r >= rows) continue;"]
         elif rows is not None:
             outer.append(f"for (long top = 0; top < {height}; top += down)")
@@ -325,6 +348,28 @@ class _Printer:
                 ahead = {steps.start: f"{self.program.name(steps.start)} + {steps.step}"}
                 ahead[rows] = f"top + ({product.axes[-1].name} & (down - 1))"
                 self.add(f"__builtin_prefetch(&{read.source.name}[{self.text(read.index[0], ahead)}]);")
+
+
+def _unflattened(flat: str, axes: tiles.Axes) -> str:
+    """Declarations of the positions along some axes of fixed extents, from their number in row-major order."""
+    positions = []
+    for k, axis in enumerate(axes):
+        within = entries(axes[k + 1 :])
+        position = flat if within == 1 else f"{flat} / {within}"
+        positions.append(f"{axis.name} = {position} % {extent(axis)}" if k else f"{axis.name} = {position}")
+    return ", ".join(positions)
+
+
+def _stacked_rows(statement: Work, lane: Symbol, rows: Symbol) -> tiles.Axes:
+    """The rows of a small image are too short to fill the blocks of a convolution, so they are taken end to end."""
+    walked = walked_axis(statement, lane)
+    product = tiles.reduction_in(statement.value)
+    assert product is not None
+    shared = [x.symbols for x in product.operands if lane in x.symbols]
+    others = [a for a in statement.axes if a not in (lane, rows) and not any(a in symbols for symbols in shared)]
+    axes = tuple(axis for axis in statement.axes if axis in (rows, *others[-1:]))
+    is_short = all(isinstance(extent(axis), int) for axis in axes) and entries([rows]) < PADDING
+    return axes if walked and is_short else (rows,)
 
 
 def _has_four_chains(reduction: Reduction, lane: Symbol) -> bool:

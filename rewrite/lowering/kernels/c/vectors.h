@@ -82,18 +82,20 @@ INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a &
 #define LOAD_MASKED(x, p, n) ;
 #define STORE_MASKED(p, x, n) ;
 #endif
-// The even entries of two vectors, the second of which may start one entry early.
+// Lane `l` takes entry `pick` of two vectors that lie end to end.
 #ifdef __clang__
-#define EVERY_OTHER(a, b, early, whole) ({                                                        \
-    __typeof__(b) low = a, high = b, even = b;                                                   \
-    UNROLL EACH_LANE even[l] = 2 * l < LANES ? low[2 * l % LANES] : high[2 * l % LANES + early]; \
-    even; })
+#define PICKED(a, b, whole, pick) ({                                                         \
+    __typeof__(b) low = a, high = b, picked = b;                                             \
+    UNROLL EACH_LANE picked[l] = (pick) < LANES ? low[(pick) % LANES] : high[(pick) % LANES]; \
+    picked; })
 #else
-#define EVERY_OTHER(a, b, early, whole) ({                          \
-    whole picks VECTOR(whole) = {0};                               \
-    UNROLL EACH_LANE picks[l] = 2 * l + (2 * l < LANES ? 0 : early); \
+#define PICKED(a, b, whole, pick) ({   \
+    whole picks VECTOR(whole) = {0};   \
+    UNROLL EACH_LANE picks[l] = pick;  \
     __builtin_shuffle(a, b, picks); })
 #endif
+// The even entries of two vectors, the second of which may start one entry early.
+#define EVERY_OTHER(a, b, early, whole) PICKED(a, b, whole, 2 * l + (2 * l < LANES ? 0 : early))
 #define ACCESS(name, type, whole, kind, decode, encode)                     \
     typedef type name##_t;                                                  \
     typedef type raw_##name VECTOR(type);                                   \
@@ -130,6 +132,13 @@ INLINE reals where_reals(flags m, reals a, reals b) { return (reals)(((flags)a &
         else if (MASKED(type) && step == 1) STORE_MASKED(p, x, n)           \
         else for (int l = 0; l < n; l++) p[l * step] = x[l];                \
     }
+
+// Each round swaps the two corners off the diagonal, in squares of one size.
+#define SWAP_CORNERS(x, half) UNROLL for (int k = 0; k < LANES; k++) if (half < LANES && !(k & half)) { \
+    reals a = x[k], b = x[k + half];                                                                    \
+    x[k] = PICKED(a, b, flag, l & half ? LANES + l - half : l);                                         \
+    x[k + half] = PICKED(a, b, flag, l & half ? LANES + l : l + half); }
+INLINE void transpose(reals *x) { SWAP_CORNERS(x, 1) SWAP_CORNERS(x, 2) SWAP_CORNERS(x, 4) SWAP_CORNERS(x, 8) }
 
 INLINE words where_words(words m, words a, words b) { return (a & m) | (b & ~m); }
 
