@@ -89,7 +89,7 @@ def is_last(x: Array) -> bool:
 
 
 def image_text(w: Scopes, x: Array, dims: Dims) -> str:
-    """An image as a tensor with these four dimensions. torch takes its layout from the stride of even a batch of one."""
+    """An image as a tensor with these four dimensions. torch tells its layout by the batch's stride too."""
     batch, channel, row, column = dims
     if product(x.shape[k] for k in batch) == 1 and used(x)[-1:] == list(channel):
         return f"{grouped(view(w, x, [batch, row, column, channel], full=True))}.permute(0, 3, 1, 2)"

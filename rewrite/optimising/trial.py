@@ -21,6 +21,7 @@ from hypergraph.graph import Hypergraph, is_random
 from hypergraph.wire import Array
 from rewrite.egraph.budget import Budget
 from rewrite.lowering import lower
+from rewrite.lowering.kernels.c.launching import build_ahead
 from rewrite.lowering.module import load
 from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer
@@ -71,6 +72,7 @@ class Trial:
             return f"not run against the original, as {obstacle}"
         stand_in = self._stand_in(graph, backend)
         code = source("torch" if stand_in else backend)
+        build_ahead(load(code))
         for scale, expected in self._expected.items():
             try:
                 results = self._results(code, len(self.original.outputs), scale)

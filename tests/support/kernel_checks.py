@@ -112,6 +112,18 @@ def products():
     return rows_of(body, ((18, 3, 5), "float32"))
 
 
+def padded_windows():
+    def body(x, y):
+        wide = b.pad(b.pad(x, 1, 2, 1), 2, 1, 3)
+        shape = (x.shape[0], 3, 19, 3, 2)
+        row, i, j, di, dj = positions(shape)
+        windows = b.reduce("sum", wide.reindex(shape, (row, 2 * i + di, j + dj)), [3, 4])
+        column = b.pad(y, 1, 1, 1).insert(2, 19)
+        return b.add(windows, column, wide.reindex(shape[:3], lambda r, i, j: (r, i, j * j % 22)))
+
+    return rows_of(body, ((20, 4, 18), "float32"), ((20, 1), "float32"))
+
+
 def ragged_inner_scan():
     """A range that depends on the grid, may be empty, and leaves a scalar."""
     x = b.argument(0, (40,))
@@ -136,6 +148,7 @@ GRAPHS = {
     "loss": lambda: cases.chunked_loss(19, 4, 40),
     "recurrence": lambda: cases.recurrence(6, 4),
     **{f.__name__: f for f in (every_function, reductions, reindexed_blocks, products, ragged_inner_scan)},
+    "padded": padded_windows,
 }
 
 

@@ -23,6 +23,7 @@ from hypergraph.index import positions
 from rewrite.lowering import lower
 from rewrite.lowering.kernels.c import functions, launching, runtime
 from rewrite.lowering.module import load
+from rewrite.optimising import chains
 
 pytestmark = [
     pytest.mark.skipif(launching.compiler_problem() is not None, reason="there is no C compiler"),
@@ -55,12 +56,12 @@ def run_apart(monkeypatch, folder, source, compiler=SANITISED, emulator=""):
     """Have a generated file run each kernel in a program of its own, by default under AddressSanitizer."""
     code = load(source)
 
-    def run_c(kernel, reads, writes, *sizes, double=False, spare=None):
+    def run_c(kernel, reads, writes, *sizes, spare=None):
         given = [x.contiguous().flatten().view(torch.uint8).numpy().tobytes() for x, _, _ in reads]
         counts = [math.prod(shape) * dtype.itemsize for shape, dtype in writes]
         lengths, numbers = (", ".join(map(str, xs)) for xs in ([*map(len, given), *counts], [*sizes, 0]))
         main = MAIN.format(bytes=lengths, sizes=numbers, reads=len(reads), count=len(reads) + len(writes))
-        text = f"#define DOUBLE {int(double)}\n{code.C_HEADER}{kernel}{main}"
+        text = kernel.replace('#include "vectors.h"', code.C_HEADER) + main
         flags = "-fopenmp -ffp-contract=fast -fno-math-errno -fwrapv -w -x c - -lm -o".split()
         subprocess.run([*compiler.split(), *flags, folder / "kernel"], input=text.encode(), check=True)
         env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
@@ -96,6 +97,7 @@ def test_random_bodies(seed):
         ("reductions", "-mno-avx"),
         ("reindexed_blocks", "-mno-avx512f"),
         ("ragged_inner_scan", ""),
+        ("padded", ""),
     ],
 )
 def test_kernels_stay_in_their_arrays_at_every_vector_width(name, narrowing, monkeypatch, tmp_path):
@@ -288,7 +290,7 @@ def test_a_float32_literal_is_not_widened_in_a_kernel_with_doubles():
 
     x, y = torch.tensor([0.1, 0.3, 0.5]).repeat(600, 171), torch.randn(600, 513, dtype=torch.float64)
     (form,) = rewrite.forms(model, (x, y), backend="c", limit=1)
-    assert "double=True" in form.source
+    assert "#define DOUBLE 1" in form.source
     torch.testing.assert_close(form.module(x, y), model(x, y))
 
 
@@ -311,3 +313,25 @@ def test_an_added_mask_is_left_off_the_tiles_where_it_is_zero():
     total = b.add(b.carry(loop, 0, first), b.reduce("sum", b.pointwise("exp", b.add(bias, tile)), [1]))
     source = cases.agrees(cases.graph_of([x], *b.scan(loop, [first], [total], [])), backend="c")
     assert "if (!(" in source[source.index("int kernel(") : source.index("C_HEADER =")]
+
+
+def upsampled_skip(x, first, wide, depthwise, last):
+    fine = first(x).relu()
+    coarse = depthwise(F.silu(wide(fine))).tanh()
+    joined = torch.cat([F.interpolate(coarse, scale_factor=2), fine], 1)
+    return last(joined).sigmoid().amax((2, 3))
+
+
+@pytest.mark.parametrize(("batch", "narrowing"), [(1, ""), (3, "-mno-avx")])
+def test_convolutions_in_kernels_read_nothing_of_their_padding(batch, narrowing, monkeypatch, tmp_path):
+    monkeypatch.setattr(chains, "_TRUST_IN_PANELS", 100)
+    layers = [conv(19, 24), conv(24, 72, 5, stride=2), conv(72, 72, groups=72), conv(96, 40)]
+    model, x = Then(upsampled_skip, *layers), torch.randn(batch, 19, 10, 14)
+    form = rewrite.optimize(model, (x,), backend="c", cache=False)
+    assert "F.conv2d" not in form.source[: form.source.index("def tiles(")]
+    assert all(text in form.source for text in (": zeros;", "transpose(square)"))
+    assert batch == 1 or "renewed" in form.source
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), layers[0].weight) for f in (form.module, model)))
+    run_apart(monkeypatch, tmp_path, form.source, f"{SANITISED} {narrowing if platform.machine() == 'x86_64' else ''}")
+    with torch.no_grad():
+        torch.testing.assert_close(form.module(x), model(x))

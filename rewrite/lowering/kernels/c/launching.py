@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, partial
+from types import ModuleType
 from typing import NamedTuple
+
+import torch
 
 from hypergraph import ops
 from hypergraph.index import Ix, Shape, Symbol
@@ -16,7 +20,7 @@ from rewrite.lowering.code import Line, listed, tupled
 from rewrite.lowering.kernels import grid, passes, tiles
 from rewrite.lowering.kernels.blocks import Language
 from rewrite.lowering.kernels.c import functions, printer, runtime
-from rewrite.lowering.kernels.c.layout import Layout, is_double, lay_out
+from rewrite.lowering.kernels.c.layout import Layout, lay_out
 from rewrite.lowering.kernels.naming import renamer
 from rewrite.lowering.kernels.nests import program_of
 from rewrite.lowering.kernels.reading import is_immediate
@@ -54,6 +58,14 @@ def _problem(compiler: str | None) -> str | None:
     except OSError as error:
         return f"no working C compiler with OpenMP was found ({error})"
     return None
+
+
+def build_ahead(code: ModuleType) -> None:
+    """Build a generated file's kernels side by side, where its first call would build them in turn."""
+    sources = [text for name, text in vars(code).items() if name.startswith("KERNEL")]
+    if len(sources) > 1:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(code.c_kernel, sources))
 
 
 def _flat(x: Array) -> Shape:
@@ -126,8 +138,6 @@ def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:
     reads = (tupled([variable(x), w.sizes(x.wire.shape), f"torch.{x.dtype}"]) for x in arrays)
     writes = (tupled([w.sizes(extents(x.shape, d)), f"torch.{x.dtype}"]) for x, d in zip(results, dims, strict=True))
     arguments = [name, f"[{listed(reads)}]", f"[{listed(writes)}]", *(w.spell(size.ix) for size in program.sizes)]
-    if is_double(program):
-        arguments.append("double=True")
     if spare is not None:
         arguments.append("spare=spare")
     found = w.declare("results", 0)

@@ -63,6 +63,7 @@ class _Printer:
 
     def kernel(self) -> None:
         program, memory = self.program, self.memory
+        self.add(f"#define DOUBLE {int(is_double(program))}", '#include "vectors.h"', "")
         with self.block("struct tiles", end="};"):
             for tile in program.tiles():
                 room = " * ".join(map(str, memory.pitches(tile).values())) or "1"

@@ -58,9 +58,9 @@ def build_c(source: str) -> ctypes.CDLL:
 
 
 @functools.cache
-def c_kernel(source: str, double: bool) -> Any:
+def c_kernel(source: str) -> Any:
     try:
-        return build_c("\n".join([f"#define DOUBLE {int(double)}", C_HEADER, source])).kernel
+        return build_c(source.replace('#include "vectors.h"', C_HEADER)).kernel
     except OSError as error:
         warnings.warn(f"a C kernel cannot be built, so torch does its work: {error}", stacklevel=2)
         return None
@@ -92,9 +92,7 @@ def wants_derivative(arrays: Sequence[torch.Tensor]) -> bool:
     return may_have_tangents and any(forward.unpack_dual(x).tangent is not None for x in arrays)  # type: ignore[no-untyped-call]
 
 
-def run_c(
-    source: str, reads: Sequence[Any], writes: Sequence[Any], *sizes: int, double: bool = False, spare: Any = None
-) -> Any:
+def run_c(source: str, reads: Sequence[Any], writes: Sequence[Any], *sizes: int, spare: Any = None) -> Any:
     """A kernel's results, or None if torch has to compute them.
 
     `reads` has a tensor, a shape and a datatype for each array, and `writes` a shape and a datatype. The result
@@ -113,7 +111,7 @@ def run_c(
             copies.append(x.contiguous())
             address = copies[-1].data_ptr()
         addresses.append(address)
-    if (kernel := c_kernel(source, double)) is None:
+    if (kernel := c_kernel(source)) is None:
         return None
     if spare is not None and spare.is_contiguous() and spare.numel() == math.prod(writes[0][0]):
         results = [spare if spare.shape == writes[0][0] else spare.view(writes[0][0])]
