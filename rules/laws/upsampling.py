@@ -32,10 +32,10 @@ def _options(convolution: Wire) -> dict[str, Any]:
 
 
 def _of_repeats(i: int, j: int, k: int, n: int) -> Array:
-    times, groups = 2 + i % 2, 1 + n % 2
+    times, groups = 2 + i % 3, 1 + n % 2
     x = b.argument(0, (groups * i, n + 3)).insert(2, times).reshape((groups * i, (n + 3) * times))
-    options = {"stride": (1,), "padding": (k % 2,), "dilation": (1 + j % 2,), "groups": groups}
-    return define("convolution", [x, b.weight("kernel", (groups * j, i, 2 + k % 2))], 0, **options)
+    options = {"stride": (1,), "padding": (k % 2,), "dilation": (1,), "groups": groups}
+    return define("convolution", [x, b.weight("kernel", (groups * j, i, 2 + j % 4))], 0, **options)
 
 
 @rule("algebra", Pattern("convolution", when=Is.FINITE), _of_repeats)
@@ -44,13 +44,10 @@ def convolve_before_upsampling(m: Match) -> Iterator[Array]:
     (x, kernel), batch, options = m.root.operands, m.root.batch_rank, _options(m.root)
     space, taps = range(batch + 1, x.rank), kernel.shape[batch + 2 :]
     factors = [repeats(x, k) for k in space]
-    reaches = [dilation * (n - 1) for dilation, n in zip(options["dilation"], taps, strict=True)]
+    reaches = [n - 1 for n in taps]
     cropped = tuple(reach - padding for reach, padding in zip(reaches, options["padding"], strict=True))
-    if (
-        product(factors) == 1
-        or set(options["stride"]) != {1}
-        or not all(isinstance(n, int) and n >= 0 for n in cropped)
-    ):
+    is_plain = {*options["stride"], *options["dilation"]} == {1}
+    if product(factors) == 1 or not is_plain or not all(isinstance(n, int) and n >= 0 for n in cropped):
         return
     widths = [reach + factor for reach, factor in zip(reaches, factors, strict=True)]
     shape, rank = (*kernel.shape[: batch + 2], *widths, *taps), len(space)
@@ -59,11 +56,11 @@ def convolve_before_upsampling(m: Match) -> Iterator[Array]:
     meets = []
     for k, number in enumerate(space):
         x = x.narrow(number, 0, x.shape[number] // factors[k], factors[k])
-        repeat = wide[k] - reaches[k] + options["dilation"][k] * narrow[k]
+        repeat = wide[k] - reaches[k] + narrow[k]
         meets.append(b.pointwise("and", b.holds(shape, repeat), b.holds(shape, factors[k] - 1 - repeat)))
     mask = b.pointwise("and", *meets) if meets[1:] else meets[0]
     merged = b.contract([kernel.reindex(shape, (*lead, *narrow)), b.cast(mask, kernel.dtype)], rank)
-    options |= {"stride": tuple(factors), "padding": cropped, "dilation": (1,) * rank, "output_padding": (0,) * rank}
+    options |= {"stride": tuple(factors), "padding": cropped, "output_padding": (0,) * rank}
     yield define("transposed_convolution", [x, merged], batch, **options)
 
 

@@ -19,6 +19,7 @@ CHAINS = {
     "pool": (lambda x, k: F.avg_pool2d(F.conv2d(x, k, padding=1), 4).sigmoid(), 16),
     "mean of a transposed one": (lambda x, k: F.conv_transpose2d(x, k, None, 2, 1, 1).mean((2, 3)), 48),
     "pool of a transposed one": (lambda x, k: F.avg_pool2d(F.conv_transpose2d(x, k, None, 2, 1, 1), 8), 48),
+    "upsampled": (lambda x, k: F.conv2d(F.interpolate(x, scale_factor=4), k, padding=1), 16),
 }
 
 
@@ -49,6 +50,16 @@ def test_a_mean_after_a_convolution_reads_the_input_once_and_never_pads_it(rank,
         w.shape[:2] != x.shape[:2] or torch.Size(w.shape).numel() < x.numel() for w in form.graph.wires if w.operands
     )
     torch.testing.assert_close(form.module(x, k), chain(x, k))
+
+
+def test_the_upsampled_half_of_a_skip_connection_is_convolved_while_it_is_small():
+    def decoder(coarse, fine, k):
+        return F.conv2d(torch.cat([fine, F.interpolate(coarse, scale_factor=2)], 1), k, padding=1)
+
+    args = torch.randn(2, 128, 24, 20), torch.randn(2, 16, 48, 40), torch.randn(32, 144, 3, 3) / 36
+    form = rewrite.forms(decoder, args, backend="torch", limit=1)[0]
+    assert form.cost.flops < 0.55 * form.original_cost.flops
+    torch.testing.assert_close(form.module(*args), decoder(*args), atol=1e-4, rtol=1e-4)
 
 
 def centred(h):
