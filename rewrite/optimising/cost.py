@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hypergraph import ops
 from hypergraph.definitions import CONVOLUTIONS, unfold
 from hypergraph.dtypes import BITS
+from hypergraph.evaluate import Values
 from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
 from hypergraph.passes.axes import axes_of, used
@@ -36,6 +37,7 @@ _USUAL_SIZE = 1024
 _SAMPLES = 5
 """A prime, so that the steps that are priced do not all fall at the same place in a mask's blocks."""
 _PASSES_TO_PACK = 2.5
+_PASSES_OVER_A_TILE = 3
 _WITH_GRADIENTS = 0.01
 """Under autograd a compiled recurrence runs as a torch loop. This share of that time makes it prefer chunks."""
 _CALLS_IN_A_CONVOLUTION = 20
@@ -122,9 +124,14 @@ class CostModel:
     """Whether an outermost scan runs as a C kernel, where it can and that is faster."""
     frames: Frames = frozenset()
     """Those of the images that will have their channels last."""
+    example: Mapping[Wire, Values] = field(default_factory=dict)
+    """Values of inputs that say which steps a loop skips. Without them that is guessed."""
     _costs: dict[Wire, Cost] = field(default_factory=dict)
     _native: set[Wire] = field(default_factory=set)
     _fixed: dict[Wire, bool] = field(default_factory=dict)
+
+    def knowing(self, example: Mapping[Wire, Values]) -> CostModel:
+        return replace(self, example=example, _costs={}, _native=set())
 
     def value(self, x: Ix) -> int:
         """A size in the example. A loop symbol that has no value here is taken at its largest."""
@@ -197,8 +204,11 @@ class CostModel:
         seconds = found.flops / (target.kernel_flops or target.matmul_flops.get("float32", target.vector_flops))
         if found.skippable_flops:
             # A kernel takes whole steps, as one on a GPU does, where a loop of calls trims them.
-            taken, *_ = CostModel(target, self.sizes, fused=True)._inside(wire)
+            taken, *_ = CostModel(target, self.sizes, fused=True, example=self.example)._inside(wire)
             seconds *= min(1, taken / found.skippable_flops)
+        if found.scratch_bytes > target.fast_bytes:
+            spilled = _PASSES_OVER_A_TILE * found.scratch_bytes * found.programs
+            seconds += spilled / target.bandwidth(min(found.scratch_bytes, target.memory[-2][0]))
         seconds *= rounds * target.units / max(found.programs, 1)
         arrays = [self.size(w) for w in {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}]
         written = sum(self.size(wire.sibling(k)) for k in range(wire.ports))
@@ -322,7 +332,7 @@ class CostModel:
         low, high = max(map(self.value, op.lows)), min(map(self.value, op.highs))
         spans = [(start, min(op.step, high - start)) for start in range(low, high, op.step)]
         if (guard := unguarded(wire)) is not None:
-            needed, _ = expected_positions(guard[0], op, self.value)
+            needed, _ = expected_positions(guard[0], op, self.value, self.example)
             # A kernel skips whole steps. A Python loop also starts and ends each step at a needed position.
             if self.fused:
                 spans = [spans[k] for k in sorted({(j - low) // op.step for j in needed if low <= j < high})]
@@ -333,7 +343,10 @@ class CostModel:
         steps = []
         for (start, length), weight in _sample(whole, _SAMPLES if _varies_by_step(wire) else 1) + _sample(short, 2):
             own = {op.start: start, **dict.fromkeys(() if padded else symbols_of(op.length), length)}
-            steps.append((CostModel(self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled), weight))
+            step = CostModel(
+                self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled, example=self.example
+            )
+            steps.append((step, weight))
         return steps
 
     def _scan(self, wire: Wire) -> Cost:

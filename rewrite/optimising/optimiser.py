@@ -165,9 +165,15 @@ class Optimiser:
 
     def is_guess(self, graph: Hypergraph) -> bool:
         """Whether the gain that is predicted for a graph rests on a price that may be far off."""
-        guards = filter(None, map(unguarded, filter(is_loop, graph.wires)))
-        skips_by_data = not all(is_known(needed.wire) for needed, _ in guards)
-        return skips_by_data or (self._calls is not None and self._calls.is_guess(graph))
+        return _skips_by_data(graph) or (self._calls is not None and self._calls.is_guess(graph))
+
+    def _on_the_example(self, graph: Hypergraph) -> CostModel:
+        """The prices that a form reports. Its loops skip what the example's own masks and labels let them."""
+        if self.inputs is None or not _skips_by_data(graph):
+            return self.costs
+        given = zip(graph.inputs, self.inputs, strict=True)
+        whole = {wire: x for wire, x in given if not (x.is_floating_point() or x.is_complex() or x.is_meta)}
+        return self.costs.knowing({wire: x.numpy(force=True) for wire, x in whole.items()})
 
     @cached_property
     def original(self) -> Priced:
@@ -338,7 +344,7 @@ class Optimiser:
         notes = tuple(dict.fromkeys([*self.notes, *axioms, *opaque, *tried]))
         facts = (
             self.original_cost,
-            Breakdown(graph, self._original_costs if graph is self.graph else costs),
+            Breakdown(graph, self._original_costs if graph is self.graph else self._on_the_example(graph)),
             costs.target.name,
             written,
             str(candidate.label),
@@ -347,6 +353,11 @@ class Optimiser:
         )
         errors = partial(self.trial.errors, candidate.unfused, run, code if changed else None)
         return Form(graph, candidate.proof, *facts, lambda to_run: lowered(run if to_run else written), errors)
+
+
+def _skips_by_data(graph: Hypergraph) -> bool:
+    guards = filter(None, map(unguarded, filter(is_loop, graph.wires)))
+    return not all(is_known(needed.wire) for needed, _ in guards)
 
 
 def _account(candidate: Priced, target: Target) -> list[str]:

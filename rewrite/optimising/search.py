@@ -154,7 +154,9 @@ def _distinct(optimiser: Optimiser, limit: int) -> list[Form]:
     distinct: dict[Label, Priced] = {}
     for candidate in optimiser.candidates(variety=True):
         distinct.setdefault(candidate.label._replace(changes=()), candidate)
-    return list(itertools.islice(optimiser.finished(sorted(distinct.values(), key=lambda c: c.cost.seconds)), limit))
+    cheapest = itertools.islice(optimiser.finished(sorted(distinct.values(), key=lambda c: c.cost.seconds)), limit)
+    # A form's own prediction also knows what the example lets it skip.
+    return sorted(cheapest, key=lambda form: form.cost.seconds)
 
 
 def describe(graph: Hypergraph, target: str | Target | None = None) -> Breakdown:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from hypergraph.index import Ix, compute, substitute, symbols_of
 from hypergraph.passes.axes import inlined, used
 from hypergraph.wire import Array, Wire, free_in, walk
 
-# The data is not looked at. These shares of an axis are taken to be needed.
+# The search does not look at the data, as a form has to serve any. These shares of an axis are taken to be needed.
 _PADDED = 0.75
 _FILLED = 0.5
 """Where positions are compared with a length, as in a part-filled cache."""
@@ -22,25 +22,30 @@ _DOCUMENT = 0.1
 """Where each row has a mask of its own: what one row sees. A tile needs that, and as many more as it has rows."""
 
 
+def _data(wire: Wire) -> list[Wire]:
+    return [w for w in walk([wire]) if not w.operands and not isinstance(w.op, ops.Constant | ops.Position)]
+
+
 def has_data(wire: Wire) -> bool:
     """Whether a wire depends on more than positions and constants."""
-    return any(not w.operands and not isinstance(w.op, ops.Constant | ops.Position) for w in walk([wire]))
+    return bool(_data(wire))
 
 
-def is_known(wire: Wire) -> bool:
-    """Whether a wire can be worked out before the call, from positions, constants and tables."""
-    leaves = (w.op for w in walk([wire]) if not w.operands and not isinstance(w.op, ops.Constant | ops.Position))
-    return all(isinstance(op, ops.Table) and op.data is not None for op in leaves)
+def is_known(wire: Wire, example: Container[Wire] = ()) -> bool:
+    """Whether a wire can be worked out from positions, constants, tables and the inputs in `example`."""
+    return all(w in example or (isinstance(w.op, ops.Table) and w.op.data is not None) for w in _data(wire))
 
 
-def expected_positions(needed: Array, loop: ops.Scan, value: Callable[[Ix], int]) -> tuple[list[int], int]:
+def expected_positions(
+    needed: Array, loop: ops.Scan, value: Callable[[Ix], int], example: Mapping[Wire, Values] = {}
+) -> tuple[list[int], int]:
     """The needed positions, and how many the loop's range has. `value` gives the sizes and the steps of outer loops."""
     sizes = {s: value(s.ix) for s in needed.free | free_in(loop.lows + loop.highs)}
     for symbol, high in ((s, high) for s in sorted(sizes) for high in s.highs if s.kind == "loop"):
         # An outer step that has no value is taken at its last start and its full length, which may not fit together.
         excess = max(0, sizes[symbol] - compute(high, sizes))
         sizes |= {start: sizes[start] - excess for start in symbols_of(high) if start.kind == "loop"}
-    evaluator = Evaluator({}, sizes)
+    evaluator = Evaluator(example, sizes)
     (extent,), low, high = (
         evaluator.shape(needed.shape),
         max(evaluator.shape(loop.lows)),
@@ -49,7 +54,7 @@ def expected_positions(needed: Array, loop: ops.Scan, value: Callable[[Ix], int]
     counts = [float(extent)]
 
     def by_position(x: Array, neutral: bool) -> Values:
-        if is_known(x.wire):
+        if is_known(x.wire, example):
             return evaluator.read(x)
         if not used(x):  # A test for a whole tile, which is expected to change nothing.
             return np.full(extent, neutral)

@@ -66,6 +66,13 @@ def test_empty_tiles_are_skipped_and_the_result_is_exact_for_any_data(name):
             torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)
 
 
+def test_the_prediction_follows_the_examples_mask_and_the_code_does_not():
+    model, qkv = MASKED["library call"], torch.randn(3, 1, 2, N, 4)
+    short, long = (form_of(model, (*qkv, torch.arange(N) // length + 1)) for length in (16, N))
+    assert short.source == long.source
+    assert short.cost.flops < long.cost.flops / 2
+
+
 def grid_neighbours(i, j):
     return ((i // 256 - j // 256).abs() < 1) & ((i // 16 % 16 - j // 16 % 16).abs() < 3) & ((i % 16 - j % 16).abs() < 3)
 
