@@ -1,6 +1,6 @@
 """Finding the forms of a model, pricing them, and picking the fastest."""
 
-from rewrite.optimising.cost import Cost
+from rewrite.optimising.figures import Cost
 from rewrite.optimising.form import Form
 from rewrite.optimising.search import describe, forms, optimize
 from rewrite.optimising.targets import Target

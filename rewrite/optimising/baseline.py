@@ -10,7 +10,7 @@ from hypergraph.graph import Hypergraph
 from rewrite.capturing import Signature
 from rewrite.capturing.python_state import PythonState
 from rewrite.lowering.original import Original
-from rewrite.optimising.cost import duration
+from rewrite.optimising.figures import duration
 from rewrite.optimising.form import Form
 from rewrite.optimising.measuring import obstacle, seconds_per_call
 from rewrite.optimising.optimiser import Optimiser, Priced

@@ -18,18 +18,9 @@ from hypergraph.graph import Hypergraph
 from hypergraph.index import Floor, Ix, Symbol, symbols_of, terms_of
 from hypergraph.passes.axes import used
 from hypergraph.wire import Array, Wire, children
-from rewrite.optimising.cost import (
-    Cost,
-    CostModel,
-    amount,
-    body_of,
-    duration,
-    is_view,
-    kernel_of,
-    operations,
-    schedule,
-    tiles_loaded,
-)
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.figures import Cost, amount, duration, operations
+from rewrite.optimising.scheduling import body_of, is_view, kernel_of, schedule, tiles_loaded
 
 Quantity: TypeAlias = Any
 """A float, or a sympy expression in the graph's symbolic sizes."""

@@ -13,8 +13,10 @@ from hypergraph.graph import Hypergraph, Origin
 from hypergraph.wire import Wire
 from rewrite.capturing.transcript import TorchCall, Transcript
 from rewrite.lowering.matching import Match, Matcher, repeats
-from rewrite.optimising.cost import Cost, CostModel, OwnCall, schedule
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.figures import Cost
 from rewrite.optimising.library import cpu_flops
+from rewrite.optimising.scheduling import OwnCall, schedule
 
 _STREAMING = re.compile("cdist|pool|upsample")
 """Operators whose kernels store nothing between their operands and their result, however large that would be."""

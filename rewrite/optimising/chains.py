@@ -26,8 +26,9 @@ from rewrite.lowering.kernels.edges import is_reproducible, rounds
 from rewrite.lowering.kernels.grid import PANEL_COLUMNS
 from rewrite.lowering.kernels.reading import is_permutation
 from rewrite.optimising.candidates import Candidate, instances
-from rewrite.optimising.cost import CostModel, OwnCall, is_view, schedule
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.library import cpu_flops, is_thin_product
+from rewrite.optimising.scheduling import OwnCall, is_view, schedule
 from rules.laws.folds import unrolled
 from rules.proof import Lemma, Step
 
@@ -141,7 +142,7 @@ class Chains:
         """A product of a few rows, as in decoding, is worth a kernel even with no chain after it."""
         found = {}
         taken = {w for root, fused in kernels.items() for w in schedule([root], set(fused.real.values()))}
-        for product in (w for w in order if is_thin_product(w, self.costs) and w not in taken | rounded):
+        for product in (w for w in order if is_thin_product(w, self.costs) and w not in taken and w not in rounded):
             # The library adds a bias on the way, and so must the kernel.
             root = next((w for w, call in calls.items() if product in call.edges), product)
             members = frozenset(calls[root].edges if root in calls else [product])

@@ -5,9 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
 
 from hypergraph import ops
 from hypergraph.definitions import CONVOLUTIONS, unfold
@@ -17,11 +15,11 @@ from hypergraph.graph import Hypergraph, Origin
 from hypergraph.index import Ix, Symbol, compute, interval, symbols_of
 from hypergraph.passes.axes import axes_of, used
 from hypergraph.passes.guards import unguarded
-from hypergraph.passes.loop import Loop
-from hypergraph.wire import Array, Wire, children, free_in, ordered, walk
+from hypergraph.wire import Array, Wire, children, walk
 from rewrite.lowering.channels import Frames
 from rewrite.lowering.kernels.c.launching import estimate
 from rewrite.lowering.runtime import cover
+from rewrite.optimising.figures import Cost
 from rewrite.optimising.library import (
     cpu_flops,
     cpu_seconds,
@@ -29,6 +27,18 @@ from rewrite.optimising.library import (
     is_written_out,
     library_arithmetic,
     scratch_bytes,
+)
+from rewrite.optimising.scheduling import (
+    OwnCall,
+    body_of,
+    is_loop,
+    is_view,
+    kernel_of,
+    reads_of,
+    schedule,
+    step_roots,
+    tiles_loaded,
+    varies_by_step,
 )
 from rewrite.optimising.sparsity import expected_positions
 from rewrite.optimising.targets import Target
@@ -43,67 +53,6 @@ _WITH_GRADIENTS = 0.01
 _CALLS_IN_A_CONVOLUTION = 20
 _FINDING_STEPS = 8
 """About how many calls it takes a Python loop to find the steps that it needs."""
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Predictions for one call: arithmetic, bytes moved, the most held beyond inputs and weights, and time."""
-
-    flops: float = 0
-    bytes: float = 0
-    peak_bytes: float = 0
-    seconds: float = 0
-    kernels: float = 0
-
-    def __add__(self, other: Cost) -> Cost:
-        peak = max(self.peak_bytes, other.peak_bytes)
-        sums = (self.flops + other.flops, self.bytes + other.bytes)
-        return Cost(*sums, peak, self.seconds + other.seconds, self.kernels + other.kernels)
-
-    def repeated(self, times: float) -> Cost:
-        return Cost(self.flops * times, self.bytes * times, self.peak_bytes, self.seconds * times, self.kernels * times)
-
-    def rows(self) -> dict[str, str]:
-        return {
-            "time": duration(self.seconds),
-            "peak memory": amount(self.peak_bytes),
-            "arithmetic": operations(self.flops),
-            "bytes moved": amount(self.bytes),
-            "kernels": f"{self.kernels:,.0f}",
-        }
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def __str__(self) -> str:
-        return "predicted: " + ", ".join(f"{name} {value}" for name, value in self.rows().items())
-
-
-def amount(value: float, units: Sequence[str] = ("B", "KiB", "MiB", "GiB", "TiB"), step: int = 1024) -> str:
-    k = 0
-    while value >= 999.5 and k < len(units) - 1:
-        value, k = value / step, k + 1
-    return f"{value:.3g} {units[k]}"
-
-
-def duration(seconds: float) -> str:
-    return amount(seconds * 1e6, ("µs", "ms", "s"), 1000)
-
-
-def operations(flops: float) -> str:
-    return amount(flops, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"), 1000)
-
-
-class OwnCall(NamedTuple):
-    """A call of the model that computes a wire from `inputs`, in a `share` of the time that its `edges` take."""
-
-    call: object
-    inputs: tuple[Wire, ...]
-    edges: tuple[Wire, ...]
-    cost: Cost
-    share: float
-    selects: bool
-    """Whether it computes only the rows that a mask selects, where its edges compute all."""
 
 
 @dataclass
@@ -341,7 +290,7 @@ class CostModel:
         whole = [span for span in spans if span[1] == op.step]
         short = sorted((span for span in spans if span[1] < op.step), key=lambda span: span[1])
         steps = []
-        for (start, length), weight in _sample(whole, _SAMPLES if _varies_by_step(wire) else 1) + _sample(short, 2):
+        for (start, length), weight in _sample(whole, _SAMPLES if varies_by_step(wire) else 1) + _sample(short, 2):
             own = {op.start: start, **dict.fromkeys(() if padded else symbols_of(op.length), length)}
             step = CostModel(
                 self.target, {**self.sizes, **own}, self.fused, compiled=self.compiled, example=self.example
@@ -355,7 +304,7 @@ class CostModel:
         if self.fused and not op.carries:
             return self._kernel(wire)
         total = Cost()
-        roots = _step_roots(wire)
+        roots = step_roots(wire)
         if unguarded(wire) is not None:
             total = Cost(seconds=_FINDING_STEPS * self.target.launch_seconds)
         compiled = self.compiled and not any(map(is_loop, body_of(wire)))
@@ -397,68 +346,10 @@ class CostModel:
         return totals[0], totals[1], totals[2], totals[3]
 
 
-@lru_cache(256)
-def body_of(scan: Wire) -> tuple[Wire, ...]:
-    """One wire for each edge of a loop's step. A loop inside counts as one edge."""
-    assert isinstance(scan.op, ops.Scan)
-    wires = schedule(_step_roots(scan), set(children(scan)))
-    return tuple({(w.op, w.operands): w for w in wires}.values())
-
-
 def _sample(spans: Sequence[tuple[int, int]], most: int) -> list[tuple[tuple[int, int], float]]:
     """Evenly spaced steps, each with the number that it stands for."""
     count = min(len(spans), most)
     return [(spans[(2 * k + 1) * len(spans) // (2 * count)], len(spans) / count) for k in range(count)]
-
-
-def _step_roots(scan: Wire) -> list[Wire]:
-    """What a step that is not skipped computes."""
-    loop = Loop.of(guard[1] if (guard := unguarded(scan)) else scan)
-    return [x.wire for x in (*loop.following, *loop.outputs)]
-
-
-def tiles_loaded(scan: Wire) -> set[Array]:
-    """What each step of a loop reads anew from outside all loops."""
-    assert isinstance(scan.op, ops.Scan)
-    edges = [w for w in body_of(scan) if not is_loop(w)]
-
-    def is_outside(x: Array) -> bool:
-        return not isinstance(x.wire.op, ops.Position) and not x.wire.in_loop
-
-    gathered = {w.array for w in edges if isinstance(w.op, ops.Gather) and is_outside(w.operands[0])}
-    moving = {x for w in edges for x in w.operands if scan.op.start in free_in(x.index)}
-    return gathered | set(filter(is_outside, moving))
-
-
-@lru_cache(256)
-def _varies_by_step(scan: Wire) -> bool:
-    """Whether the steps of a loop inside this one depend on its step."""
-    assert isinstance(scan.op, ops.Scan)
-    start = scan.op.start
-    inner = (w for w in walk(scan.inputs, lambda w: start not in w.free) if start in w.free)
-    return any(unguarded(w) or start in free_in(w.op.lows + w.op.highs) for w in inner if isinstance(w.op, ops.Scan))
-
-
-def is_loop(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Scan)
-
-
-def is_view(wire: Wire) -> bool:
-    return isinstance(wire.op, ops.Map) and wire.op.name in ("copy", "detach")
-
-
-def schedule(roots: Iterable[Wire], outside: set[Wire], calls: Mapping[Wire, OwnCall] = {}) -> list[Wire]:
-    """The wires between `outside` and the roots, inputs first. A scan counts as one, and so does each of `calls`."""
-    return [w for w in ordered(roots, lambda w: () if w in outside else reads_of(w, calls)) if w not in outside]
-
-
-def reads_of(wire: Wire, calls: Mapping[Wire, OwnCall]) -> Sequence[Wire]:
-    return calls[wire].inputs if wire in calls else children(wire)
-
-
-def kernel_of(wire: Wire, calls: Mapping[Wire, OwnCall]) -> object:
-    """The same for all the results of one edge or call."""
-    return (calls[wire].call, calls[wire].inputs) if wire in calls else (wire.op, wire.operands)
 
 
 def _needs_copy(x: Array, wire: Wire) -> bool:

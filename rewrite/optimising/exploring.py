@@ -17,10 +17,11 @@ from rewrite.egraph.extraction import Extractor
 from rewrite.egraph.saturation import Search, Use, refusal_of
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.chains import can_chain
-from rewrite.optimising.cost import CostModel, OwnCall, is_loop, schedule
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.folds import faster_folds, recurrences_in
 from rewrite.optimising.library import is_written_out
 from rewrite.optimising.preferences import NEVER, TIE_BREAK, Preferences, Price
+from rewrite.optimising.scheduling import OwnCall, is_loop, schedule
 from rewrite.optimising.tactics import TACTICS
 from rewrite.optimising.tiling.loops import as_scan
 from rewrite.optimising.tiling.plans import Planner

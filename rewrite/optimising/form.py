@@ -16,7 +16,7 @@ from hypergraph.printing import range_of
 from rewrite.lowering import Lowered
 from rewrite.notebook import Figure, cell, drawn
 from rewrite.optimising.breakdown import Breakdown, Kernel, counted
-from rewrite.optimising.cost import Cost
+from rewrite.optimising.figures import Cost
 from rules.proof import Proof
 
 if TYPE_CHECKING:

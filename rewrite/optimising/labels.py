@@ -13,7 +13,8 @@ from hypergraph.index import symbols_of
 from hypergraph.passes.axes import used
 from hypergraph.passes.guards import unguarded
 from hypergraph.wire import Wire
-from rewrite.optimising.cost import Cost, CostModel
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.figures import Cost
 from rules.proof import Step
 
 _MOST_MOVES = 2

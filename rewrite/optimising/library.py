@@ -29,6 +29,7 @@ SLOW_ON_A_CPU = {
     **dict.fromkeys(("log", "log1p", "expm1", "elu", "erf", "sin", "cos"), 32),
     **dict.fromkeys(("where", "tanh", "gelu_tanh", "softplus", "pow", "topk", "logsumexp"), 55),
 }
+_SCALAR_MAXIMUM = 55
 _EACH_RUN, _VECTORS_FROM = 320, 32
 """What a reduction pays for each run of entries that lie together, and the length from which a maximum has vectors."""
 
@@ -73,7 +74,7 @@ def _short_runs(wire: Wire) -> float | None:
             break
     if not 1 < run < _VECTORS_FROM:
         return None
-    each = _EACH_RUN / run if isinstance(wire.op, ops.Contract) else 55
+    each = _EACH_RUN / run if isinstance(wire.op, ops.Contract) else _SCALAR_MAXIMUM
     return each if joined == reduced else each + _EACH_RUN / run
 
 

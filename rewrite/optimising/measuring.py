@@ -10,7 +10,7 @@ import torch
 
 from hypergraph.errors import RewriteError
 from rewrite.optimising import cache as disk
-from rewrite.optimising.cost import duration
+from rewrite.optimising.figures import duration
 from rewrite.optimising.form import Form
 from rewrite.optimising.optimiser import Optimiser, Priced
 

@@ -35,10 +35,12 @@ from rewrite.optimising.calls import OwnCalls
 from rewrite.optimising.candidates import Candidate
 from rewrite.optimising.certifying import Certifier, kept_names
 from rewrite.optimising.chains import Chains, has_one_convolution
-from rewrite.optimising.cost import Cost, CostModel, is_loop, schedule
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer
+from rewrite.optimising.figures import Cost
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label, label_of, trades
+from rewrite.optimising.scheduling import is_loop, schedule
 from rewrite.optimising.sparsity import is_known
 from rewrite.optimising.targets import Target, resolve
 from rewrite.optimising.trial import Trial, Unsafe
@@ -261,6 +263,8 @@ class Optimiser:
     def rivals(self, priced: Priced) -> Iterator[Priced]:
         """The same form with more of its small products inside kernels, or with none. Only timing can tell."""
         if priced.candidate is None or not self.costs.native:
+            return
+        if not any(w.op.label == "convolution" or self.costs.matmul_sides(w) for w in priced.unfused.wires):
             return
         own, _ = self._chains.fused(priced.candidate.roots)
         seen = {own and own.roots}

@@ -10,7 +10,8 @@ from hypergraph.definitions import DEFINITIONS
 from hypergraph.passes.axes import inlined, used
 from hypergraph.wire import Array, Wire
 from rewrite.optimising.chains import can_chain, is_large
-from rewrite.optimising.cost import CostModel, is_loop, is_view, schedule
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.scheduling import is_loop, is_view, schedule
 
 Price = Callable[[Wire], float]
 NEVER, TIE_BREAK = 1e6, 1e-9

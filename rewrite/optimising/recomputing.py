@@ -16,8 +16,9 @@ from hypergraph.dtypes import LOWEST, is_float
 from hypergraph.passes.users import downstream, users
 from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.optimising.candidates import Candidate, instances, substituted
-from rewrite.optimising.cost import CostModel, is_loop, schedule
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer
+from rewrite.optimising.scheduling import is_loop, schedule
 from rewrite.optimising.segments import LARGE, blanks_for
 from rewrite.optimising.tiling.families import FamilyTiler, large_wires
 from rewrite.optimising.variants import rewritten

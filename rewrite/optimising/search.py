@@ -15,7 +15,8 @@ from rewrite.capturing.lock import holding_lock
 from rewrite.optimising import measuring, training
 from rewrite.optimising.baseline import best_form
 from rewrite.optimising.breakdown import Breakdown
-from rewrite.optimising.cost import CostModel, amount
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.figures import amount
 from rewrite.optimising.form import Form
 from rewrite.optimising.labels import Label
 from rewrite.optimising.optimiser import Optimiser, Options, Priced, Progress

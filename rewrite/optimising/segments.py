@@ -13,8 +13,9 @@ from hypergraph.passes.users import downstream
 from hypergraph.wire import Wire, children, replace, walk
 from rewrite.optimising import variants
 from rewrite.optimising.candidates import Candidate, instances
-from rewrite.optimising.cost import CostModel, schedule
+from rewrite.optimising.cost import CostModel
 from rewrite.optimising.exploring import Explorer, SearchLog
+from rewrite.optimising.scheduling import schedule
 from rules.laws import sliding, symmetry
 
 LARGE = 60

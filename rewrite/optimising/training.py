@@ -20,7 +20,7 @@ from rewrite.capturing.gradients import without_marks
 from rewrite.lowering import Lowered, lower
 from rewrite.lowering.module import load
 from rewrite.lowering.training import followed_sources, passes_of, reads_what_is_written, with_backward
-from rewrite.optimising.cost import duration
+from rewrite.optimising.figures import duration
 from rewrite.optimising.form import Form
 from rewrite.optimising.measuring import obstacle, seconds_per_call
 from rewrite.optimising.optimiser import Optimiser

@@ -80,7 +80,7 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
     from pygments.formatters import HtmlFormatter
     from pygments.lexers import PythonLexer
 
-    from rewrite.optimising.cost import Cost, amount
+    from rewrite.optimising.figures import Cost, amount
 
     sections = [
         {
@@ -101,7 +101,7 @@ def _forms_page(forms: Sequence[Form], title: str) -> str:
 
 
 def _precision_page(found: Precision, title: str) -> str:
-    from rewrite.optimising.cost import amount
+    from rewrite.optimising.figures import amount
 
     sizes, points, rows = found.sizes, [], []
     entries = sum(sizes.values())

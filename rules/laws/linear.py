@@ -31,7 +31,7 @@ class _Window(NamedTuple):
     """The axes of the reader that `p` and `w` are."""
 
 
-def _options(convolution: Wire) -> dict[str, Any]:
+def options_of(convolution: Wire) -> dict[str, Any]:
     assert isinstance(convolution.op, ops.Defined)
     return dict(convolution.op.params)
 
@@ -63,7 +63,7 @@ def mix_channels(m: Match) -> Iterator[Array]:
         return
     # In groups, each channel sees other inputs. So channels can be scaled there, and not mixed.
     keeps_channels = only_scales and product(read.shape[k] for k in mixing) == wire.shape[batch]
-    if not mixing or (_options(wire)["groups"] != 1 and not keeps_channels):
+    if not mixing or (options_of(wire)["groups"] != 1 and not keeps_channels):
         return
     outer = [k for k in mixing if k < rank]
     taps = kernel.shape[batch + 1 :]
@@ -73,7 +73,7 @@ def mix_channels(m: Match) -> Iterator[Array]:
     factors = [weights, *(spread(y, range(y.rank), domain) for y in m.others)]
     sizes = [read.shape[k] for k in outer]
     mixed = summed([keep(y, order) for y in factors], len(outer) + len(taps)).reshape((product(sizes), *taps))
-    result = define(wire.op.label, [x, mixed.expand(x.shape[:batch] + mixed.shape)], batch, **_options(wire))
+    result = define(wire.op.label, [x, mixed.expand(x.shape[:batch] + mixed.shape)], batch, **options_of(wire))
     by_axes = result.reshape((*result.shape[:batch], *sizes, *result.shape[batch + 1 :]))
     at = positions(read.shape)
     whole = by_axes.reindex(read.shape, (*read.index[:batch], *(at[k] for k in outer), *read.index[batch + 1 :]))
@@ -85,7 +85,7 @@ def pool_first(m: Match) -> Iterator[Array | Derived]:
     """`Σ_w conv(x, k)[a·p + w] = conv(Σ_w x[· + w], k)[p]`, with `a` times the stride: a pool or a mean goes first."""
     if not (windows := _windows(m)):
         return
-    wire, options = m.read.wire, _options(m.read.wire)
+    wire, options = m.read.wire, options_of(m.read.wire)
     x, kernel = wire.operands
     # The checker takes the sums that share their middles one axis at a time.
     quick, steps = x, []
@@ -141,7 +141,7 @@ def _overlapping(x: Array, number: int, start: int, width: int, count: Ix) -> Ar
 def pool_kernel(m: Match) -> Iterator[Array]:
     """`Σ_w conv(x, k)[a·p + w] = conv(x, Σ_w k[· − w])[p]`: a pool after a convolution is one strided convolution."""
     windows = _windows(m)
-    wire, options = m.read.wire, _options(m.read.wire)
+    wire, options = m.read.wire, options_of(m.read.wire)
     x, kernel = wire.operands
     if not windows or any(window.start for window in windows) or set(options["dilation"]) != {1}:
         return
@@ -168,7 +168,7 @@ _OF_A_TRANSPOSED = Pattern("sum", (Pattern("transposed_convolution"),), when=Is.
 @rule("algebra", _OF_A_TRANSPOSED, lambda i, j, k, n: b.reduce("sum", _transposed(i, j, k, n), [1]))
 def sum_transposed(m: Match) -> Iterator[Array]:
     """`Σₚ convᵀ(x, k)[p] = Σₜ k[t]·Σᵢ x[i]`, over those `i` that tap `t` sends into the sum."""
-    wire, options, windows = m.read.wire, _options(m.read.wire), _windows(m)
+    wire, options, windows = m.read.wire, options_of(m.read.wire), _windows(m)
     x, kernel = wire.operands
     for k, window in enumerate(windows):
         number = wire.batch_rank + 1 + k
@@ -193,7 +193,7 @@ def _pooled_transposed(i: int, j: int, k: int, n: int) -> Array:
 @rule("algebra", _OF_A_TRANSPOSED, _pooled_transposed)
 def pool_transposed(m: Match) -> Iterator[Array]:
     """A pool whose step is a multiple of a transposed convolution's stride makes it a plain strided convolution."""
-    wire, options, windows = m.read.wire, _options(m.read.wire), _windows(m)
+    wire, options, windows = m.read.wire, options_of(m.read.wire), _windows(m)
     x, kernel = wire.operands
     strides = []
     for k, window in enumerate(windows):

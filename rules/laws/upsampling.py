@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from hypergraph import build as b
-from hypergraph import ops
 from hypergraph.definitions import define
 from hypergraph.index import Floor, Ix, atoms_of, exact_quotient, positions, product
 from hypergraph.passes.axes import plain_axis
-from hypergraph.wire import Array, Wire
+from hypergraph.wire import Array
 from rules.declare import Match, Pattern, rule
+from rules.laws.linear import options_of
 from rules.properties import Property as Is
 
 
@@ -26,11 +25,6 @@ def repeats(x: Array, number: int) -> int:
     return 1
 
 
-def _options(convolution: Wire) -> dict[str, Any]:
-    assert isinstance(convolution.op, ops.Defined)
-    return dict(convolution.op.params)
-
-
 def _of_repeats(i: int, j: int, k: int, n: int) -> Array:
     times, groups = 2 + i % 3, 1 + n % 2
     x = b.argument(0, (groups * i, n + 3)).insert(2, times).reshape((groups * i, (n + 3) * times))
@@ -41,7 +35,7 @@ def _of_repeats(i: int, j: int, k: int, n: int) -> Array:
 @rule("algebra", Pattern("convolution", when=Is.FINITE), _of_repeats)
 def convolve_before_upsampling(m: Match) -> Iterator[Array]:
     """`conv(x[· // f], k) = convᵀ(x, Σ_{r < f} k[r − ·])` with a stride of `f`."""
-    (x, kernel), batch, options = m.root.operands, m.root.batch_rank, _options(m.root)
+    (x, kernel), batch, options = m.root.operands, m.root.batch_rank, options_of(m.root)
     space, taps = range(batch + 1, x.rank), kernel.shape[batch + 2 :]
     factors = [repeats(x, k) for k in space]
     reaches = [n - 1 for n in taps]
@@ -81,7 +75,7 @@ def channel_parts(m: Match) -> list[Array]:
 @rule("bifunctoriality", Pattern("convolution", (Pattern("concat"),)), _of_a_concatenation)
 def split_channels(m: Match) -> Iterator[Array]:
     """`conv([a b], [k l]) = conv(a, k) + conv(b, l)`, as after a U-Net's skip connection."""
-    kernel, batch, options = m.root.operands[1], m.root.batch_rank, _options(m.root)
+    kernel, batch, options = m.root.operands[1], m.root.batch_rank, options_of(m.root)
     start: Ix = 0
     terms = []
     for part in channel_parts(m) if options["groups"] == 1 else ():

@@ -17,7 +17,8 @@ from hypergraph.passes.axes import keep, spread
 from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.egraph.saturation import refusal_of, steps_of
 from rewrite.optimising.candidates import Candidate
-from rewrite.optimising.cost import CostModel, is_loop
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.scheduling import is_loop
 from rewrite.optimising.tiling.loops import Plan, tile
 from rewrite.optimising.tiling.regions import Region
 from rewrite.optimising.tiling.split_k import shares

@@ -19,7 +19,8 @@ from hypergraph.wire import Array, Wire, children, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import steps_of
 from rewrite.optimising.candidates import Candidate, substituted
-from rewrite.optimising.cost import CostModel, is_loop, schedule
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.scheduling import is_loop, schedule
 from rewrite.optimising.tiling.crossing import crossed
 from rewrite.optimising.tiling.loops import parallel_axes
 from rewrite.optimising.tiling.plans import Planner

@@ -17,7 +17,8 @@ from hypergraph.wire import Array, Wire, replace, walk
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
 from rewrite.lowering import kernel_obstacle
-from rewrite.optimising.cost import CostModel, is_loop
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.scheduling import is_loop
 from rewrite.optimising.tiling.grouping import WIDEST, Passes
 from rewrite.optimising.tiling.loops import Plan, as_scan, parallel_axes, tile
 from rewrite.optimising.tiling.pulling import Derivation

@@ -11,7 +11,8 @@ from hypergraph import ops
 from hypergraph.build import concat, materialise
 from hypergraph.passes.users import downstream, users
 from hypergraph.wire import Wire, walk
-from rewrite.optimising.cost import CostModel, is_view, schedule
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.scheduling import is_view, schedule
 
 _MAX_WIRES, _MAX_AROUND = 60, 20
 _SMALLEST = 1 << 14

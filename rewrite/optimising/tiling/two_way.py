@@ -13,7 +13,8 @@ from hypergraph.passes.users import downstream, users
 from hypergraph.wire import Wire, children
 from rewrite.egraph.budget import Budget
 from rewrite.egraph.saturation import Use, refusal_of
-from rewrite.optimising.cost import CostModel, schedule
+from rewrite.optimising.cost import CostModel
+from rewrite.optimising.scheduling import schedule
 from rewrite.optimising.tiling.loops import parallel_axes
 from rewrite.optimising.tiling.pulling import Derivation
 from rewrite.optimising.tiling.regions import Region, between

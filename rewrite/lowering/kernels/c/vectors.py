@@ -14,7 +14,8 @@ from rewrite.lowering.code import grouped, spell
 from rewrite.lowering.kernels import tiles
 from rewrite.lowering.kernels.c import functions
 from rewrite.lowering.kernels.c.functions import kind, storage
-from rewrite.lowering.kernels.c.layout import PADDING, Layout, Slope, fits_a_lane, gather_slope, is_linear, slope
+from rewrite.lowering.kernels.c.lanes import PADDING, Slope, fits_a_lane, gather_slope, is_linear, slope
+from rewrite.lowering.kernels.c.layout import Layout
 from rewrite.lowering.kernels.tiles import Expression, Obstacle, Read, Tile, TileProgram
 
 _SMALL_STEP = 1 << 20
