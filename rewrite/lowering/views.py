@@ -60,6 +60,11 @@ def is_plain(x: Array) -> bool:
 
 def inverse(x: Array, values: Array) -> Array:
     """The wire of a plain array `x`, as a reindexing of `values`, which holds `x`."""
+    at = positions(x.shape)
+    if all(part in at or part == 0 for part in x.index):
+        # With no division, as a product of free sizes cannot always be shown to be positive.
+        own = dict(zip(x.index, positions(x.wire.shape), strict=True))
+        return values.reindex(x.wire.shape, [own.get(p, 0) for p in at])
     strides, flat = _strides(x), flat_index(x.wire.array)
     assert strides is not None
     point = [flat // strides[p] % n if p in strides else 0 for p, n in zip(positions(x.shape), x.shape, strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hypergraph import build as b
 from hypergraph.definitions import define
+from hypergraph.dtypes import is_float
 from hypergraph.index import Floor, Ix, atoms_of, exact_quotient, positions, product
 from hypergraph.passes.axes import plain_axis
 from hypergraph.wire import Array
@@ -40,7 +41,7 @@ def convolve_before_upsampling(m: Match) -> Iterator[Array]:
     factors = [repeats(x, k) for k in space]
     reaches = [n - 1 for n in taps]
     cropped = tuple(reach - padding for reach, padding in zip(reaches, options["padding"], strict=True))
-    is_plain = {*options["stride"], *options["dilation"]} == {1}
+    is_plain = {*options["stride"], *options["dilation"]} == {1} and is_float(x.dtype)
     if product(factors) == 1 or not is_plain or not all(isinstance(n, int) and n >= 0 for n in cropped):
         return
     widths = [reach + factor for reach, factor in zip(reaches, factors, strict=True)]

@@ -62,6 +62,15 @@ def test_the_upsampled_half_of_a_skip_connection_is_convolved_while_it_is_small(
     torch.testing.assert_close(form.module(*args), decoder(*args), atol=1e-4, rtol=1e-4)
 
 
+def test_an_image_of_free_sizes_may_shrink():
+    model = torch.nn.Sequential(torch.nn.Upsample(scale_factor=2), torch.nn.Conv2d(32, 32, 3))
+    free = dict.fromkeys((2, 3), torch.export.Dim.AUTO)
+    form = rewrite.forms(model, (torch.randn(2, 32, 24, 24),), dynamic_shapes=(free,), backend="torch", limit=1)[0]
+    x = torch.randn(2, 32, 5, 9)
+    assert "conv_transpose2d" in form.source
+    torch.testing.assert_close(form.module(x), model(x))
+
+
 def centred(h):
     return F.gelu(h - h.mean(1, keepdim=True))
 
