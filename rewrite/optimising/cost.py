@@ -48,6 +48,8 @@ _SAMPLES = 5
 """A prime, so that the steps that are priced do not all fall at the same place in a mask's blocks."""
 _PASSES_TO_PACK = 2.5
 _PASSES_OVER_A_TILE = 3
+_IN_A_TEAM = 1.1
+"""Threads that share one program's tiles fetch parts of them from each other's caches."""
 _WITH_GRADIENTS = 0.01
 """Under autograd a compiled recurrence runs as a torch loop. This share of that time makes it prefer chunks."""
 _CALLS_IN_A_CONVOLUTION = 20
@@ -156,9 +158,10 @@ class CostModel:
             taken, *_ = CostModel(target, self.sizes, fused=True, example=self.example)._inside(wire)
             seconds *= min(1, taken / found.skippable_flops)
         if found.scratch_bytes > target.fast_bytes:
-            spilled = _PASSES_OVER_A_TILE * found.scratch_bytes * found.programs
+            # Each thread of a team has only its share of a tile, which mostly stays in its cache.
+            spilled = found.scratch_bytes * (found.team_steps or _PASSES_OVER_A_TILE * found.programs)
             seconds += spilled / target.bandwidth(min(found.scratch_bytes, target.memory[-2][0]))
-        seconds *= rounds * target.units / max(found.programs, 1)
+        seconds *= _IN_A_TEAM if found.team_steps else rounds * target.units / max(found.programs, 1)
         arrays = [self.size(w) for w in {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}]
         written = sum(self.size(wire.sibling(k)) for k in range(wire.ports))
         transfer = target.transfer(sum(arrays) - written, written, max(*arrays, sum(arrays) / 2))

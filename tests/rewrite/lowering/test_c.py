@@ -335,3 +335,20 @@ def test_convolutions_in_kernels_read_nothing_of_their_padding(batch, narrowing,
     run_apart(monkeypatch, tmp_path, form.source, f"{SANITISED} {narrowing if platform.machine() == 'x86_64' else ''}")
     with torch.no_grad():
         torch.testing.assert_close(form.module(x), model(x))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_threads_share_the_statements_of_a_loop_that_has_nothing_to_run_side_by_side(threads):
+    x, y = b.argument(0, (150, 300)), b.argument(1, (1001, 300))
+    loop = ops.Scan("i", (0,), (150,), 64, 2)
+    first = [b.constant(0, "float32", (1001,)), b.constant(0, "float32")]
+    scores = b.pointwise("tanh", b.mul(b.matmul(x.narrow(0, loop.start.ix, loop.length), y.move(0, 1)), 0.05))
+    parts = [b.reduce("sum", scores, [0]), b.reduce("max", scores, [0, 1])]
+    following = [b.add(b.carry(loop, k, first[k]), part) for k, part in enumerate(parts)]
+    graph = cases.graph_of([x, y], *b.scan(loop, first, following, [b.reduce("max", scores, [1])]))
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert "omp single" in cases.agrees(graph, backend="c", grads=[False])
+    finally:
+        torch.set_num_threads(before)

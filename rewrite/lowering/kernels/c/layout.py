@@ -35,6 +35,8 @@ _HIDDEN_LOADS = 1
 """What a product saves on its loads by walking along rows."""
 _ACROSS_LANES = 16
 """The cost of reducing the lanes of a vector to one."""
+_BARRIER = 10_000
+"""The cost of waiting for the other threads."""
 _POINTS = 7
 """A prime, so that the points do not all fall at the same place in a mask's blocks."""
 
@@ -49,6 +51,8 @@ class Layout:
     cost: float
     multiply_adds: float
     """In the program's products, if no step is skipped."""
+    team_steps: int
+    """If the threads work together, by sharing out each statement of the sole program: the steps of its loops."""
 
 
 def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
@@ -63,7 +67,11 @@ def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
     planner.bypass_copies(chosen)
     lanes = {statement: planner.best(statement, chosen)[1] for statement in program.work()}
     walked = {axis for statement, lane in lanes.items() for axis in _walked_in_tiles(statement, lane)}
-    return Layout(chosen, lanes, walked, planner.total(chosen), planner.multiply_adds())
+    cost, runs = planner.total(chosen), [planner.runs[statement] for statement in lanes]
+    waiting = _BARRIER * sum(runs)
+    if program.programs == 1 and any(tiles.loops_in(program.body)) and 8 * waiting < cost:
+        return Layout(chosen, lanes, walked, cost + waiting, planner.multiply_adds(), math.ceil(max(runs)))
+    return Layout(chosen, lanes, walked, cost, planner.multiply_adds(), 0)
 
 
 def _walked_in_tiles(statement: Work, lane: Symbol | None) -> Iterator[Symbol]:

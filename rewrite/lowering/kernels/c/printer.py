@@ -51,20 +51,40 @@ class _Printer(Statements):
                 self.add(f"{constness}{storage(buffer.dtype)}_t {pointer}{buffer.name} = arrays[{k}];")
             self.add(*(f"const long {program.name(size)} = sizes[{k}];" for k, size in enumerate(program.sizes)))
             self.add(f"const long programs = {self.text(program.programs)};", "int fault = 0;")
-            is_small = not program.sizes and memory.layout.cost < _WORTH_THREADS
-            count = "1" if is_small else "most(1, least(threads, programs))"
-            self.add(f"#pragma omp parallel num_threads({count}) reduction(| : fault)")
-            with self.block():
-                self.thread()
+            if memory.layout.team_steps:
+                self.team()
+            else:
+                is_small = not program.sizes and memory.layout.cost < _WORTH_THREADS
+                count = "1" if is_small else "most(1, least(threads, programs))"
+                self.add(f"#pragma omp parallel num_threads({count}) reduction(| : fault)")
+                with self.block():
+                    self.thread()
             self.add("return fault;")
+
+    def allocate(self) -> None:
+        pointer = "*" if self.memory.layout.team_steps else "*restrict "
+        self.add(
+            "void *room = calloc(1, sizeof(struct tiles) + 64);",
+            f"struct tiles {pointer}t = (void *)(((uintptr_t)room + 63) & ~(uintptr_t)63);",
+            "if (!room) fault |= 2;",
+        )
+
+    def team(self) -> None:
+        """All the threads go through the sole program in step, on one set of tiles."""
+        program = self.program
+        self.allocate()
+        for dimension in program.grid:
+            self.add(f"const long {program.name(dimension.start)} = {self.text(dimension.lows[0])};")
+            self.length(dimension)
+        with self.block("if (room)"):
+            self.add("#pragma omp parallel num_threads(threads) reduction(| : fault)")
+            with self.block():
+                self.statements([*program.setup, *program.body])
+        self.add("free(room);")
 
     def thread(self) -> None:
         program = self.program
-        self.add(
-            "void *room = calloc(1, sizeof(struct tiles) + 64);",
-            "struct tiles *restrict t = (void *)(((uintptr_t)room + 63) & ~(uintptr_t)63);",
-            "if (!room) fault |= 2;",
-        )
+        self.allocate()
         if program.setup:
             with self.block("if (room)"):
                 self.statements(program.setup)

@@ -55,12 +55,25 @@ class Statements:
             loops.append(f"for (long {name} = 0; {name} < {self.text(extent(axis))}; {step})")
         return loops
 
+    def shared(self, loops: Sequence[str]) -> list[str]:
+        """In a team, the turns of these loops are shared out, and all the threads wait for the last."""
+        if not self.memory.layout.team_steps:
+            return list(loops)
+        if not loops:
+            return ['_Pragma("omp single")']
+        return [f'_Pragma("omp for collapse({len(loops)}) schedule(static)") {loops[0]}', *loops[1:]]
+
     def work(self, statement: Work) -> None:
         lane, reduction = self.memory.layout.lanes[statement], tiles.reduction_in(statement.value)
         if lane is not None and (run := transposed_run(statement, lane)):
             self.transpose(statement, lane, run)
         elif reduction is None:
-            with self.block(*self.over(statement.axes, lane)):
+            loops = self.over(statement.axes, lane)
+            # Every thread has to know whether to skip a step.
+            count = max(1, len(loops) - 1)
+            with self.block(
+                *(loops if isinstance(statement, tiles.Skip) else self.shared(loops[:count]) + loops[count:])
+            ):
                 self.finish(statement, lane, {})
         elif lane is not None and lane in statement.axes:
             self.side_by_side(statement, reduction, lane)
@@ -76,7 +89,7 @@ class Statements:
         length, height = entries(run), self.text(extent(lane))
         loops = self.over((axis for axis in statement.axes if axis not in (lane, *run)), None)
         loops.append(f"for (long first = 0; first < {height}; first += LANES)")
-        with self.block(*loops, f"for (long along = 0; along < {length}; along += LANES)"):
+        with self.block(*self.shared(loops), f"for (long along = 0; along < {length}; along += LANES)"):
             self.add(f"const long corner = least(along, {length} - LANES);", "reals square[LANES];")
             with self.block("UNROLL EACH_LANE"):
                 row = self.text(substitute(offset, dict.fromkeys(run, 0)))
@@ -120,7 +133,7 @@ class Statements:
 
     def across_lanes(self, statement: Work, reduction: Reduction, lane: Symbol | None) -> None:
         """A reduction whose own axis lies along the lanes."""
-        with self.block(*self.over(statement.axes, None)):
+        with self.block(*([] if isinstance(statement, tiles.Skip) else self.shared(self.over(statement.axes, None)))):
             self.add(f"{kind(reduction.dtype)} sum = {functions.neutral(reduction)};")
             if lane is not None and _has_four_chains(reduction, lane):
                 self.in_four_chains(reduction, lane)
@@ -150,7 +163,7 @@ class Statements:
         )
         with self.block():
             self.add(f"enum {{ across = {across}, down = LEAST(SUMS / across, 4) }};")
-            with self.block(*outer):
+            with self.block(*self.shared(outer)):
                 self.add(f"{kind(product.dtype)} sum[down][across];")
                 self.add(f"EACH_SUM sum[r][c] = {functions.neutral(product)};")
                 with self.block(*self.over(product.axes, lane), "EACH_SUM"):
@@ -191,7 +204,9 @@ class Statements:
             whole, name = self.text(extent(depth)), depth.name
             outer.append(f"for (long deep = 0; deep < {whole}; deep += {_DEPTH})")
             steps.append(f"for (long {name} = deep; {name} < least(deep + {_DEPTH}, {whole}); {name}++)")
-        outer.append(f"for (long first = 0; first < {self.text(extent(lane))}; first += across * LANES)")
+        columns = f"for (long first = 0; first < {self.text(extent(lane))}; first += across * LANES)"
+        # Each part of a long axis adds to the sums of the one before it.
+        outer = self.shared([*outer, columns]) if depth is None else [*outer, *self.shared([columns])]
         position, skip = f"const long {lane.name} = first + c * LANES", []
         if rows is not None and isinstance(extent(rows), int):
             outer.append(f"EACH_BLOCK({height})")
