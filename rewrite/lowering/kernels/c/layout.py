@@ -220,7 +220,11 @@ class _Planner:
         step = sum(map(of, reduction.operands))
         if (rows := rows_of(statement, lane)) is not None:
             # A block of sums shares its loads, and is as slow with too few rows as with enough.
-            loads = max(0, step - _HIDDEN_LOADS if walked_axis(statement, lane) else step) / 10
+            walked = walked_axis(statement, lane)
+            loads = max(0, step - _HIDDEN_LOADS if walked else step) / 10
+            # A load behind a test is not shared, but made again for each sum.
+            tested = [x for x in reduction.operands if isinstance(x, tiles.Padded) and not (walked and x is walked[1])]
+            loads += sum(1 + of(x) for x in tested)
             step = (1 + loads) * max(1, 4 / self._value(extent(rows)))
         elif sides_of(statement, lane):
             step = 1 + step / 5
