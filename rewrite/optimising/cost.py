@@ -47,8 +47,6 @@ _USUAL_SIZE = 1024
 _SAMPLES = 5
 """A prime, so that the steps that are priced do not all fall at the same place in a mask's blocks."""
 _PASSES_TO_PACK = 2.5
-_PASSES_OVER_A_TILE, _FETCHED_IN_TIME = 3, 4
-"""Tiles of up to this many times a core's cache come from the next level about as fast as they are used."""
 _IN_A_TEAM = 1.1
 """Threads that share one program's tiles fetch parts of them from each other's caches."""
 _WITH_GRADIENTS = 0.01
@@ -158,11 +156,7 @@ class CostModel:
             # A kernel takes whole steps, as one on a GPU does, where a loop of calls trims them.
             taken, *_ = CostModel(target, self.sizes, fused=True, example=self.example)._inside(wire)
             seconds *= min(1, taken / found.skippable_flops)
-        if found.scratch_bytes > _FETCHED_IN_TIME * target.fast_bytes:
-            # Each thread of a team has only its share of a tile, which mostly stays in its cache.
-            spilled = found.scratch_bytes * (found.team_steps or _PASSES_OVER_A_TILE * found.programs)
-            seconds += spilled / target.bandwidth(min(found.scratch_bytes, target.memory[-2][0]))
-        seconds *= _IN_A_TEAM if found.team_steps else rounds * target.units / max(found.programs, 1)
+        seconds *= _IN_A_TEAM if found.is_team else rounds * target.units / max(found.programs, 1)
         arrays = [self.size(w) for w in {*children(wire), *(wire.sibling(k) for k in range(wire.ports))}]
         written = sum(self.size(wire.sibling(k)) for k in range(wire.ports))
         transfer = target.transfer(sum(arrays) - written, written, max(*arrays, sum(arrays) / 2))

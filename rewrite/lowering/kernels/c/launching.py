@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
     scratch_bytes: int
     skippable_flops: float
     """If it skips steps, the arithmetic of its products in all of them, which `flops` includes. Otherwise zero."""
-    team_steps: int
+    is_team: bool
     """As in `Layout`."""
 
 
@@ -108,7 +108,7 @@ def _estimate(scan: Wire, sizes: tuple[tuple[Symbol, int], ...], frames: channel
         return str(obstacle)
     skips = any(isinstance(statement, tiles.Skip) for statement in program.work())
     held, skippable = printer.scratch_bytes(program, layout), 2 * layout.multiply_adds if skips else 0
-    return Estimate(32 * layout.cost, grid.typical(program.programs), held, skippable, layout.team_steps)
+    return Estimate(32 * layout.cost, grid.typical(program.programs), held, skippable, layout.is_team)
 
 
 def launch(w: Writer, scan: Wire, dims: Sequence[Dims]) -> Kernel:

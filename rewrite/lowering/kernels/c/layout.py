@@ -51,8 +51,8 @@ class Layout:
     cost: float
     multiply_adds: float
     """In the program's products, if no step is skipped."""
-    team_steps: int
-    """If the threads work together, by sharing out each statement of the sole program: the steps of its loops."""
+    is_team: bool
+    """Whether the threads work together, by sharing out each statement of the sole program."""
 
 
 def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
@@ -67,11 +67,9 @@ def lay_out(program: TileProgram, sizes: Mapping[Symbol, int]) -> Layout:
     planner.bypass_copies(chosen)
     lanes = {statement: planner.best(statement, chosen)[1] for statement in program.work()}
     walked = {axis for statement, lane in lanes.items() for axis in _walked_in_tiles(statement, lane)}
-    cost, runs = planner.total(chosen), [planner.runs[statement] for statement in lanes]
-    waiting = _BARRIER * sum(runs)
-    if program.programs == 1 and any(tiles.loops_in(program.body)) and 8 * waiting < cost:
-        return Layout(chosen, lanes, walked, cost + waiting, planner.multiply_adds(), math.ceil(max(runs)))
-    return Layout(chosen, lanes, walked, cost, planner.multiply_adds(), 0)
+    cost, waiting = planner.total(chosen), _BARRIER * sum(planner.runs[statement] for statement in lanes)
+    is_team = program.programs == 1 and any(tiles.loops_in(program.body)) and 8 * waiting < cost
+    return Layout(chosen, lanes, walked, cost + waiting if is_team else cost, planner.multiply_adds(), is_team)
 
 
 def _walked_in_tiles(statement: Work, lane: Symbol | None) -> Iterator[Symbol]:
@@ -225,6 +223,8 @@ class _Planner:
             # A load behind a test is not shared, but made again for each sum.
             tested = [x for x in reduction.operands if isinstance(x, tiles.Padded) and not (walked and x is walked[1])]
             loads += sum(1 + of(x) for x in tested)
+            # Nor does the arithmetic hide any part of one that goes lane by lane.
+            loads += sum(of(x) / 6 for x in reduction.operands if of(x) >= _LANE_BY_LANE)
             step = (1 + loads) * max(1, 4 / self._value(extent(rows)))
         elif sides_of(statement, lane):
             step = 1 + step / 5

@@ -51,7 +51,7 @@ class _Printer(Statements):
                 self.add(f"{constness}{storage(buffer.dtype)}_t {pointer}{buffer.name} = arrays[{k}];")
             self.add(*(f"const long {program.name(size)} = sizes[{k}];" for k, size in enumerate(program.sizes)))
             self.add(f"const long programs = {self.text(program.programs)};", "int fault = 0;")
-            if memory.layout.team_steps:
+            if memory.layout.is_team:
                 self.team()
             else:
                 is_small = not program.sizes and memory.layout.cost < _WORTH_THREADS
@@ -62,7 +62,7 @@ class _Printer(Statements):
             self.add("return fault;")
 
     def allocate(self) -> None:
-        pointer = "*" if self.memory.layout.team_steps else "*restrict "
+        pointer = "*" if self.memory.layout.is_team else "*restrict "
         self.add(
             "void *room = calloc(1, sizeof(struct tiles) + 64);",
             f"struct tiles {pointer}t = (void *)(((uintptr_t)room + 63) & ~(uintptr_t)63);",

@@ -57,7 +57,7 @@ class Statements:
 
     def shared(self, loops: Sequence[str]) -> list[str]:
         """In a team, the turns of these loops are shared out, and all the threads wait for the last."""
-        if not self.memory.layout.team_steps:
+        if not self.memory.layout.is_team:
             return list(loops)
         if not loops:
             return ['_Pragma("omp single")']
